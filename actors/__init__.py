@@ -1,0 +1,1 @@
+"""The span, DHT and session actors. The outside world arrives as arguments."""

@@ -1,0 +1,1 @@
+"""`peerd` and `swarmctl`: parse, call, print."""

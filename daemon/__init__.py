@@ -1,0 +1,1 @@
+"""One peer put together."""

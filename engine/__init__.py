@@ -1,0 +1,1 @@
+"""Checkpoints, blocks, sampler and tokenizer. Synchronous, and free of networking."""

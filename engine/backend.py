@@ -1,0 +1,64 @@
+"""What the two ways to run blocks have in common."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from peerd.protocol.engine import EngineInfo
+from peerd.protocol.model import Blocks
+
+Floats = NDArray[np.float32]
+
+# One leg's attention cache. Only its backend looks inside; dropping it frees it.
+State = Any
+
+
+class Weights(Protocol):
+    """A checkpoint's tensors, read one at a time so that loading needs little spare memory."""
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """`config.json` as it stands."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def describe(self, name: str) -> tuple[str, tuple[int, ...]]:
+        """The dtype (float32, float16 or bfloat16) and the shape."""
+
+    def read(self, name: str, start: int = 0, end: int | None = None) -> NDArray[Any]:
+        """Rows `start:end` as stored. NumPy has no bfloat16, so those come as uint16."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """Consecutive positions of one sequence. They replace all that `state` held from `position` on."""
+
+    state: State
+    position: int
+    ids: Sequence[int]
+    hidden: Floats | None  # [len(ids), width]; None if the state's blocks start at 0
+
+
+class Backend(Protocol):
+    @property
+    def info(self) -> EngineInfo:
+        """Its `cache.output_bytes` is `4 * width`: the caller keeps the outputs, in float32."""
+
+    @property
+    def width(self) -> int: ...
+
+    def new_state(self, blocks: Blocks) -> State:
+        """An empty cache for any contiguous part of the span. It takes memory only as it fills."""
+
+    def copy_prefix(self, source: State, target: State, length: int) -> None: ...
+
+    def truncate(self, state: State, length: int) -> None: ...
+
+    def forward(self, batch: Sequence[Rows]) -> list[Floats]:
+        """Each sequence's hidden states after its state's last block, before the final norm."""
+
+    def logits(self, hidden: Floats) -> Floats:
+        """The final norm and the output head: [rows, width] to [rows, vocabulary]."""

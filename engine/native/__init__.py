@@ -1,0 +1,1 @@
+"""The C++ kernel for Llama-shaped blocks."""

@@ -1,0 +1,1 @@
+"""Links between peers, carried by py-libp2p."""

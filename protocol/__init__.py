@@ -1,0 +1,1 @@
+"""Messages, errors, limits, interfaces and pure rules. No I/O."""

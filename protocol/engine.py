@@ -1,0 +1,77 @@
+"""The `Engine` and `Text` interfaces, through which actors use a model."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import msgspec
+
+from peerd.protocol.model import Blocks, CacheShape, ChatMessage, Sampling, Tensor
+
+# One leg's attention cache and outputs. Only its engine looks inside; dropping it frees it.
+Cache = Any
+
+# Called with a label, the amount done and the total, in bytes. It may raise to abandon the work.
+Progress = Callable[[str, int, int], None]
+
+
+class Work(msgspec.Struct, frozen=True):
+    """One leg's share of an engine call. Running it twice gives the same result.
+
+    The engine computes `tokens[position:]` into the cache, in place of all that the cache held from
+    `position` on. If that slice is empty, the cache is left alone, even when it is longer than `tokens`.
+    """
+
+    cache: Cache
+    tokens: Sequence[int]  # the session's ids from position 0
+    position: int
+    hidden: Tensor | None = None  # the leg's inputs, unless it starts at block 0; may have spare rows
+    hidden_position: int = 0  # the position of the first row of `hidden`
+    outputs: int = 0  # return the leg's outputs at this many of the last positions of `tokens`
+    samples: int = 0  # sample the token that follows each of this many last positions
+    sampling: Sampling = Sampling()
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    hidden: Tensor | None = None
+    sampled: Sequence[int] = ()
+
+
+class EngineInfo(msgspec.Struct, frozen=True):
+    blocks: Blocks
+    path: str  # "native" or "transformers"
+    quantization: str  # "none", "int8" or "int4"
+    precision: str  # equal for two engines that give the same numbers
+    rewinds: bool  # whether a cache can drop its last positions
+    cache: CacheShape
+
+
+class Engine(Protocol):
+    """Runs any contiguous part of one span. All but `new_cache` is called on one compute thread."""
+
+    @property
+    def info(self) -> EngineInfo: ...
+
+    def new_cache(self, blocks: Blocks) -> Cache:
+        """An empty cache, made at once. It takes memory only as it fills."""
+
+    def copy_prefix(self, source: Cache, target: Cache, length: int) -> None:
+        """Fill the empty `target` with the first `length` positions of `source`."""
+
+    def truncate(self, cache: Cache, length: int) -> None:
+        """Keep the first `length` positions and give back the memory of the rest."""
+
+    def run(self, batch: Sequence[Work]) -> list[Outcome]:
+        """One outcome for each work. Raises on malformed inputs and on values that are not finite."""
+
+
+class Text(Protocol):
+    """The model's tokenizer and chat template. Safe to call from several threads."""
+
+    def encode(self, text: str, *, first: bool) -> list[int]:
+        """Only the `first` text of a session gets the model's start token, if it has one."""
+
+    def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
+        """Ends by prompting the assistant. Raises `InvalidRequest` if the template is absent or refuses."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Skips special tokens, and gives U+FFFD for an incomplete character."""

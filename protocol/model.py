@@ -1,0 +1,102 @@
+"""What peers need to know about a model without loading it."""
+
+import hashlib
+from typing import Annotated
+
+import msgspec
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Blocks(msgspec.Struct, frozen=True, order=True, array_like=True):
+    """A half-open range of the model's blocks."""
+
+    start: Count
+    end: Count
+
+    @property
+    def count(self) -> int:
+        return self.end - self.start
+
+    def covers(self, other: "Blocks") -> bool:
+        return self.start <= other.start < other.end <= self.end
+
+    def __str__(self) -> str:
+        return f"{self.start}:{self.end}"
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    """A model's identity. `files` maps each file that shapes its answers to its SHA-256, in hex."""
+
+    name: str
+    revision: str | None
+    files: dict[str, str]
+
+    @property
+    def digest(self) -> str:
+        """Leaves out the name and revision, so that a folder matches the Hub model that it copies."""
+        return hashlib.sha256(msgspec.json.encode(self.files, order="sorted")).hexdigest()
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.digest[:12]})"
+
+
+class Sampling(msgspec.Struct, frozen=True):
+    """Checked sampling parameters. The defaults filter nothing."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+
+
+class ModelInfo(msgspec.Struct, frozen=True):
+    manifest: Manifest
+    blocks: int
+    vocabulary: int
+    context: int
+    end_tokens: frozenset[int]
+    sampling: Sampling
+
+
+class CacheShape(msgspec.Struct, frozen=True):
+    """What a leg's cache costs. It grows by pages of `page` positions."""
+
+    block_bytes: Count  # per position and block: keys and values
+    output_bytes: Positive  # per position: the leg's output
+    page: Positive = 1
+
+    def size(self, blocks: int, tokens: int) -> int:
+        pages = -(-tokens // self.page)
+        return pages * self.page * (blocks * self.block_bytes + self.output_bytes)
+
+
+class Footprint(msgspec.Struct, frozen=True):
+    """The memory that weights take once loaded."""
+
+    block_bytes: tuple[int, ...]
+    embedding_bytes: int
+    head_bytes: int
+    shared_bytes: int  # counted in both of the above, but held once by a peer with both ends
+    cache: CacheShape
+
+    def weights(self, blocks: Blocks) -> int:
+        first, last = blocks.start == 0, blocks.end == len(self.block_bytes)
+        ends = first * self.embedding_bytes + last * self.head_bytes - (first and last) * self.shared_bytes
+        return sum(self.block_bytes[blocks.start : blocks.end]) + ends
+
+
+class Tensor(msgspec.Struct, frozen=True, array_like=True):
+    """Little-endian values in row-major order. `dtype` is float32, float16 or bfloat16."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+
+class ChatMessage(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    role: str
+    content: str

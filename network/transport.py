@@ -4,6 +4,11 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from peerd.protocol.contact import Contact
+from peerd.protocol.errors import SetupError
+
+
+class PortInUse(SetupError):
+    """Another program, or another peer, already listens on the port."""
 
 
 class PipeBroken(Exception):

@@ -1,0 +1,119 @@
+"""Reaches a peer at whichever of its addresses answers first, or says what went wrong at each."""
+
+import socket
+from typing import Any
+
+import trio
+from libp2p.peer.id import ID
+from libp2p.security.noise.exceptions import PeerIDMismatchesPubkey
+
+from peerd.network.p2p.connection import Connection
+from peerd.network.p2p.handshake import HANDSHAKE_SECONDS, Secured, WrongKey
+from peerd.network.p2p.pool import Pool
+from peerd.network.p2p.wire import Wire
+from peerd.network.transport import PipeBroken
+from peerd.protocol import limits
+from peerd.protocol.contact import Address, Contact
+
+# An address has this long to itself before the next is tried as well. A failure ends the wait.
+_HEAD_START_SECONDS = 0.05
+
+
+async def dial(pool: Pool, contact: Contact, protocol: str) -> Connection:
+    await trio.lowlevel.checkpoint()
+    try:
+        expected = ID.from_base58(contact.peer)
+    except ValueError:
+        raise PipeBroken(f"{contact.peer!r} is not a peer's id") from None
+    if not contact.addresses:
+        raise PipeBroken(f"no address is known for peer {contact.peer}")
+    address, secured = await _Race(pool, expected).run(contact.addresses)
+    # Only the winner opens a stream, so the other side sees one pipe however many addresses answered.
+    try:
+        connection = pool.start(secured)
+        with trio.fail_after(HANDSHAKE_SECONDS):
+            await connection.open_stream(protocol)
+    except BaseException as error:
+        pool.drop(secured.wire)
+        if isinstance(error, Exception):
+            raise PipeBroken(_explain(error, address, secured.wire)) from error
+        raise
+    pool.establish(secured.wire)
+    return connection
+
+
+class _Race:
+    def __init__(self, pool: Pool, expected: ID) -> None:
+        self._pool = pool
+        self._expected = expected
+        self._scope = trio.CancelScope()
+        self._winner: tuple[Address, Secured] | None = None
+        self._failures: dict[Address, list[str]] = {}
+
+    async def run(self, addresses: tuple[Address, ...]) -> tuple[Address, Secured]:
+        self._failures = {address: [] for address in addresses}
+        try:
+            with self._scope:
+                async with trio.open_nursery() as nursery:
+                    for address in self._failures:
+                        failed = trio.Event()
+                        nursery.start_soon(self._try_address, address, failed)
+                        with trio.move_on_after(_HEAD_START_SECONDS):
+                            await failed.wait()
+        except BaseException:
+            if self._winner:
+                self._pool.drop(self._winner[1].wire)
+            raise
+        if self._winner:
+            return self._winner
+        reasons = dict.fromkeys(reason for reasons in self._failures.values() for reason in reasons)
+        raise PipeBroken("; ".join(reasons))
+
+    async def _try_address(self, address: Address, failed: trio.Event) -> None:
+        try:
+            with trio.fail_after(limits.DIAL_SECONDS):
+                found = await trio.socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+        except (OSError, ValueError, trio.TooSlowError):
+            self._failures[address].append(f"cannot find the machine named in {address}")
+        else:
+            async with trio.open_nursery() as nursery:
+                for family, _, _, _, target in found[: limits.ADDRESSES_PER_PEER]:
+                    nursery.start_soon(self._try_target, address, family, target)
+        failed.set()
+
+    async def _try_target(self, address: Address, family: int, target: tuple[Any, ...]) -> None:
+        wire = None
+        credentials = self._pool.credentials
+        try:
+            wire = self._pool.add(socket.socket(family, socket.SOCK_STREAM))
+            with trio.fail_after(HANDSHAKE_SECONDS):
+                await wire.connect(target)
+                secured = await credentials.secure(wire, credentials.protect(wire), expected=self._expected)
+            if not self._winner:
+                self._winner, wire = (address, secured), None
+                self._scope.cancel()
+        except Exception as error:  # The library's parsers raise all kinds on bytes that they do not expect.
+            self._failures[address].append(_explain(error, address, wire))
+        finally:
+            if wire:
+                self._pool.drop(wire)
+
+
+def _explain(error: Exception, address: Address, wire: Wire | None) -> str:
+    if wire is None:
+        return f"cannot dial {address}: {error}"
+    if wire.fell_silent or isinstance(error, trio.TooSlowError | TimeoutError):
+        return f"no answer from {address}"
+    match error:
+        case ConnectionRefusedError():
+            return f"nothing listens at {address}"
+        case WrongKey():
+            return f"something answered at {address}, but it does not share this swarm's key"
+        case PeerIDMismatchesPubkey():
+            return f"another peer is at {address}, not the one expected"
+        case EOFError() | ConnectionError() | PipeBroken():
+            return f"{address} hung up before the connection was ready; it may be full or stopping"
+        case OSError():
+            return f"cannot reach {address}: {error.strerror}"
+        case _:
+            return f"{address} does not speak this peer's protocol"

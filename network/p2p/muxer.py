@@ -93,6 +93,7 @@ class Stream:
         self._credit_owed += len(data)
         if self._credit_owed >= _CREDIT_BATCH_BYTES and not self._ending:
             credit, self._credit_owed = self._credit_owed, 0
+            self._stream.recv_window += credit
             await self._stream.send_window_update(credit)
         return data
 

@@ -79,7 +79,7 @@ class Node:
         with listener, self._serving:
             async with trio.open_nursery() as nursery:
                 while True:
-                    await trio.lowlevel.wait_readable(listener)
+                    await trio.lowlevel.wait_readable(listener.fileno())
                     try:
                         wire, protected = self._pool.add_inbound(listener.accept()[0])
                     except (BlockingIOError, ConnectionError, PipeBroken):

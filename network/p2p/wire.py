@@ -57,7 +57,7 @@ class Wire:
         with contextlib.suppress(BlockingIOError):
             self._socket.connect(target)
         with trio.fail_after(self._silence_seconds):
-            await trio.lowlevel.wait_writable(self._socket)
+            await trio.lowlevel.wait_writable(self._socket.fileno())
         if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             raise OSError(code, os.strerror(code))
 
@@ -73,7 +73,7 @@ class Wire:
     async def _receive(self, most: int) -> bytes:
         while True:
             if self._silence_seconds == math.inf:
-                await trio.lowlevel.wait_readable(self._socket)
+                await trio.lowlevel.wait_readable(self._socket.fileno())
             else:
                 await self._wait_readable_or_give_up()
             try:
@@ -87,7 +87,7 @@ class Wire:
     async def _wait_readable_or_give_up(self) -> None:
         self._silence = trio.move_on_at(trio.current_time() + self._silence_seconds)
         with self._silence:
-            await trio.lowlevel.wait_readable(self._socket)
+            await trio.lowlevel.wait_readable(self._socket.fileno())
             return
         self.fell_silent = True
         raise TimeoutError
@@ -121,7 +121,7 @@ class Wire:
         with contextlib.suppress(trio.ClosedResourceError):
             while self.writable:
                 if self._backlog:
-                    await trio.lowlevel.wait_writable(self._socket)
+                    await trio.lowlevel.wait_writable(self._socket.fileno())
                     del self._backlog[: self._send_some(self._backlog)]
                     self._backlog_changed.set()
                 else:
@@ -155,5 +155,5 @@ class Wire:
     def abort(self) -> None:
         self.discard_backlog()
         if self._socket.fileno() != -1:
-            trio.lowlevel.notify_closing(self._socket)
+            trio.lowlevel.notify_closing(self._socket.fileno())
             self._socket.close()

@@ -1,1 +1,8 @@
-"""The C++ kernel for Llama-shaped blocks."""
+"""The C++ kernel for Llama-shaped blocks. It needs only NumPy, and imports even if it was not built."""
+
+from peerd.engine.native.architecture import declines
+from peerd.engine.native.extension import variants
+from peerd.engine.native.layout import footprint
+from peerd.engine.native.loader import declines_weights, load
+
+__all__ = ["declines", "declines_weights", "footprint", "load", "variants"]

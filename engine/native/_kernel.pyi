@@ -1,0 +1,38 @@
+"""The compiled module. Blocks count from the span's first, and a bad argument raises `ValueError`."""
+
+from typing import Any, NewType, TypeAlias
+
+from numpy.typing import NDArray
+
+from peerd.engine.backend import Floats
+
+Matrix = NewType("Matrix", object)
+Model = NewType("Model", object)
+Cache = NewType("Cache", object)
+
+# Width, inner width, heads, key-value heads, head size, the norms' epsilon, RoPE's frequencies.
+_Shape: TypeAlias = tuple[int, int, int, int, int, float, Floats]
+# The attention and MLP norms, then the query, key, value, output, gate, up and down matrices.
+_Block: TypeAlias = tuple[Floats | Matrix, ...]
+
+def variants() -> list[str]: ...
+def new_matrix(dtype: str, rows: int, columns: int, /) -> Matrix: ...
+def pack(matrix: Matrix, first: int, rows: NDArray[Any], /) -> None: ...
+def new_model(
+    shape: _Shape,
+    blocks: tuple[_Block, ...],
+    embedding: Matrix | None,
+    head: Matrix | None,
+    final_norm: Floats | None,
+    variant: str,
+    threads: int,
+    /,
+) -> Model: ...
+def new_cache(model: Model, first: int, end: int, /) -> Cache: ...
+def copy_prefix(model: Model, source: Cache, target: Cache, length: int, /) -> None: ...
+def truncate(model: Model, cache: Cache, length: int, /) -> None: ...
+def embed(model: Model, ids: tuple[int, ...], hidden: Floats, /) -> None: ...
+def forward(model: Model, batch: tuple[tuple[Cache, int, int], ...], hidden: Floats, /) -> None:
+    """Each sequence is a cache, a position and a count of rows. `hidden` is changed in place."""
+
+def logits(model: Model, hidden: Floats, out: Floats, /) -> None: ...

@@ -1,0 +1,79 @@
+"""The `Backend` over a loaded span. The compiled module checks every index that it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from peerd.engine.backend import Floats, Rows
+from peerd.engine.native import extension
+from peerd.engine.native.architecture import Architecture
+from peerd.engine.native.layout import cache_shape
+from peerd.protocol.engine import EngineInfo
+from peerd.protocol.model import Blocks
+
+# Peers that report the same precision give the same bits. Any change to the arithmetic needs a new one.
+PRECISION = "native-1-float32"
+
+
+@dataclass(frozen=True, slots=True)
+class NativeState:
+    blocks: Blocks
+    cache: extension.kernel.Cache
+
+
+class NativeBackend:
+    def __init__(self, model: extension.kernel.Model, architecture: Architecture, blocks: Blocks) -> None:
+        self._model = model
+        self._vocabulary = architecture.vocabulary
+        self.width = architecture.width
+        self.info = EngineInfo(
+            blocks=blocks,
+            path="native",
+            quantization="none",
+            precision=PRECISION,
+            rewinds=True,
+            cache=cache_shape(architecture),
+        )
+
+    def new_state(self, blocks: Blocks) -> NativeState:
+        first = self.info.blocks.start
+        cache = extension.kernel.new_cache(self._model, blocks.start - first, blocks.end - first)
+        return NativeState(blocks, cache)
+
+    def copy_prefix(self, source: NativeState, target: NativeState, length: int) -> None:
+        extension.kernel.copy_prefix(self._model, source.cache, target.cache, length)
+
+    def truncate(self, state: NativeState, length: int) -> None:
+        extension.kernel.truncate(self._model, state.cache, length)
+
+    def forward(self, batch: Sequence[Rows]) -> list[Floats]:
+        hidden = np.empty((sum(len(rows.ids) for rows in batch), self.width), np.float32)
+        parts: list[Floats] = []
+        start = 0
+        for rows in batch:
+            parts.append(hidden[start : start + len(rows.ids)])
+            self._write_inputs(rows, parts[-1])
+            start += len(rows.ids)
+        sequences = tuple((rows.state.cache, rows.position, len(rows.ids)) for rows in batch)
+        extension.kernel.forward(self._model, sequences, hidden)
+        return parts
+
+    def logits(self, hidden: Floats) -> Floats:
+        if hidden.ndim != 2 or hidden.shape[1] != self.width:
+            raise ValueError(f"expected hidden states of width {self.width}, not of shape {hidden.shape}")
+        logits = np.empty((len(hidden), self._vocabulary), np.float32)
+        extension.kernel.logits(self._model, np.require(hidden, np.float32, "CA"), logits)
+        return logits
+
+    def _write_inputs(self, rows: Rows, target: Floats) -> None:
+        if rows.hidden is not None:
+            if rows.hidden.shape != target.shape:
+                raise ValueError(f"expected hidden states of shape {target.shape}, not {rows.hidden.shape}")
+            target[:] = rows.hidden
+        elif rows.state.blocks.start == 0:
+            extension.kernel.embed(self._model, tuple(rows.ids), target)
+        else:
+            raise ValueError(f"blocks {rows.state.blocks} need hidden states")

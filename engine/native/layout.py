@@ -1,0 +1,44 @@
+"""The memory that the kernel takes, known without building it. Mirrors `src/matrix.h` and `src/cache.h`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from peerd.engine.native.architecture import Architecture
+from peerd.protocol.errors import SetupError
+from peerd.protocol.model import CacheShape, Footprint
+
+VALUE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+
+_LANES = 16
+_PANEL_ROWS = 64
+_PAGE_POSITIONS = 64
+
+
+def footprint(config: Mapping[str, Any], dtype: str) -> Footprint:
+    """For a checkpoint whose matrices are stored as `dtype`."""
+    if dtype not in VALUE_BYTES:
+        raise SetupError(f"the native kernel does not support weights in {dtype}")
+    model = Architecture.of(config)
+    norm = 4 * _round_up(model.width, _LANES)
+    block = 2 * norm + sum(_matrix_bytes(*shape, dtype) for shape in model.block_matrices().values())
+    table = _matrix_bytes(model.vocabulary, model.width, dtype)
+    return Footprint(
+        block_bytes=(block,) * model.blocks,
+        embedding_bytes=table,
+        head_bytes=table + norm,
+        shared_bytes=table if model.tied else 0,
+        cache=cache_shape(model),
+    )
+
+
+def cache_shape(model: Architecture) -> CacheShape:
+    floats = model.cache_heads * (model.head_size + _round_up(model.head_size, _LANES))
+    return CacheShape(block_bytes=4 * floats, output_bytes=4 * model.width, page=_PAGE_POSITIONS)
+
+
+def _matrix_bytes(rows: int, columns: int, dtype: str) -> int:
+    return _round_up(rows, _PANEL_ROWS) * _round_up(columns * VALUE_BYTES[dtype], 4)
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

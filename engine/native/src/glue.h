@@ -1,0 +1,96 @@
+// Safe access to Python's objects from C++.
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <memory>
+#include <string_view>
+#include <typeinfo>
+#include <vector>
+
+#include "model.h"
+
+namespace peerd::python {
+
+// Thrown when Python's error is already set.
+struct Raised {};
+
+template <typename... Targets>
+void parse(PyObject* tuple, const char* format, Targets*... targets) {
+  require(PyTuple_Check(tuple), "expected a tuple");
+  if (!PyArg_ParseTuple(tuple, format, targets...)) throw Raised();
+}
+
+// Borrowed from a tuple, which no other thread can change while the GIL is released.
+inline std::vector<PyObject*> items(PyObject* tuple) {
+  require(PyTuple_Check(tuple), "expected a tuple");
+  std::vector<PyObject*> result(PyTuple_Size(tuple));
+  for (std::size_t i = 0; i < result.size(); ++i) result[i] = PyTuple_GetItem(tuple, i);
+  return result;
+}
+
+// A C++ object travels in a capsule that is named after its type and shares its ownership.
+template <typename T>
+std::shared_ptr<T>& unwrap(PyObject* capsule) {
+  void* pointer = PyCapsule_GetPointer(capsule, typeid(T).name());
+  if (!pointer) throw Raised();
+  return *static_cast<std::shared_ptr<T>*>(pointer);
+}
+
+template <typename T>
+PyObject* wrap(std::shared_ptr<T> object) {
+  auto owner = std::make_unique<std::shared_ptr<T>>(std::move(object));
+  PyObject* capsule =
+      PyCapsule_New(owner.get(), typeid(T).name(), [](PyObject* self) { delete &unwrap<T>(self); });
+  if (capsule) owner.release();
+  return capsule;
+}
+
+// Holds a contiguous array in place.
+class Buffer {
+ public:
+  explicit Buffer(PyObject* object, int flags = 0) {
+    if (PyObject_GetBuffer(object, &view_, flags | PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0) throw Raised();
+  }
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { PyBuffer_Release(&view_); }
+
+  Array<const std::byte> bytes() const { return {static_cast<const std::byte*>(view_.buf), view_.len}; }
+
+  Array<float> floats() const {
+    require(view_.format && std::string_view(view_.format) == "f", "expected an aligned array of float32");
+    return {static_cast<float*>(view_.buf), view_.len / Index{sizeof(float)}};
+  }
+
+ private:
+  Py_buffer view_;
+};
+
+template <typename Work>
+PyObject* without_gil(const Work& work) {
+  {
+    const std::unique_ptr<PyThreadState, decltype(&PyEval_RestoreThread)> released(PyEval_SaveThread(),
+                                                                                   PyEval_RestoreThread);
+    work();
+  }
+  return Py_BuildValue("");
+}
+
+// Turns C++ exceptions into Python's.
+template <PyObject* (*kFunction)(PyObject*)>
+PyObject* exported(PyObject*, PyObject* arguments) {
+  try {
+    return kFunction(arguments);
+  } catch (const Raised&) {
+  } catch (const std::invalid_argument& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+}  // namespace peerd::python

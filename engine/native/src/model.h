@@ -1,0 +1,47 @@
+// A loaded span. Each method checks its arguments before it changes anything, and calls take turns.
+// Blocks count from the span's first.
+#pragma once
+
+#include <mutex>
+
+#include "pass.h"
+
+namespace peerd {
+
+// An array that belongs to the caller.
+template <typename T>
+struct Array {
+  T* data;
+  Index size;
+};
+
+// `count` tokens, which replace all that the cache held from `position` on.
+struct Sequence {
+  Cache* cache;
+  Index position, count;
+};
+
+class Model {
+ public:
+  Model(Span span, const Variant& variant, Index threads);
+
+  Cache new_cache(Index first_block, Index end_block) const;
+  void copy_prefix(const Cache& source, Cache& target, Index length);
+  void truncate(Cache& cache, Index length);
+
+  void embed(const std::vector<Index>& ids, Array<float> hidden) const;
+  // `hidden` holds each sequence's rows in turn. They are replaced by those after its cache's last block.
+  void forward(const std::vector<Sequence>& batch, Array<float> hidden);
+  void logits(Array<const float> hidden, Array<float> out);
+
+ private:
+  void check(const std::vector<Sequence>& batch, Index floats) const;
+  void run_blocks(Index first_block, Index end_block, const std::vector<Token>& tokens);
+
+  const Span span_;
+  Pool pool_;
+  Pass pass_;
+  std::mutex turn_;
+};
+
+}  // namespace peerd

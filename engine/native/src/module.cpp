@@ -1,0 +1,170 @@
+// The functions of peerd.engine.native._kernel. Their signatures are in _kernel.pyi.
+#include "glue.h"
+
+namespace peerd::python {
+namespace {
+
+// A cache remembers its model, whose shape it has and whose turns guard it.
+struct OwnedCache {
+  std::weak_ptr<Model> owner;
+  Cache cache;
+};
+
+Cache& cache_of(PyObject* model, PyObject* capsule) {
+  OwnedCache& owned = *unwrap<OwnedCache>(capsule);
+  require(owned.owner.lock() == unwrap<Model>(model), "the cache belongs to another model");
+  return owned.cache;
+}
+
+std::vector<float> copy_floats(PyObject* array) {
+  const Buffer buffer(array);
+  const Array<float> floats = buffer.floats();
+  return {floats.data, floats.data + floats.size};
+}
+
+SharedMatrix matrix_or_none(PyObject* object) { return object == Py_None ? nullptr : unwrap<Matrix>(object); }
+
+Shape parse_shape(PyObject* tuple) {
+  Shape shape;
+  PyObject* frequencies;
+  parse(tuple, "nnnnnfO", &shape.width, &shape.inner, &shape.heads, &shape.cache_heads, &shape.head_size,
+        &shape.epsilon, &frequencies);
+  shape.frequencies = copy_floats(frequencies);
+  return shape;
+}
+
+Block parse_block(PyObject* tuple) {
+  PyObject *attention_norm, *mlp_norm, *query, *key, *value, *output, *gate, *up, *down;
+  parse(tuple, "OOOOOOOOO", &attention_norm, &mlp_norm, &query, &key, &value, &output, &gate, &up, &down);
+  return {copy_floats(attention_norm), copy_floats(mlp_norm), unwrap<Matrix>(query),
+          unwrap<Matrix>(key),         unwrap<Matrix>(value), unwrap<Matrix>(output),
+          unwrap<Matrix>(gate),        unwrap<Matrix>(up),    unwrap<Matrix>(down)};
+}
+
+const Variant& variant_named(std::string_view name) {
+  for (const Variant* variant : runnable_variants()) {
+    if (variant->name == name) return *variant;
+  }
+  throw std::invalid_argument("this processor cannot run that variant");
+}
+
+PyObject* variants(PyObject*) {
+  const std::vector<const Variant*> runnable = runnable_variants();
+  PyObject* names = PyList_New(runnable.size());
+  for (std::size_t i = 0; names && i < runnable.size(); ++i) {
+    PyObject* name = PyUnicode_FromString(runnable[i]->name);
+    if (!name || PyList_SetItem(names, i, name) < 0) Py_CLEAR(names);
+  }
+  return names;
+}
+
+PyObject* new_matrix(PyObject* arguments) {
+  const char* dtype;
+  Index rows, columns;
+  parse(arguments, "snn", &dtype, &rows, &columns);
+  return wrap(std::make_shared<Matrix>(format_named(dtype), rows, columns));
+}
+
+PyObject* pack(PyObject* arguments) {
+  PyObject *capsule, *rows;
+  Index first;
+  parse(arguments, "OnO", &capsule, &first, &rows);
+  Matrix& matrix = *unwrap<Matrix>(capsule);
+  const Buffer values(rows);
+  return without_gil([&] { matrix.pack(first, values.bytes().data, values.bytes().size); });
+}
+
+PyObject* new_model(PyObject* arguments) {
+  PyObject *shape, *blocks, *embedding, *head, *final_norm;
+  const char* variant;
+  Index threads;
+  parse(arguments, "OOOOOsn", &shape, &blocks, &embedding, &head, &final_norm, &variant, &threads);
+  Span span{parse_shape(shape), {}, matrix_or_none(embedding), matrix_or_none(head), {}};
+  for (PyObject* block : items(blocks)) span.blocks.push_back(parse_block(block));
+  if (span.head) span.final_norm = copy_floats(final_norm);
+  return wrap(std::make_shared<Model>(std::move(span), variant_named(variant), threads));
+}
+
+PyObject* new_cache(PyObject* arguments) {
+  PyObject* capsule;
+  Index first, end;
+  parse(arguments, "Onn", &capsule, &first, &end);
+  const std::shared_ptr<Model>& model = unwrap<Model>(capsule);
+  return wrap(std::make_shared<OwnedCache>(OwnedCache{model, model->new_cache(first, end)}));
+}
+
+PyObject* copy_prefix(PyObject* arguments) {
+  PyObject *capsule, *from, *to;
+  Index length;
+  parse(arguments, "OOOn", &capsule, &from, &to, &length);
+  Model& model = *unwrap<Model>(capsule);
+  Cache &source = cache_of(capsule, from), &target = cache_of(capsule, to);
+  return without_gil([&] { model.copy_prefix(source, target, length); });
+}
+
+PyObject* truncate(PyObject* arguments) {
+  PyObject *capsule, *state;
+  Index length;
+  parse(arguments, "OOn", &capsule, &state, &length);
+  Model& model = *unwrap<Model>(capsule);
+  Cache& cache = cache_of(capsule, state);
+  return without_gil([&] { model.truncate(cache, length); });
+}
+
+PyObject* embed(PyObject* arguments) {
+  PyObject *capsule, *tuple, *array;
+  parse(arguments, "OOO", &capsule, &tuple, &array);
+  std::vector<Index> ids;
+  for (PyObject* id : items(tuple)) {
+    ids.push_back(PyNumber_AsSsize_t(id, nullptr));  // a huge id is clipped, then refused like any other
+    if (PyErr_Occurred()) throw Raised();
+  }
+  const Buffer hidden(array, PyBUF_WRITABLE);
+  unwrap<Model>(capsule)->embed(ids, hidden.floats());
+  return Py_BuildValue("");
+}
+
+PyObject* forward(PyObject* arguments) {
+  PyObject *capsule, *tuple, *array;
+  parse(arguments, "OOO", &capsule, &tuple, &array);
+  Model& model = *unwrap<Model>(capsule);
+  std::vector<Sequence> batch;
+  for (PyObject* sequence : items(tuple)) {
+    PyObject* state;
+    Index position, count;
+    parse(sequence, "Onn", &state, &position, &count);
+    batch.push_back({&cache_of(capsule, state), position, count});
+  }
+  const Buffer hidden(array, PyBUF_WRITABLE);
+  return without_gil([&] { model.forward(batch, hidden.floats()); });
+}
+
+PyObject* logits(PyObject* arguments) {
+  PyObject *capsule, *from, *to;
+  parse(arguments, "OOO", &capsule, &from, &to);
+  Model& model = *unwrap<Model>(capsule);
+  const Buffer hidden(from), out(to, PyBUF_WRITABLE);
+  return without_gil([&] { model.logits({hidden.floats().data, hidden.floats().size}, out.floats()); });
+}
+
+PyMethodDef functions[] = {
+    {"variants", exported<variants>, METH_NOARGS, nullptr},
+    {"new_matrix", exported<new_matrix>, METH_VARARGS, nullptr},
+    {"pack", exported<pack>, METH_VARARGS, nullptr},
+    {"new_model", exported<new_model>, METH_VARARGS, nullptr},
+    {"new_cache", exported<new_cache>, METH_VARARGS, nullptr},
+    {"copy_prefix", exported<copy_prefix>, METH_VARARGS, nullptr},
+    {"truncate", exported<truncate>, METH_VARARGS, nullptr},
+    {"embed", exported<embed>, METH_VARARGS, nullptr},
+    {"forward", exported<forward>, METH_VARARGS, nullptr},
+    {"logits", exported<logits>, METH_VARARGS, nullptr},
+    {},
+};
+
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "_kernel", nullptr, 0, functions, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace peerd::python
+
+PyMODINIT_FUNC PyInit__kernel() { return PyModuleDef_Init(&peerd::python::definition); }

@@ -1,0 +1,161 @@
+#include "pass.h"
+
+#include "rope.h"
+
+namespace peerd {
+
+Pass::Buffer::Buffer(Index rows, Index columns)
+    : View{nullptr, round_up(columns, kPanelRows) + kLanes}, memory(rows * stride) {
+  data = memory.data();
+}
+
+Pass::Pass(const Span& span, const Variant& variant, Pool& pool)
+    : span_(span),
+      shape_(span.shape),
+      variant_(variant),
+      pool_(pool),
+      residual_(kPassTokens, shape_.width),
+      normed_(kPassTokens, shape_.width),
+      rotations_(kPassTokens, shape_.head_size),
+      queries_(kPassTokens, shape_.heads * shape_.head_size),
+      keys_(kPassTokens, shape_.cache_heads * shape_.head_size),
+      values_(kPassTokens, shape_.cache_heads * shape_.head_size),
+      attended_(kPassTokens, shape_.heads * shape_.head_size),
+      expanded_(kPassTokens, shape_.inner),
+      scratch_(pool.threads(),
+               std::max(kPassTokens * kPanelRows, Attention::scratch_floats(shape_.head_size))) {
+  ranges_.reserve(kPassTokens * shape_.heads / shape_.cache_heads);  // so that running cannot fail
+}
+
+void Pass::run_blocks(Index first_block, Index end_block, const Token* tokens, Index count) {
+  tokens_ = tokens;
+  count_ = count;
+  plan_attention();
+  for_each_token([&](Index token) {
+    load_token(token, tokens[token].hidden);
+    rotation_at(tokens[token].position, shape_.frequencies, rotations_[token]);
+  });
+  for (Index index = first_block; index < end_block; ++index) {
+    const Block& block = span_.blocks[index];
+    normalize(block.attention_norm);
+    project_attention(block);
+    rotate_and_store(index);
+    attend(index);
+    add_to_residual(*block.output, attended_);
+    normalize(block.mlp_norm);
+    expand(block);
+    add_to_residual(*block.down, expanded_);
+  }
+  for_each_token([&](Index token) { std::copy_n(residual_[token], shape_.width, tokens[token].hidden); });
+}
+
+void Pass::run_head(const float* hidden, Index count, float* logits) {
+  count_ = count;
+  for_each_token([&](Index token) { load_token(token, hidden + token * shape_.width); });
+  normalize(span_.final_norm);
+  const Matrix& head = *span_.head;
+  pool_.run(head.panels(), [&](Index panel, Index thread) {
+    // The caller's rows have no room for the last panel's padding.
+    const View out = panel_scratch(thread);
+    variant_.multiply(head, panel, normed_, count_, out, Write::kReplace);
+    const Index first = panel * kPanelRows, columns = std::min(kPanelRows, head.rows() - first);
+    for (Index token = 0; token < count_; ++token) {
+      std::copy_n(out[token], columns, logits + token * head.rows() + first);
+    }
+  });
+}
+
+template <typename Task>
+void Pass::for_each_token(const Task& task) {
+  constexpr Index kTokensPerTask = 4;
+  pool_.run(divide_up(count_, kTokensPerTask), [&](Index index, Index) {
+    const Index end = std::min(count_, (index + 1) * kTokensPerTask);
+    for (Index token = index * kTokensPerTask; token < end; ++token) task(token);
+  });
+}
+
+void Pass::load_token(Index token, const float* hidden) {
+  float* padding = std::copy_n(hidden, shape_.width, residual_[token]);
+  // An earlier token that was not finite has left NaN there.
+  std::fill(padding, residual_[token + 1], 0.0f);
+}
+
+void Pass::plan_attention() {
+  const Index group = shape_.heads / shape_.cache_heads;
+  ranges_.clear();
+  for (Index first = 0, end = 0; first < count_; first = end) {
+    while (end < count_ && tokens_[end].cache == tokens_[first].cache) ++end;
+    for (Index query = first * group; query < end * group; query += kMostQueries) {
+      ranges_.push_back({query, std::min(query + kMostQueries, end * group)});
+    }
+  }
+}
+
+void Pass::normalize(const std::vector<float>& weight) {
+  for_each_token([&](Index token) {
+    variant_.normalize(residual_[token], weight.data(), shape_.width, shape_.epsilon, normed_[token]);
+  });
+}
+
+void Pass::project_attention(const Block& block) {
+  const Index query_panels = block.query->panels(), key_panels = block.key->panels();
+  const auto project = [&](const Matrix& matrix, Index panel, View out) {
+    variant_.multiply(matrix, panel, normed_, count_, out.from_column(panel * kPanelRows), Write::kReplace);
+  };
+  pool_.run(query_panels + 2 * key_panels, [&](Index panel, Index) {
+    if (panel < query_panels) return project(*block.query, panel, queries_);
+    panel -= query_panels;
+    if (panel < key_panels) return project(*block.key, panel, keys_);
+    project(*block.value, panel - key_panels, values_);
+  });
+}
+
+void Pass::rotate_and_store(Index block) {
+  const Index size = shape_.head_size, group = shape_.heads / shape_.cache_heads;
+  // By head, because the keys of neighbouring tokens share cache lines.
+  pool_.run(shape_.cache_heads, [&](Index head, Index) {
+    for (Index token = 0; token < count_; ++token) {
+      for (Index query = head * group; query < (head + 1) * group; ++query) {
+        rotate(queries_[token] + query * size, rotations_[token], size / 2);
+      }
+      float* key = keys_[token] + head * size;
+      rotate(key, rotations_[token], size / 2);
+      tokens_[token].cache->store(block, head, tokens_[token].position, key, values_[token] + head * size);
+    }
+  });
+}
+
+void Pass::attend(Index block) {
+  const Index size = shape_.head_size, group = shape_.heads / shape_.cache_heads, ranges = ranges_.size();
+  pool_.run(shape_.cache_heads * ranges, [&](Index index, Index thread) {
+    const Index head = index / ranges;
+    const auto [first, end] = ranges_[index % ranges];
+    Query queries[kMostQueries];
+    for (Index query = first; query < end; ++query) {
+      const Index token = query / group, column = (head * group + query % group) * size;
+      queries[query - first] = {queries_[token] + column, attended_[token] + column,
+                                tokens_[token].position + 1};
+    }
+    variant_.attend(
+        {tokens_[first / group].cache, block, head, size, queries, end - first, scratch_[thread]});
+  });
+}
+
+void Pass::expand(const Block& block) {
+  pool_.run(block.gate->panels(), [&](Index panel, Index thread) {
+    const View gate = expanded_.from_column(panel * kPanelRows), up = panel_scratch(thread);
+    variant_.multiply(*block.gate, panel, normed_, count_, gate, Write::kReplace);
+    variant_.multiply(*block.up, panel, normed_, count_, up, Write::kReplace);
+    variant_.activate(gate, up, count_);
+  });
+}
+
+void Pass::add_to_residual(const Matrix& matrix, View in) {
+  pool_.run(matrix.panels(), [&](Index panel, Index) {
+    variant_.multiply(matrix, panel, in, count_, residual_.from_column(panel * kPanelRows), Write::kAdd);
+  });
+}
+
+View Pass::panel_scratch(Index thread) const { return {scratch_[thread], kPanelRows}; }
+
+}  // namespace peerd

@@ -1,0 +1,70 @@
+// A thread pool that is polite to other processes on the same cores.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "common.h"
+
+namespace peerd {
+
+class Pool {
+ public:
+  // The caller of `run` counts as one of the threads.
+  explicit Pool(Index threads);
+  ~Pool() { stop(); }
+
+  Index threads() const { return shares_.size(); }
+
+  // While one of these exists, idle workers spin briefly for the next phase. Otherwise they sleep at once.
+  class Busy {
+   public:
+    explicit Busy(Pool& pool) : pool_(pool) { pool_.busy_ = true; }
+    ~Busy() { pool_.busy_ = false; }
+
+   private:
+    Pool& pool_;
+  };
+
+  // One phase: calls `task(index, thread)` for each index below `count`. Tasks must not throw.
+  // It returns when the tasks are done, and never waits for a worker that has not claimed one.
+  template <typename Task>
+  void run(Index count, const Task& task) {
+    run(count, &task, [](const void* erased, Index index, Index thread) {
+      (*static_cast<const Task*>(erased))(index, thread);
+    });
+  }
+
+ private:
+  using Invoke = void (*)(const void* task, Index index, Index thread);
+
+  // The unclaimed part of one thread's consecutive tasks: the end in the high half, the next in the low.
+  // Consecutive tasks read consecutive memory. A thread that runs out claims from the others.
+  struct alignas(128) Share {
+    std::atomic<std::uint64_t> range{0};
+  };
+
+  void run(Index count, const void* task, Invoke invoke);
+  void drain(Index thread);
+  void serve(Index thread);
+  void wake(std::condition_variable& sleepers);
+  void stop();
+
+  std::vector<Share> shares_;
+  // Read only after claiming a task, when the phase cannot end.
+  const void* task_ = nullptr;
+  Invoke invoke_ = nullptr;
+  alignas(128) std::atomic<Index> unfinished_{0};
+  alignas(128) std::atomic<std::uint64_t> phase_{0};
+  std::atomic<bool> busy_{false}, stopping_{false}, caller_asleep_{false};
+  std::atomic<Index> workers_asleep_{0};
+  std::mutex mutex_;
+  std::condition_variable started_, finished_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace peerd

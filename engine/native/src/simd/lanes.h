@@ -1,0 +1,50 @@
+// Arithmetic on registers whose results do not depend on their width.
+
+#define PEERD_UNROLL _Pragma("GCC unroll 16")
+
+constexpr Index kRegisterLanes = sizeof(Floats) / sizeof(float);
+// The registers that make up the kLanes logical lanes.
+constexpr Index kParts = kLanes / kRegisterLanes;
+
+inline Floats load(const void* source) {
+  Floats value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
+inline void store(float* target, Floats value) { std::memcpy(target, &value, sizeof value); }
+
+inline Floats broadcast(float value) { return value - Floats{}; }
+
+// Both give `b` if it is NaN, so that a broken model's output shows it.
+inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+inline Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
+
+// Adds the logical lanes in one fixed order.
+inline float add_lanes(const Floats (&parts)[kParts]) {
+  float lanes[kLanes];
+  std::memcpy(lanes, parts, sizeof lanes);
+  PEERD_UNROLL
+  for (Index half = kLanes / 2; half > 0; half /= 2) {
+    PEERD_UNROLL
+    for (Index lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  }
+  return lanes[0];
+}
+
+// e^x as 2^n * e^r, since libraries differ in the last bit. Exactly 0 below -87, and capped at e^88.
+inline Floats exponential(Floats x) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  constexpr float kSeries[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2, 1.0f, 1.0f};
+
+  const Floats clamped = smaller(broadcast(88.0f), larger(broadcast(-87.0f), x));
+  const Floats rounded = fused(clamped, broadcast(kLog2E), broadcast(kRounder));
+  const Floats n = rounded - kRounder;
+  const Floats r = fused(n, broadcast(-kLn2Low), fused(n, broadcast(-kLn2High), clamped));
+  Floats series = broadcast(1.0f / 5040);
+  PEERD_UNROLL
+  for (Index i = 0; i < 7; ++i) series = fused(series, r, broadcast(kSeries[i]));
+  const Floats power = Floats((Bits(rounded) + 127) << 23);
+  return x < broadcast(-87.0f) ? Floats{} : series * power;
+}

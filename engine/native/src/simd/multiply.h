@@ -1,0 +1,132 @@
+// The one product kernel, used for weights, keys and values. Each lane of each result is a single chain
+// of fused multiply-adds over ascending columns, so no way of grouping tiles or tokens changes a bit.
+
+// A reader widens one register of one of the kColumns columns in a tile's step.
+struct Float32Reader {
+  static constexpr Index kColumns = 1;
+  static Floats read(const std::byte* step, Index, Index part) { return load(step + part * sizeof(Floats)); }
+};
+
+struct Float16Reader {
+  static constexpr Index kColumns = 2;
+  static Floats read(const std::byte* step, Index column, Index part) {
+    return load_float16(step + (column * kLanes + part * kRegisterLanes) * 2);
+  }
+};
+
+struct BFloat16Reader {
+  static constexpr Index kColumns = 2;
+  static Floats read(const std::byte* step, Index column, Index part) {
+    const Bits pairs = Bits(load(step + part * sizeof(Floats)));
+    return Floats(column == 0 ? pairs << 16 : pairs & 0xffff0000);
+  }
+};
+
+// out[row][tile * kLanes + lane] = sum over columns of in[row][column] * tile[column][lane]
+struct Product {
+  const std::byte* first_tile;
+  Index tiles, tile_stride;  // strides are in bytes
+  Index steps, step_stride;
+  View in;
+  Index rows;
+  View out;
+  Write write;
+  const std::byte* next;  // laid out like first_tile and needed soon: it is fetched along the way
+};
+
+// Keeps the sums of kTiles tiles and kRows tokens in registers.
+template <typename Reader, Index kTiles, Index kRows>
+[[gnu::noinline]] void multiply_in_registers(const Product& product, Index tile, Index next_stride) {
+  const Index tile_stride = product.tile_stride, step_stride = product.step_stride;
+  const Index in_stride = product.in.stride;
+  const std::byte* step = product.first_tile + tile * tile_stride;
+  const std::byte* next = product.next + tile * tile_stride;
+  const float* in = product.in.data;
+  const float* const in_end = in + product.steps * Reader::kColumns;
+
+  constexpr Index kWide = kTiles * kParts;
+  Floats sums[kRows][kWide];
+  PEERD_UNROLL
+  for (Index row = 0; row < kRows; ++row) {
+    PEERD_UNROLL
+    for (Index i = 0; i < kWide; ++i) sums[row][i] = Floats{};
+  }
+  for (; in != in_end; in += Reader::kColumns, step += step_stride, next += next_stride) {
+    PEERD_UNROLL
+    for (Index i = 0; i < kTiles; ++i) __builtin_prefetch(next + i * tile_stride, 0, 2);
+    PEERD_UNROLL
+    for (Index column = 0; column < Reader::kColumns; ++column) {
+      Floats weights[kWide];
+      PEERD_UNROLL
+      for (Index i = 0; i < kWide; ++i) {
+        weights[i] = Reader::read(step + i / kParts * tile_stride, column, i % kParts);
+      }
+      PEERD_UNROLL
+      for (Index row = 0; row < kRows; ++row) {
+        const Floats value = broadcast(in[row * in_stride + column]);
+        PEERD_UNROLL
+        for (Index i = 0; i < kWide; ++i) sums[row][i] = fused(weights[i], value, sums[row][i]);
+      }
+      // Makes the next column load its weights again. Holding them would push sums out of the registers.
+      asm volatile("" ::: "memory");
+    }
+  }
+  const View out = product.out.from_column(tile * kLanes);
+  const bool add = product.write == Write::kAdd;
+  PEERD_UNROLL
+  for (Index row = 0; row < kRows; ++row) {
+    PEERD_UNROLL
+    for (Index i = 0; i < kWide; ++i) {
+      float* target = out[row] + i * kRegisterLanes;
+      store(target, add ? load(target) + sums[row][i] : sums[row][i]);
+    }
+  }
+}
+
+// Takes up to kMostRows tokens through all the tiles, as many at a time as the registers hold.
+template <typename Reader, Index kRows = kMostRows>
+void multiply_group(const Product& group, Index next_stride) {
+  if constexpr (kRows > 1) {
+    if (group.rows < kRows) return multiply_group<Reader, kRows - 1>(group, next_stride);
+  }
+  constexpr Index kRoom = kAccumulators / (kRows * kParts);
+  constexpr Index kTiles = kRoom >= 4 ? 4 : kRoom >= 2 ? 2 : 1;
+  Index tile = 0;
+  for (; tile + kTiles <= group.tiles; tile += kTiles) {
+    multiply_in_registers<Reader, kTiles, kRows>(group, tile, next_stride);
+  }
+  for (; tile < group.tiles; ++tile) multiply_in_registers<Reader, 1, kRows>(group, tile, next_stride);
+}
+
+// Splits the tokens into even groups. Each fetches its share of `next`, so memory works all the while.
+template <typename Reader>
+void compute(const Product& product) {
+  constexpr Index kBestRows = kMostRows < 6 ? kMostRows : 6;  // the fewest loads for each multiply-add
+  const Index groups = product.rows <= kMostRows ? 1 : divide_up(product.rows, kBestRows);
+  const Index next_stride = product.step_stride / groups;
+  Product group = product;
+  for (Index index = 0, row = 0; index < groups; ++index, row += group.rows) {
+    group.rows = divide_up(product.rows - row, groups - index);
+    group.in.data = product.in[row];
+    group.out.data = product.out[row];
+    group.next = product.next + index * product.steps * next_stride;
+    multiply_group<Reader>(group, next_stride);
+  }
+}
+
+inline void multiply(const Matrix& matrix, Index panel, View in, Index rows, View out, Write write) {
+  // A single group only has to hide the memory's latency. Several have the time to fetch the next panel.
+  constexpr Index kNearBytes = 2048;
+  const std::byte* tiles = matrix.panel(panel);
+  const std::byte* next = tiles + (rows <= kMostRows ? kNearBytes : matrix.tile_bytes());
+  const Product product{tiles, kPanelTiles, matrix.stream_bytes(), matrix.steps(), kStepBytes, in, rows, out,
+                        write, next};
+  switch (matrix.format()) {
+    case Format::kFloat32:
+      return compute<Float32Reader>(product);
+    case Format::kFloat16:
+      return compute<Float16Reader>(product);
+    case Format::kBFloat16:
+      return compute<BFloat16Reader>(product);
+  }
+}

@@ -1,0 +1,65 @@
+// The operations that are compiled once for each instruction set. All variants give the same bits.
+#pragma once
+
+// The headers in simd/ include nothing themselves. What they need comes from here, before a variant
+// turns its instructions on, so that no shared inline function is compiled with those.
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+#include "cache.h"
+#include "matrix.h"
+
+namespace peerd {
+
+// Rows of floats, one for each token.
+struct View {
+  float* data;
+  Index stride;
+
+  float* operator[](Index row) const { return data + row * stride; }
+  View from_column(Index column) const { return {data + column, stride}; }
+};
+
+enum class Write { kReplace, kAdd };
+
+struct Query {
+  const float* vector;
+  float* out;
+  Index length;  // it sees the positions below this
+};
+
+constexpr Index kMostQueries = 48;
+
+// Queries that share one read of a key-value head, shortest first.
+struct Attention {
+  const Cache* cache;
+  Index block, head, head_size;
+  const Query* queries;
+  Index count;
+  float* scratch;
+
+  static constexpr Index scratch_floats(Index head_size) {
+    return kMostQueries * (kChunkPositions + 3 * round_up(head_size, kLanes));
+  }
+};
+
+struct Variant {
+  const char* name;
+  // Fills kPanelRows columns of `out`, for `rows` tokens.
+  void (*multiply)(const Matrix& matrix, Index panel, View in, Index rows, View out, Write write);
+  // RMS norm. All three arrays are padded with zeros to whole lanes.
+  void (*normalize)(const float* in, const float* weight, Index size, float epsilon, float* out);
+  // gate = silu(gate) * up, on kPanelRows columns.
+  void (*activate)(View gate, View up, Index rows);
+  void (*attend)(const Attention& attention);
+};
+
+extern const Variant kAvx512, kAvx2, kPortable;
+
+// Those that this processor can run, best first.
+std::vector<const Variant*> runnable_variants();
+
+}  // namespace peerd

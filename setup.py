@@ -1,0 +1,45 @@
+"""Builds the native kernel. The rest of the packaging is in pyproject.toml."""
+
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import BaseError, CCompilerError
+
+SOURCE = Path("engine/native/src")
+
+KERNEL = Extension(
+    "peerd.engine.native._kernel",
+    sources=sorted(path.as_posix() for path in SOURCE.rglob("*.cpp")),
+    depends=sorted(path.as_posix() for path in SOURCE.rglob("*.h")),
+    language="c++",
+    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    py_limited_api=True,
+    extra_compile_args=[
+        *("-std=c++17", "-O3", "-g0", "-pthread", "-fvisibility=hidden"),
+        # Results are bit-identical only if the compiler neither fuses nor reorders arithmetic.
+        *("-fno-fast-math", "-ffp-contract=off"),
+    ],
+    extra_link_args=["-pthread"],
+    optional=True,
+)
+
+
+class BuildIfPossible(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        try:
+            super().build_extension(ext)
+        except (BaseError, CCompilerError) as error:
+            print(
+                f"peerd: the native kernel could not be built ({error}).\n"
+                "peerd: installing without it, so models will run more slowly, through transformers.",
+                file=sys.stderr,
+            )
+
+
+setup(
+    ext_modules=[KERNEL],
+    cmdclass={"build_ext": BuildIfPossible},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

@@ -1,0 +1,66 @@
+"""Renders a model's chat template as transformers does, in Jinja's sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import msgspec
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from peerd.protocol.errors import InvalidRequest
+from peerd.protocol.model import ChatMessage
+
+
+class GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in the output."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
+        self._source = source
+        self._special_tokens = special_tokens
+        self._compiled: jinja2.Template | None = None
+
+    def render(self, messages: Sequence[ChatMessage]) -> str:
+        try:
+            # Compiled on first use, so that a broken template does not stop plain completions.
+            self._compiled = self._compiled or _environment().from_string(self._source)
+            return self._compiled.render(
+                self._special_tokens,
+                messages=msgspec.to_builtins(list(messages)),
+                tools=None,
+                documents=None,
+                add_generation_prompt=True,
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise InvalidRequest(f"messages: the model's chat template refused them: {error}") from error
+
+
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,139 @@
+"""A model's files and identity, from a Hub name or a folder."""
+
+import contextlib
+import functools
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from peerd.engine.facts import file_hash
+from peerd.engine.hub import HubModel, open_hub, remember_manifest
+from peerd.engine.model_config import GenerationConfig, describe_model
+from peerd.engine.sources import Folder, Source
+from peerd.engine.weights import Header, Safetensors, damaged, read_header
+from peerd.protocol.engine import Progress
+from peerd.protocol.errors import SetupError
+from peerd.protocol.model import Manifest, ModelInfo
+
+T = TypeVar("T")
+
+CONFIG = "config.json"
+GENERATION = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+TEXT_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
+
+
+class Index(msgspec.Struct, frozen=True):
+    # Plain names only, so that an index cannot point outside its model.
+    weight_map: dict[str, Annotated[str, msgspec.Meta(pattern=r"^[^/\\]+\.safetensors$")]]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    info: ModelInfo
+    config: Mapping[str, Any]
+    files: Mapping[str, Path]  # all but the weights
+    shards: Mapping[str, str] | None  # each tensor's file, unless there is only one
+    source: Source
+
+    def weights(self, progress: Progress) -> Safetensors:
+        """Each file is fetched, and checked against the manifest, when one of its tensors is first needed."""
+
+        @functools.cache
+        def open_file(file: str) -> Header:
+            with _readable():
+                path = self.source.fetch(file, progress)
+                header = read_header(path)
+                if file_hash(path, progress) != self.info.manifest.files[file]:
+                    raise damaged(path, f"does not have the hash that {self.info.manifest} gives it")
+            return header
+
+        files = self.shards or dict.fromkeys(open_file(WEIGHTS).entries, WEIGHTS)
+        return Safetensors(self.config, files, open_file)
+
+
+def open_checkpoint(model: str, *, expected: Manifest | None = None, progress: Progress) -> Checkpoint:
+    """Fetches the small files but no weights. Refuses any model but the `expected` one."""
+    with _readable():
+        source = _open_source(model, expected, progress)
+        files = {file: source.fetch(file, progress) for file in _small_files(source.name, source.files)}
+        config = read_json(files, CONFIG, dict[str, Any])
+        generation = read_json(files, GENERATION, GenerationConfig)
+        shards = read_json(files, INDEX, Index).weight_map if INDEX in files else None
+        hashes = {file: hashlib.sha256(path.read_bytes()).hexdigest() for file, path in files.items()}
+        for file in sorted(set(shards.values())) if shards else [WEIGHTS]:
+            hashes[file] = source.weights_hash(file, progress)
+    manifest = Manifest(source.name, source.revision, hashes)
+    info = describe_model(manifest, config, generation)
+    if isinstance(source, HubModel) and not (expected and expected.name == source.name):
+        remember_manifest(manifest)  # A swarm's word is not kept as the Hub's.
+    if expected and expected.digest != manifest.digest:
+        differing = sorted({file for file, _ in hashes.items() ^ expected.files.items()})
+        raise SetupError(
+            f"The swarm runs {expected}, but this peer was given {manifest}; they differ in "
+            f"{', '.join(differing[:3])}{' and more' if differing[3:] else ''}. "
+            f"Start it with {expected.name} or an exact copy."
+        )
+    return Checkpoint(info, config, files, shards, source)
+
+
+def read_json(files: Mapping[str, Path], file: str, kind: type[T]) -> T:
+    """An absent file reads as an empty object."""
+    try:
+        # The standard parser, since configs may hold Infinity or start with a byte order mark.
+        return msgspec.convert(json.loads(files[file].read_bytes()) if file in files else {}, kind)
+    except ValueError as error:
+        raise damaged(files[file], f"is not valid ({error})") from error
+
+
+def _open_source(model: str, expected: Manifest | None, progress: Progress) -> Source:
+    path = Path(model)
+    with contextlib.suppress(RuntimeError):  # an unknown user's home
+        path = path.expanduser()
+    if model and path.is_dir():
+        return Folder(path.resolve(), str(path.resolve()), None, expected)
+    if path.is_file():
+        raise SetupError(f"{model} is a file. Give the folder that holds {CONFIG} and safetensors weights.")
+    if path.is_absolute() or model.startswith((".", "~")) or model.count("/") > 1 or model.endswith("/"):
+        raise SetupError(f"There is no folder {model}. Check the path, or give a Hub name as OWNER/MODEL.")
+    return open_hub(model, expected, progress)
+
+
+def _small_files(name: str, present: Collection[str]) -> list[str]:
+    """The files beside the weights that shape a model's answers."""
+    if WEIGHTS not in present and INDEX not in present:
+        raise SetupError(
+            f"{name} has no {WEIGHTS} or {INDEX}. Use a copy of the model with safetensors weights: "
+            "peerd loads neither pickles nor GGUF."
+        )
+    if CONFIG not in present:
+        raise SetupError(f"{name} has no {CONFIG}. Use a model in the transformers format.")
+    tokenizer = [TOKENIZER] if TOKENIZER in present else OLDER_TOKENIZER_FILES
+    if not any(file in present for file in tokenizer):
+        raise SetupError(f"{name} has no {TOKENIZER}. Save the model's tokenizer beside its weights.")
+    index = [] if WEIGHTS in present else [INDEX]
+    return [file for file in (CONFIG, GENERATION, *tokenizer, *TEXT_FILES, *index) if file in present]
+
+
+@contextlib.contextmanager
+def _readable() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:  # not about a file, so perhaps raised by `progress`
+            raise
+        raise SetupError(f"Cannot read {error.filename}: {error.strerror}. Check that path.") from error

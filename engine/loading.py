@@ -1,0 +1,77 @@
+"""Chooses how to run a span, says what it will cost, and loads it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import structlog
+
+from peerd.engine import native
+from peerd.engine.backend import Backend
+from peerd.engine.checkpoint import Checkpoint
+from peerd.engine.runner import Engine
+from peerd.protocol.engine import Progress
+from peerd.protocol.errors import SetupError
+from peerd.protocol.model import Blocks, Footprint
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    threads: int
+    path: Literal["auto", "native", "transformers"] = "auto"
+
+
+def choose_path(checkpoint: Checkpoint, options: EngineOptions) -> tuple[str, str | None]:
+    """The path that the config allows, and why the native kernel declined, if it did."""
+    if options.path == "transformers":
+        return "transformers", None
+    reason = native.declines(checkpoint.config)
+    if reason is None:
+        return "native", None
+    _allow_fallback(checkpoint, options, reason)
+    return "transformers", reason
+
+
+def footprint(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
+    """From the config alone."""
+    config = checkpoint.config
+    if choose_path(checkpoint, options)[0] == "native":
+        return native.footprint(config, config.get("dtype") or config.get("torch_dtype") or "float32")
+    from peerd.engine.family import Family
+
+    return Family(config).footprint()
+
+
+def load_engine(checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, progress: Progress) -> Engine:
+    model = checkpoint.info
+    if not Blocks(0, model.blocks).covers(blocks):
+        raise SetupError(
+            f"{model.manifest.name} has no blocks {blocks}. Choose a range within 0:{model.blocks}."
+        )
+    return Engine(load_backend(checkpoint, blocks, options, progress), model)
+
+
+def load_backend(
+    checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, progress: Progress
+) -> Backend:
+    if choose_path(checkpoint, options)[0] == "native":
+        weights = checkpoint.weights(progress)
+        reason = native.declines_weights(weights, blocks)
+        if reason is None:
+            return native.load(weights, blocks, threads=options.threads, progress=progress)
+        _allow_fallback(checkpoint, options, reason)
+        log.warning("the native kernel declined these weights, so transformers runs them", reason=reason)
+    from peerd.engine.family import Family
+    from peerd.engine.family_backend import FamilyBackend
+
+    family = Family(checkpoint.config)  # Refuses an unknown family before any download.
+    return FamilyBackend.load(family, checkpoint.weights(progress), blocks, options.threads, progress)
+
+
+def _allow_fallback(checkpoint: Checkpoint, options: EngineOptions, reason: str) -> None:
+    if options.path == "native":
+        raise SetupError(
+            f"The native kernel cannot run {checkpoint.info.manifest.name}: {reason}. "
+            "Use the path auto or transformers."
+        )

@@ -1,0 +1,132 @@
+"""The engine over either backend: checks inputs, batches them, keeps outputs and samples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from peerd.engine.backend import Backend, Floats, Rows, State
+from peerd.engine.outputs import Outputs
+from peerd.engine.sampler import sample
+from peerd.engine.weights import STORAGE, to_float32
+from peerd.protocol.engine import Outcome, Work
+from peerd.protocol.model import Blocks, ModelInfo, Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class LegCache:
+    blocks: Blocks
+    state: State
+    outputs: Outputs
+
+
+class Engine:
+    """Raises ValueError for a malformed work, before any cache changes, and FloatingPointError for
+    results that are not finite. After any error, each cache still holds what came before its work.
+    """
+
+    def __init__(self, backend: Backend, model: ModelInfo) -> None:
+        self.info = backend.info
+        self._backend = backend
+        self._width = backend.width
+        self._model = model
+
+    def new_cache(self, blocks: Blocks) -> LegCache:
+        if not self.info.blocks.covers(blocks):
+            raise ValueError(f"blocks {blocks} are not within this span, {self.info.blocks}")
+        return LegCache(blocks, self._backend.new_state(blocks), Outputs(self._width, self.info.cache.page))
+
+    def copy_prefix(self, source: LegCache, target: LegCache, length: int) -> None:
+        if source.blocks != target.blocks or target.outputs.length:
+            raise ValueError("a prefix can be copied only into an empty cache of the same blocks")
+        if not 0 <= length <= source.outputs.length:
+            raise ValueError(f"cannot copy {length} positions from a cache of {source.outputs.length}")
+        self._backend.copy_prefix(source.state, target.state, length)
+        target.outputs.copy_prefix(source.outputs, length)
+
+    def truncate(self, cache: LegCache, length: int) -> None:
+        if length < 0:
+            raise ValueError(f"cannot keep {length} positions")
+        length = min(length, cache.outputs.length)
+        self._backend.truncate(cache.state, length)
+        cache.outputs.truncate(length)
+
+    def run(self, batch: Sequence[Work]) -> list[Outcome]:
+        if len(batch) > 1 and len({id(work.cache) for work in batch}) < len(batch):
+            raise ValueError("two works of one batch share a cache")
+        for work in batch:
+            self._check(work)
+        if fresh := [work for work in batch if work.position < len(work.tokens)]:
+            self._compute(fresh)
+        logits = iter(self._logits(batch))
+        outcomes = []
+        for work in batch:
+            end = len(work.tokens)
+            hidden = None
+            if work.outputs:
+                data = work.cache.outputs.read(end - work.outputs, end).tobytes()
+                hidden = Tensor("float32", (work.outputs, self._width), data)
+            positions = range(end - work.samples + 1, end + 1)
+            sampled = [sample(next(logits), work.sampling, work.tokens, position) for position in positions]
+            outcomes.append(Outcome(hidden, sampled))
+        return outcomes
+
+    def _check(self, work: Work) -> None:
+        cache: LegCache = work.cache
+        end = len(work.tokens)
+        if not 0 <= min(work.position, end) <= cache.outputs.length:
+            raise ValueError(f"position {work.position} leaves a gap: the cache holds {cache.outputs.length}")
+        if end > self._model.context:
+            raise ValueError(f"{end} tokens are beyond the model's context of {self._model.context}")
+        if not (0 <= work.outputs <= end and 0 <= work.samples <= end):
+            raise ValueError(f"{end} tokens cannot give {work.outputs} outputs and {work.samples} samples")
+        if work.samples and cache.blocks.end != self._model.blocks:
+            raise ValueError(f"blocks {cache.blocks} do not end the model, so they cannot sample")
+
+    def _compute(self, batch: list[Work]) -> None:
+        rows = [self._rows(work) for work in batch]
+        for work in batch:
+            work.cache.outputs.truncate(work.position)
+        for work, hidden in zip(batch, self._backend.forward(rows), strict=True):
+            if not np.isfinite(hidden).all():
+                raise FloatingPointError(f"blocks {work.cache.blocks} gave values that are not finite")
+            work.cache.outputs.append(hidden)
+
+    def _rows(self, work: Work) -> Rows:
+        ids = work.tokens[work.position :]
+        if min(ids) < 0 or max(ids) >= self._model.vocabulary:
+            raise ValueError(f"a token id is outside the vocabulary of {self._model.vocabulary}")
+        hidden = self._inputs(work, len(ids)) if work.cache.blocks.start else None
+        return Rows(work.cache.state, work.position, ids, hidden)
+
+    def _inputs(self, work: Work, count: int) -> Floats:
+        tensor = work.hidden
+        if tensor is None:
+            raise ValueError(f"blocks {work.cache.blocks} need hidden states")
+        storage = STORAGE.get(tensor.dtype)
+        if storage is None:
+            raise ValueError(f"hidden states cannot have the dtype {tensor.dtype!r}")
+        if len(tensor.shape) != 2 or tensor.shape[1] != self._width:
+            raise ValueError(f"hidden states have the shape {tensor.shape}, not (rows, {self._width})")
+        if len(tensor.data) != tensor.shape[0] * self._width * storage.itemsize:
+            raise ValueError(f"{len(tensor.data)} bytes do not fill the shape {tensor.shape}")
+        first = work.position - work.hidden_position
+        if first < 0 or first + count > tensor.shape[0]:
+            raise ValueError(f"hidden states do not cover positions {work.position}:{work.position + count}")
+        hidden = to_float32(np.frombuffer(tensor.data, storage).reshape(tensor.shape)[first : first + count])
+        if not np.isfinite(hidden).all():
+            raise ValueError("hidden states hold values that are not finite")
+        return hidden
+
+    def _logits(self, batch: Sequence[Work]) -> Floats | tuple[()]:
+        rows = [
+            work.cache.outputs.read(len(work.tokens) - work.samples, len(work.tokens))
+            for work in batch
+            if work.samples
+        ]
+        if not rows:
+            return ()
+        logits = self._backend.logits(rows[0] if len(rows) == 1 else np.concatenate(rows))
+        if not np.isfinite(logits).all():
+            raise FloatingPointError("the output head gave values that are not finite")
+        return logits

@@ -1,0 +1,96 @@
+"""Picks the next token, as a pure function, so that any peer with the last block picks the same one.
+
+The arithmetic is in float64: machines whose `exp` differs in the last bit then all but never disagree.
+"""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from peerd.engine.backend import Floats
+from peerd.protocol.model import Sampling
+
+Doubles = NDArray[np.float64]
+Ids = NDArray[np.intp]
+
+LARGEST_SCORE = 1e300  # keeps the difference of any two scores finite
+SMALLEST_EXPONENT = -700.0  # exp is many times slower where it underflows
+DRAW_GROUP = 256
+
+
+def sample(logits: Floats, sampling: Sampling, tokens: Sequence[int], position: int) -> int:
+    """The token for `position`, which follows `tokens[:position]`. The logits must be finite."""
+    if sampling.temperature == 0 and sampling.repetition_penalty == 1:
+        return int(logits.argmax())
+    ids, weights = candidates(logits, sampling, tokens, position)
+    index = _draw(weights, uniform(sampling.seed, position))
+    return index if ids is None else int(ids[index])
+
+
+def candidates(
+    logits: Floats, sampling: Sampling, tokens: Sequence[int], position: int
+) -> tuple[Ids | None, Doubles]:
+    """The ids that pass the filters (None for all), and weights in proportion to their chances.
+
+    The order is transformers': repetition penalty, temperature, top-k, top-p, min-p.
+    """
+    scores = logits.astype(np.float64)
+    with np.errstate(over="ignore", under="ignore"):
+        if sampling.repetition_penalty != 1:
+            _penalize(scores, np.array(tokens[:position], np.intp), sampling.repetition_penalty)
+        if sampling.temperature == 0:
+            return np.array([scores.argmax()]), np.ones(1)
+        ids = None
+        if 0 < sampling.top_k < len(scores):
+            ids = np.flatnonzero(scores >= np.partition(scores, -sampling.top_k)[-sampling.top_k])
+            scores = scores[ids]
+        weights = scores - scores.max()
+        weights /= sampling.temperature
+        np.exp(np.maximum(weights, SMALLEST_EXPONENT, out=weights), out=weights)
+    if sampling.top_p < 1:
+        kept = _nucleus(scores, weights, sampling.top_p)
+        ids, weights = kept if ids is None else ids[kept], weights[kept]
+    if sampling.min_p > 0:
+        kept = np.flatnonzero(weights >= sampling.min_p)  # The best token weighs exactly 1.
+        ids, weights = kept if ids is None else ids[kept], weights[kept]
+    return ids, weights
+
+
+def uniform(seed: int, position: int) -> float:
+    """A number strictly between 0 and 1. A hash, unlike a generator, has no state to hand over."""
+    counter = (seed % 2**64).to_bytes(8, "little") + position.to_bytes(8, "little")
+    bits = int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest(), "little") >> 12
+    return (bits + 0.5) / 2**52
+
+
+def _penalize(scores: Doubles, seen: Ids, penalty: float) -> None:
+    old = scores[seen]
+    scores[seen] = np.where(old < 0, old * penalty, old / penalty).clip(-LARGEST_SCORE, LARGEST_SCORE)
+
+
+def _nucleus(scores: Doubles, weights: Doubles, top_p: float) -> Ids:
+    """The fewest best entries that hold `top_p` of the weight. Ties go to the lower index."""
+    total = weights.sum()
+    # Entries below this floor weigh less than 1 - top_p together, so they need no sorting.
+    likely = np.flatnonzero(weights >= min(1.0, (1 - top_p) * total / len(weights)))
+    scores = scores[likely]
+    cumulative = np.sort(weights[likely])[::-1].cumsum()
+    count = min(int(cumulative.searchsorted(top_p * total)) + 1, len(likely))
+    # Ranked by score, since a huge temperature makes all the weights equal.
+    last = np.partition(scores, -count)[-count]
+    kept = scores > last
+    kept[np.flatnonzero(scores == last)[: count - np.count_nonzero(kept)]] = True
+    return likely[kept]
+
+
+def _draw(weights: Doubles, point: float) -> int:
+    """Finds the group first, because a running sum over a whole vocabulary is slow."""
+    groups = np.add.reduceat(weights, np.arange(0, len(weights), DRAW_GROUP)).cumsum()
+    target = point * groups[-1]
+    group = int(groups.searchsorted(target))
+    start = group * DRAW_GROUP
+    within = weights[start : start + DRAW_GROUP].cumsum()
+    rest = target - groups[group - 1] if group else target
+    return start + int(within.searchsorted(min(rest, within[-1])))

@@ -1,0 +1,125 @@
+"""The tokenizer and chat template, giving the same ids as transformers' `AutoTokenizer`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tokenizers import Tokenizer, pre_tokenizers
+
+from peerd.engine.chat_template import ChatTemplate
+from peerd.engine.checkpoint import CONFIG, TOKENIZER, Checkpoint, read_json
+from peerd.engine.weights import damaged
+from peerd.protocol.errors import InvalidRequest, SetupError
+from peerd.protocol.model import ChatMessage
+
+# transformers runs tokenizer.json as it stands for these classes, and rebuilds it for most others.
+PLAIN_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
+GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+
+
+class Text:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self._tokenizer = tokenizer
+        self._template = template
+
+    def encode(self, text: str, *, first: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(f"prompt: character {error.start} is not valid Unicode") from error
+        # Only the batch calls release the GIL.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=first)[0].ids
+        return ids
+
+    def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
+        if self._template is None:
+            raise InvalidRequest(
+                "messages: this model has no chat template. Send a plain prompt, or serve a chat model."
+            )
+        if not messages:
+            raise InvalidRequest("messages: there must be at least one")
+        return self.encode(self._template.render(messages), first=False)  # It writes its own start token.
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(list(ids), skip_special_tokens=True)
+        return text
+
+
+def load_text(checkpoint: Checkpoint) -> Text:
+    settings = read_json(checkpoint.files, "tokenizer_config.json", dict[str, Any])
+    if "added_tokens_decoder" not in settings:
+        settings |= read_json(checkpoint.files, "special_tokens_map.json", dict[str, Any])
+    tokenizer, special_tokens = _from_plain_files(checkpoint, settings) or _from_transformers(checkpoint)
+    source = _template_source(checkpoint, settings)
+    return Text(tokenizer, ChatTemplate(source, special_tokens) if source else None)
+
+
+def _from_plain_files(
+    checkpoint: Checkpoint, settings: Mapping[str, Any]
+) -> tuple[Tokenizer, Mapping[str, Any]] | None:
+    """None wherever transformers might make something else of the files."""
+    kind = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    gpt2 = kind == "GPT2Tokenizer" or (kind == "None" and checkpoint.config.get("model_type") == "gpt2")
+    if TOKENIZER not in checkpoint.files or not (gpt2 or kind in PLAIN_CLASSES):
+        return None
+    try:
+        tokenizer = Tokenizer.from_file(str(checkpoint.files[TOKENIZER]))
+    except Exception as error:  # The library raises nothing narrower.
+        raise damaged(checkpoint.files[TOKENIZER], f"is not valid ({error})") from error
+    if gpt2:
+        if tokenizer.normalizer is not None:
+            return None
+        # This class ignores the file's own rule for splitting words.
+        prefix = bool(settings.get("add_prefix_space"))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
+
+    named = {
+        name: _content(token)
+        for name, token in ((GPT2_TOKENS if gpt2 else {}) | dict(settings)).items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+    listed = [
+        *(settings.get("additional_special_tokens") or ()),
+        *(settings.get("extra_special_tokens") or ()),
+    ]
+    added = {token.content: token.special for token in tokenizer.get_added_tokens_decoder().values()}
+    declared = (settings.get("added_tokens_decoder") or {}).values()
+    complete = (
+        all(added.get(_content(token)) for token in [*named.values(), *listed])
+        and all(added.get(_content(token)) == token.get("special", False) for token in declared)
+        and added.keys() >= read_json(checkpoint.files, "added_tokens.json", dict[str, int]).keys()
+        and not settings.get("split_special_tokens")
+    )
+    return (tokenizer, named) if complete else None
+
+
+def _from_transformers(checkpoint: Checkpoint) -> tuple[Tokenizer, Mapping[str, Any]]:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    try:
+        loaded: Any = transformers.AutoTokenizer.from_pretrained(
+            checkpoint.files[CONFIG].parent, trust_remote_code=False, local_files_only=True
+        )
+        return loaded.backend_tokenizer, loaded.special_tokens_map
+    except Exception as error:  # Each tokenizer class fails in its own way.
+        reason = " ".join(str(error).split())[:200]
+        raise SetupError(
+            f"Cannot load the tokenizer of {checkpoint.info.manifest.name} ({reason}). "
+            f"Use a copy of the model with a valid {TOKENIZER}: peerd never runs a model's own code."
+        ) from error
+
+
+def _template_source(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> str | None:
+    if path := checkpoint.files.get("chat_template.jinja"):
+        return path.read_text(encoding="utf-8", errors="replace")
+    source = settings.get("chat_template")
+    source = source or read_json(checkpoint.files, "chat_template.json", dict[str, Any]).get("chat_template")
+    if isinstance(source, list):
+        source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
+    return source if isinstance(source, str) else None
+
+
+def _content(token: str | Mapping[str, Any]) -> str:
+    return token if isinstance(token, str) else str(token.get("content"))

@@ -43,6 +43,7 @@ class Family:
                 f"transformers {transformers.__version__} has no language model of the type {self.name!r}, "
                 "and peerd never runs a model's own code. Upgrade transformers, or use another model."
             )
+        self.stand_in = torch.zeros(())  # the value of all foreign weights outside the blocks
         self._settings = config
         self._class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[self.name]]
         with self.refusing():
@@ -109,7 +110,7 @@ class Family:
                 if not blocks.start <= index < blocks.end:
                     _hollow(block)
             for name in self._outer.keys() - owned:
-                _poison(model, name)
+                _stand_in(model, name, self.stand_in)
 
         # transformers looks up a family's weight conversions and attention by its class's name and module.
         partial: Any = type(self._class.__name__, (self._class,), {"__init__": build})
@@ -151,7 +152,7 @@ class Family:
         ran: set[nn.Module] = set()
         owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in self._outer}
         for name, owner in owners.items():
-            _poison(model, name)
+            _stand_in(model, name, self.stand_in)
             owner.register_forward_pre_hook(lambda module, _: ran.add(module))
         for name, buffer in list(model.named_buffers()):
             if not name.startswith(f"{self.stack}."):
@@ -187,11 +188,11 @@ def _hollow(block: nn.Module) -> None:
     vars(block)["_is_hf_initialized"] = True
 
 
-def _poison(model: nn.Module, name: str) -> None:
-    """Swaps a foreign parameter for a view of one NaN, which takes no memory and shows if it is ever used."""
+def _stand_in(model: nn.Module, name: str, value: torch.Tensor) -> None:
+    """Swaps a foreign parameter for a view of one number, which takes no memory."""
     path, _, leaf = name.rpartition(".")
     owner = model.get_submodule(path)
-    view = torch.full((), math.nan, device="cpu").expand(getattr(owner, leaf).shape)
+    view = value.expand(getattr(owner, leaf).shape)
     delattr(owner, leaf)
     setattr(owner, leaf, view)
     vars(owner)["_is_hf_initialized"] = vars(view)["_is_hf_initialized"] = True

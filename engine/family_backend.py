@@ -139,11 +139,14 @@ class FamilyBackend:
         noise = np.random.default_rng(0).standard_normal((count, self.width), np.float32)
         hidden = noise if blocks.start else None
         state = self.new_state(blocks)
+        self._family.stand_in.fill_(1)
         whole = self._forward(Rows(state, 0, TRIAL_IDS, hidden))
         if whole.shape != noise.shape or any(layer.get_seq_length() != count for layer in state.layers):
             raise self._family.refusal("its blocks do not each keep one cache and pass on one hidden state")
         if not np.isfinite(whole).all():
-            raise self._family.refusal("its blocks need weights from outside them, or hold broken ones")
+            raise self._family.refusal("its blocks give values that are not finite")
+        # Any use of foreign weights now shows as a difference. NaN alone would not: attention can hide it.
+        self._family.stand_in.fill_(np.nan)
         for index in range(blocks.start, blocks.end):
             single = self.new_state(Blocks(index, index + 1))
             chunks = [
@@ -153,7 +156,7 @@ class FamilyBackend:
             hidden = np.concatenate(self.forward(chunks))
         assert hidden is not None
         if not np.linalg.norm(hidden - whole) <= TRIAL_TOLERANCE * np.linalg.norm(whole):
-            raise self._family.refusal("its blocks give other numbers when run apart and in chunks")
+            raise self._family.refusal("its blocks give other numbers when run apart, or in chunks")
         if blocks.end == self._family.blocks and not np.isfinite(self.logits(whole[-1:])).all():
             raise self._family.refusal("its head needs weights from outside it, or holds broken ones")
         return max(int(layer.keys.nbytes + layer.values.nbytes) for layer in state.layers) // count

@@ -34,7 +34,7 @@ class HubUnreachable(SetupError):
 
 def open_hub(name: str, expected: Manifest | None, progress: Progress) -> Source:
     """Asks the Hub only about a model that neither the swarm nor an earlier start has described."""
-    hub_logging.set_verbosity_error()
+    hub_logging.set_verbosity(hub_logging.ERROR)
     try:
         cached = hub.try_to_load_from_cache(name, "config.json")
     except errors.HFValidationError as error:

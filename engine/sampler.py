@@ -5,6 +5,7 @@ The arithmetic is in float64: machines whose `exp` differs in the last bit then 
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,9 +37,10 @@ def candidates(
 
     The order is transformers': repetition penalty, temperature, top-k, top-p, min-p.
     """
-    scores = logits.astype(np.float64)
+    scores: NDArray[Any] = logits  # widened as late as possible, since top-k leaves few
     with np.errstate(over="ignore", under="ignore"):
         if sampling.repetition_penalty != 1:
+            scores = logits.astype(np.float64)
             _penalize(scores, np.array(tokens[:position], np.intp), sampling.repetition_penalty)
         if sampling.temperature == 0:
             return np.array([scores.argmax()]), np.ones(1)
@@ -46,7 +48,7 @@ def candidates(
         if 0 < sampling.top_k < len(scores):
             ids = np.flatnonzero(scores >= np.partition(scores, -sampling.top_k)[-sampling.top_k])
             scores = scores[ids]
-        weights = scores - scores.max()
+        weights = np.subtract(scores, scores.max(), dtype=np.float64)
         weights /= sampling.temperature
         np.exp(np.maximum(weights, SMALLEST_EXPONENT, out=weights), out=weights)
     if sampling.top_p < 1:
@@ -70,7 +72,7 @@ def _penalize(scores: Doubles, seen: Ids, penalty: float) -> None:
     scores[seen] = np.where(old < 0, old * penalty, old / penalty).clip(-LARGEST_SCORE, LARGEST_SCORE)
 
 
-def _nucleus(scores: Doubles, weights: Doubles, top_p: float) -> Ids:
+def _nucleus(scores: NDArray[Any], weights: Doubles, top_p: float) -> Ids:
     """The fewest best entries that hold `top_p` of the weight. Ties go to the lower index."""
     total = weights.sum()
     # Entries below this floor weigh less than 1 - top_p together, so they need no sorting.
@@ -82,7 +84,7 @@ def _nucleus(scores: Doubles, weights: Doubles, top_p: float) -> Ids:
     last = np.partition(scores, -count)[-count]
     kept = scores > last
     kept[np.flatnonzero(scores == last)[: count - np.count_nonzero(kept)]] = True
-    return likely[kept]
+    return likely.compress(kept)
 
 
 def _draw(weights: Doubles, point: float) -> int:

@@ -37,7 +37,8 @@ class Header(msgspec.Struct, frozen=True):
 def to_float32(values: NDArray[Any]) -> Floats:
     """Widens values held in one of the `STORAGE` types."""
     if values.dtype == np.uint16:
-        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        widened: Floats = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return widened
     return values.astype(np.float32, copy=False)
 
 

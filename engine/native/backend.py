@@ -65,7 +65,7 @@ class NativeBackend:
         if hidden.ndim != 2 or hidden.shape[1] != self.width:
             raise ValueError(f"expected hidden states of width {self.width}, not of shape {hidden.shape}")
         logits = np.empty((len(hidden), self._vocabulary), np.float32)
-        extension.kernel.logits(self._model, np.require(hidden, np.float32, "CA"), logits)
+        extension.kernel.logits(self._model, np.require(hidden, np.float32, ("C", "A")), logits)
         return logits
 
     def _write_inputs(self, rows: Rows, target: Floats) -> None:

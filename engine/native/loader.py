@@ -14,6 +14,7 @@ from peerd.engine.native import extension
 from peerd.engine.native.architecture import Architecture, declines
 from peerd.engine.native.backend import NativeBackend
 from peerd.engine.native.layout import VALUE_BYTES
+from peerd.engine.weights import to_float32
 from peerd.protocol.engine import Progress
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
@@ -65,7 +66,7 @@ def load(
         head = embedding
 
     shapes = _span_shapes(model, blocks, embedding, head)
-    norms = {name: _read_norm(weights, name) for name, shape in shapes.items() if len(shape) == 1}
+    norms = {name: to_float32(weights.read(name)) for name, shape in shapes.items() if len(shape) == 1}
     matrices = _read_matrices(weights, {name: shapes[name] for name in shapes if name not in norms}, progress)
     tensors: dict[str, Floats | extension.kernel.Matrix] = {**norms, **matrices}
     sizes = (model.width, model.inner, model.heads, model.cache_heads, model.head_size)
@@ -126,13 +127,6 @@ def _same_values(weights: Weights, one: str, other: str) -> bool:
             for (_, ours), (_, theirs) in zip(_slices(weights, one), _slices(weights, other), strict=True)
         )
     )
-
-
-def _read_norm(weights: Weights, name: str) -> Floats:
-    values = weights.read(name)
-    if weights.describe(name)[0] == "bfloat16":
-        return (values.astype(np.uint32) << 16).view(np.float32)
-    return values.astype(np.float32)
 
 
 def _read_matrices(

@@ -5,7 +5,9 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from peerd.engine.checkpoint import open_checkpoint
 from tests.engine.native.models import RandomWeights, load, logits_of, some_ids
+from tests.models import CHAT_MODEL
 
 
 def reference_logits(weights, ids):
@@ -52,3 +54,14 @@ def test_scores_and_gates_beyond_the_range_of_exp_agree():
     weights.tensors["model.layers.0.self_attn.q_proj.weight"] *= 30
     weights.tensors["model.layers.0.mlp.gate_proj.weight"] *= 100
     np.testing.assert_allclose(logits_of(load(weights), ids), reference_logits(weights, ids), atol=3e-3)
+
+
+def test_a_real_model_agrees():
+    checkpoint = open_checkpoint(CHAT_MODEL, progress=lambda *_: None)
+    ids = np.random.default_rng(0).integers(checkpoint.info.vocabulary, size=70).tolist()
+    actual = logits_of(load(checkpoint.weights(lambda *_: None)), ids)
+    model = LlamaForCausalLM.from_pretrained(checkpoint.files["config.json"].parent, dtype=torch.float32)
+    with torch.no_grad():
+        expected = model(torch.tensor([ids])).logits[0].numpy()
+    np.testing.assert_allclose(actual, expected, atol=1e-3)
+    assert actual.argmax(axis=1).tolist() == expected.argmax(axis=1).tolist()

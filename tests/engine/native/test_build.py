@@ -1,0 +1,87 @@
+"""Wheels built from the source package, with another compiler and with none."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import tomllib
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from peerd.engine import native
+from tests.engine.native.models import RandomWeights, assert_same_bits, load, logits_of, some_ids
+
+ROOT = Path(__file__).parents[3]
+
+RUN_EACH_VARIANT = """
+import sys
+import numpy as np
+from tests.engine.native.models import *
+weights = RandomWeights("float16")
+logits = {name: logits_of(load(weights, variant=name), some_ids(300)) for name in native.variants()}
+np.savez("logits.npz", **logits)
+assert "torch" not in sys.modules and "transformers" not in sys.modules
+"""
+
+
+def python(*arguments, cwd, **environment):
+    result = subprocess.run(
+        [sys.executable, *arguments], cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout + result.stderr
+
+
+def build(kind, source, target, **environment):
+    script = f"from setuptools import build_meta; build_meta.build_{kind}({str(target)!r})"
+    return python("-c", script, cwd=source, **environment)
+
+
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    copy = tmp_path_factory.mktemp("checkout")
+    folders = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
+    for folder in folders.values():
+        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    for file in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
+        shutil.copy(ROOT / file, copy)
+    build("sdist", copy, copy / "dist")
+    return next((copy / "dist").iterdir())
+
+
+def install(sdist, folder, compiler):
+    """Unpacks a fresh wheel into `folder`, and returns what its build printed."""
+    with tarfile.open(sdist) as archive:
+        archive.extractall(folder / "source", filter="data")
+    output = build("wheel", next((folder / "source").iterdir()), folder, CC=compiler, CXX=compiler)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(folder)
+    return output
+
+
+def run_installed(folder, script):
+    # -S leaves out the hooks of an editable install, which would lead back to the checkout.
+    path = os.pathsep.join([str(folder), sysconfig.get_path("platlib"), str(ROOT)])
+    return python("-S", "-c", script, cwd=folder, PYTHONPATH=path)
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="clang is not installed")
+def test_clang_builds_a_kernel_that_gives_the_same_bits(sdist, tmp_path):
+    assert "clang++" in install(sdist, tmp_path, "clang++")
+    run_installed(tmp_path, RUN_EACH_VARIANT)
+    expected = logits_of(load(RandomWeights("float16")), some_ids(300))
+    with np.load(tmp_path / "logits.npz") as results:
+        assert list(results) == native.variants()
+        for logits in results.values():
+            assert_same_bits(logits, expected)
+
+
+def test_without_a_compiler_the_install_succeeds_and_says_so(sdist, tmp_path):
+    assert "installing without it" in install(sdist, tmp_path, str(tmp_path / "no-compiler"))
+    script = "from tests.engine.native.models import *; print(native.variants(), native.declines(CONFIG))"
+    assert run_installed(tmp_path, script).startswith("[] the native kernel was not built")

@@ -1,0 +1,85 @@
+"""However a token is computed, its logits have the same bits."""
+
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from peerd.engine import native
+from peerd.engine.backend import Rows
+from peerd.protocol.model import Blocks
+from tests.engine.native.models import WHOLE, RandomWeights, assert_same_bits, load, logits_of, some_ids, step
+
+IDS = some_ids(530)  # past two chunks of attention
+WEIGHTS = RandomWeights()
+each_variant = pytest.mark.parametrize("variant", native.variants())
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return logits_of(load(WEIGHTS, threads=1), IDS)
+
+
+@each_variant
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_variants(variant, dtype):
+    weights = RandomWeights(dtype)
+    actual = logits_of(load(weights, variant=variant), IDS)
+    assert_same_bits(actual, logits_of(load(weights, variant="portable", threads=1), IDS))
+
+
+@each_variant
+@pytest.mark.parametrize("sizes", [[1], [2, 3, 4, 5, 6, 7, 8, 9, 13], [128]], ids=str)
+def test_chunks(expected, variant, sizes):
+    backend = load(WEIGHTS, variant=variant)
+    state, logits = backend.new_state(WHOLE), []
+    while len(logits) < len(IDS):
+        for size in sizes:
+            position = len(logits)
+            logits.extend(backend.logits(step(backend, state, position, IDS[position : position + size])))
+    assert_same_bits(np.array(logits), expected)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 16])
+def test_threads(expected, threads):
+    assert_same_bits(logits_of(load(WEIGHTS, threads=threads), IDS), expected)
+
+
+@pytest.mark.parametrize("boundaries", [(0, 1, 3), (0, 2, 3), (0, 1, 2, 3)], ids=str)
+def test_splits(expected, boundaries):
+    hidden = None
+    for start, end in pairwise(boundaries):
+        backend = load(WEIGHTS, Blocks(start, end))
+        hidden = step(backend, backend.new_state(Blocks(start, end)), 0, IDS, hidden)
+    assert_same_bits(backend.logits(hidden), expected)
+
+
+def test_a_ragged_batch_of_different_legs():
+    backend = load(WEIGHTS)
+    legs = [(0, 3, 300, 1), (1, 2, 0, 200), (0, 2, 63, 2), (2, 3, 250, 9), (1, 3, 5, 1)]
+    batch, alone = [], []
+    for seed, (start, end, position, count) in enumerate(legs):
+        ids, state = some_ids(position + count, seed), backend.new_state(Blocks(start, end))
+        inputs = step(backend, backend.new_state(Blocks(0, start)), 0, ids) if start else None
+        alone.append(step(backend, state, 0, ids, inputs)[position:])
+        batch.append(Rows(state, position, ids[position:], inputs[position:] if start else None))
+    for together, separate in zip(backend.forward(batch), alone, strict=True):
+        assert_same_bits(together, separate)
+
+
+@each_variant
+def test_a_sequence_that_is_not_finite_harms_no_other(expected, variant):
+    backend = load(WEIGHTS, variant=variant)
+    broken = Rows(backend.new_state(WHOLE), 0, IDS[:5], np.full((5, backend.width), np.nan, np.float32))
+    bad, good = backend.forward([broken, Rows(backend.new_state(WHOLE), 0, IDS[:9], None)])
+    assert np.isnan(backend.logits(bad)).all()
+    assert_same_bits(backend.logits(good), expected[:9])
+    assert_same_bits(backend.logits(step(backend, broken.state, 0, IDS[:2])), expected[:2])
+
+
+def test_calls_from_several_threads(expected):
+    backend = load(WEIGHTS)
+    with ThreadPoolExecutor(4) as pool:
+        for logits in pool.map(lambda _: logits_of(backend, IDS), range(8)):
+            assert_same_bits(logits, expected)

@@ -5,8 +5,9 @@ import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 import transformers
 from torch import nn
@@ -45,10 +46,10 @@ class Family:
             )
         self.stand_in = torch.zeros(())  # the value of all foreign weights outside the blocks
         self._settings = config
-        self._class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[self.name]]
+        self._class = cast(Any, MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[self.name]])
         with self.refusing():
             with torch.device("meta"):
-                model = self._class(self._config()).eval()
+                model: Any = self._class(self._config()).eval()
             self.config = model.config.get_text_config(decoder=True)
             self.blocks: int = self.config.num_hidden_layers
             self.width: int = self.config.hidden_size
@@ -137,7 +138,7 @@ class Family:
         return CONFIG_MAPPING[self.name].from_dict(settings)
 
     def _find_stack(self, model: nn.Module) -> str:
-        lists = [
+        lists: list[str] = [
             name
             for name, module in model.named_modules()
             if isinstance(module, nn.ModuleList) and len(module) == self.blocks
@@ -205,7 +206,7 @@ def _read(weights: Safetensors, names: list[str], progress: Progress) -> dict[st
     tensors, done = {}, 0
     for name, shape in shapes.items():
         tensors[name] = torch.empty(shape, dtype=torch.float32)
-        rows = torch.atleast_1d(tensors[name]).numpy()
+        rows = np.atleast_1d(tensors[name].numpy())
         step = max(1, READ_BYTES // max(1, rows[:1].nbytes))
         for start in range(0, len(rows), step):
             part = rows[start : start + step]

@@ -19,7 +19,7 @@ from peerd.engine.weights import Safetensors
 from peerd.protocol.engine import EngineInfo, Progress
 from peerd.protocol.model import Blocks
 
-TRIAL_IDS = (1, 2, 3, 4)
+TRIAL_IDS: Sequence[int] = (1, 2, 3, 4)
 TRIAL_TOLERANCE = 1e-3  # relative; rounding alone gives about 1e-6
 
 
@@ -150,8 +150,8 @@ class FamilyBackend:
         for index in range(blocks.start, blocks.end):
             single = self.new_state(Blocks(index, index + 1))
             chunks = [
-                Rows(single, part.start, TRIAL_IDS[part], None if hidden is None else hidden[part])
-                for part in (slice(0, count - 1), slice(count - 1, count))
+                Rows(single, start, TRIAL_IDS[start:end], None if hidden is None else hidden[start:end])
+                for start, end in ((0, count - 1), (count - 1, count))
             ]
             hidden = np.concatenate(self.forward(chunks))
         assert hidden is not None

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import logging
 import re
 import threading
 import time
@@ -34,7 +35,7 @@ class HubUnreachable(SetupError):
 
 def open_hub(name: str, expected: Manifest | None, progress: Progress) -> Source:
     """Asks the Hub only about a model that neither the swarm nor an earlier start has described."""
-    hub_logging.set_verbosity(hub_logging.ERROR)
+    hub_logging.set_verbosity(logging.ERROR)
     try:
         cached = hub.try_to_load_from_cache(name, "config.json")
     except errors.HFValidationError as error:

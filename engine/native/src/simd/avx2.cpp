@@ -18,7 +18,11 @@ using Bits = std::uint32_t __attribute__((vector_size(32)));
 constexpr Index kAccumulators = 12;
 constexpr Index kMostRows = 6;
 
-inline Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+// Given the intrinsic, GCC moves each sum to another register and ends up spilling some.
+inline Floats fused(Floats a, Floats b, Floats c) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
 
 inline Floats load_float16(const std::byte* source) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));

@@ -34,6 +34,35 @@ struct Product {
   const std::byte* next;  // laid out like first_tile and needed soon: it is fetched along the way
 };
 
+// Adds the outer product of a column of weights and of inputs. Registers hold whichever is the shorter.
+template <typename Reader, Index kRows, Index kWide>
+[[gnu::always_inline]] inline void add_column(Floats (&sums)[kRows][kWide], const std::byte* step,
+                                              Index tile_stride, Index column, const float* in,
+                                              Index in_stride) {
+  if constexpr (kRows < kWide) {
+    Floats values[kRows];
+    PEERD_UNROLL
+    for (Index row = 0; row < kRows; ++row) values[row] = broadcast(in[row * in_stride]);
+    PEERD_UNROLL
+    for (Index i = 0; i < kWide; ++i) {
+      const Floats weight = Reader::read(step + i / kParts * tile_stride, column, i % kParts);
+      PEERD_UNROLL
+      for (Index row = 0; row < kRows; ++row) sums[row][i] = fused(weight, values[row], sums[row][i]);
+    }
+  } else {
+    Floats weights[kWide];
+    PEERD_UNROLL
+    for (Index i = 0; i < kWide; ++i)
+      weights[i] = Reader::read(step + i / kParts * tile_stride, column, i % kParts);
+    PEERD_UNROLL
+    for (Index row = 0; row < kRows; ++row) {
+      const Floats value = broadcast(in[row * in_stride]);
+      PEERD_UNROLL
+      for (Index i = 0; i < kWide; ++i) sums[row][i] = fused(weights[i], value, sums[row][i]);
+    }
+  }
+}
+
 // Keeps the sums of kTiles tiles and kRows tokens in registers.
 template <typename Reader, Index kTiles, Index kRows>
 [[gnu::noinline]] void multiply_in_registers(const Product& product, Index tile, Index next_stride) {
@@ -56,17 +85,7 @@ template <typename Reader, Index kTiles, Index kRows>
     for (Index i = 0; i < kTiles; ++i) __builtin_prefetch(next + i * tile_stride, 0, 2);
     PEERD_UNROLL
     for (Index column = 0; column < Reader::kColumns; ++column) {
-      Floats weights[kWide];
-      PEERD_UNROLL
-      for (Index i = 0; i < kWide; ++i) {
-        weights[i] = Reader::read(step + i / kParts * tile_stride, column, i % kParts);
-      }
-      PEERD_UNROLL
-      for (Index row = 0; row < kRows; ++row) {
-        const Floats value = broadcast(in[row * in_stride + column]);
-        PEERD_UNROLL
-        for (Index i = 0; i < kWide; ++i) sums[row][i] = fused(weights[i], value, sums[row][i]);
-      }
+      add_column<Reader>(sums, step, tile_stride, column, in + column, in_stride);
       // Makes the next column load its weights again. Holding them would push sums out of the registers.
       asm volatile("" ::: "memory");
     }

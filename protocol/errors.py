@@ -17,6 +17,10 @@ class SetupError(Exception):
     """A peer cannot start as asked. The message names the cause and the way out."""
 
 
+class OtherModel(SetupError):
+    """The model given is not the one that the swarm serves."""
+
+
 class SwarmError(Exception):
     """The one typed error that ends a request."""
 

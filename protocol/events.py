@@ -1,0 +1,64 @@
+"""What a request reports as it runs. `swarmctl generate --json` prints these as they are."""
+
+from typing import Literal
+
+import msgspec
+
+from peerd.protocol.errors import ClosedLeg, SwarmError, error_for
+
+FinishReason = Literal["stop", "length"]
+
+
+class RouteLeg(msgspec.Struct, frozen=True):
+    peer: str
+    start: int
+    end: int
+    quantization: str = "none"
+    cached: int = 0  # how many of the session's tokens the leg already held
+
+
+class Route(msgspec.Struct, frozen=True, tag="route"):
+    """Comes before the prompt is run, and again after each re-route."""
+
+    session: str
+    legs: list[RouteLeg]
+
+
+class Progress(msgspec.Struct, frozen=True, tag="progress"):
+    """Counts prompt tokens."""
+
+    done: int
+    total: int
+
+
+class Token(msgspec.Struct, frozen=True, tag="token", omit_defaults=True):
+    id: int
+    text: str
+    holding: bool = False  # some text is held back: part of a character or of a possible stop string
+    finish: FinishReason | None = None  # set on the last token
+
+
+class Done(msgspec.Struct, frozen=True, tag="done", omit_defaults=True):
+    finish_reason: FinishReason
+    text: str
+    prompt_tokens: int
+    completion_tokens: int
+    closed: list[ClosedLeg]
+    cached_tokens: int = 0  # prompt tokens that no leg had to compute
+    held_back: str = ""  # only in a session: text that waits for the call that goes on
+
+
+class Error(msgspec.Struct, frozen=True, tag="error"):
+    code: str
+    message: str
+    closed: list[ClosedLeg]
+
+    @classmethod
+    def of(cls, error: SwarmError) -> "Error":
+        return cls(error.code, error.message, error.closed)
+
+    def exception(self) -> SwarmError:
+        return error_for(self.code, self.message, self.closed)
+
+
+Event = Route | Progress | Token | Done | Error

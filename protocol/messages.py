@@ -1,0 +1,259 @@
+"""Everything that travels on a link. `docs/protocol.md` shows the conversations.
+
+Readers ignore fields that they don't know, so a release may add one that has a default.
+"""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from peerd.protocol import limits
+from peerd.protocol.contact import Contact
+from peerd.protocol.events import Done, Error, Progress, Route, RouteLeg, Token
+from peerd.protocol.model import Blocks, ChatMessage, Count, Manifest, Positive, Sampling, Tensor
+from peerd.protocol.options import Options
+from peerd.protocol.records import Name, PeerRecord, SignedRecord, SpanLoad, Status
+
+SESSION_SERVICE = "session"
+DHT_SERVICE = "dht"
+
+Tokens = Annotated[list[int], msgspec.Meta(max_length=limits.PROMPT_TOKENS)]
+
+
+def _snake_case(name: str) -> str:
+    return "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in name).lstrip("_")
+
+
+class _Message(msgspec.Struct, frozen=True, omit_defaults=True, tag=_snake_case):
+    pass
+
+
+# Between a client and a session actor, which also sends the events
+
+
+class Generate(_Message, frozen=True):
+    """One call. It goes on from `history`, so a resumed call and a session's next call look alike."""
+
+    session: Name
+    options: Options
+    prompt: str | Tokens | None = None
+    messages: list[ChatMessage] | None = None
+    history: Tokens = []
+    unsettled: Count = 0  # how many of the history's last tokens have text that was held back
+    shown: Count = 0  # how many characters of those tokens' text the caller has
+    max_length: Positive | None = None  # keep a reservation of this many tokens until `Release`
+    resumed: bool = False
+
+
+class Accepted(_Message, frozen=True):
+    """The tokens that follow the history, and where to resume if this entry is lost."""
+
+    prompt: list[int]
+    entries: list[Contact]
+
+
+class Cancel(_Message, frozen=True):
+    """Ends the running call, if there still is one."""
+
+
+class Release(_Message, frozen=True):
+    """Gives up the reservations kept between calls. Answered by `Confirmed`."""
+
+
+class Confirmed(_Message, frozen=True):
+    pass
+
+
+class ListSessions(_Message, frozen=True):
+    pass
+
+
+class SessionInfo(msgspec.Struct, frozen=True):
+    id: str
+    client: str
+    state: str
+    seconds: float
+    prompt_tokens: int
+    completion_tokens: int
+    reserved_tokens: int
+    legs: list[RouteLeg]
+
+
+class Sessions(_Message, frozen=True):
+    sessions: list[SessionInfo]
+
+
+class CancelSession(_Message, frozen=True):
+    """Taken only from the peer itself. Answered by `Confirmed` once the session has ended, or `Error`."""
+
+    session: str
+
+
+# Between a session and its legs, and from leg to leg
+
+
+class NextLeg(msgspec.Struct, frozen=True):
+    leg: Name
+    service: Name
+    contact: Contact | None  # None: hand the steps back to the entry, which relays them
+
+
+class OpenLeg(_Message, frozen=True):
+    """On a link that kept a reservation, the new leg takes that reservation's place."""
+
+    leg: Name
+    session: Name
+    model: str
+    blocks: Blocks
+    tokens: Tokens
+    reserve: Positive
+    upstream: str  # the precision of the blocks before this leg
+    sampling: Sampling
+    next: NextLeg | None
+
+
+class LegOpened(_Message, frozen=True):
+    known: Count  # the length of the prefix of `tokens` that the leg holds
+
+
+class Step(_Message, frozen=True):
+    leg: str
+    position: Count
+    ids: Annotated[list[int], msgspec.Meta(min_length=1, max_length=limits.STEP_TOKENS)]
+    known: tuple[Count, ...]  # what each later leg answered
+    samples: Count = 0  # the last leg samples after this many of the last ids
+    hidden: Tensor | None = None
+    hidden_position: Count = 0
+
+
+class StepDone(_Message, frozen=True):
+    end: Count
+    sampled: list[int] = []
+
+
+Fault = Literal["busy", "peer", "link", "request"]
+
+
+class LegFailed(_Message, frozen=True):
+    """The leg did not open, or will never run again. It is still closed like any other."""
+
+    fault: Fault
+    reason: str
+
+
+class Halt(_Message, frozen=True):
+    pass
+
+
+class CloseLeg(_Message, frozen=True):
+    """Answered by exactly one `LegClosed`."""
+
+    keep: bool = False  # keep the reservation for the next `OpenLeg` on this link
+
+
+class LegClosed(_Message, frozen=True):
+    pass
+
+
+# To and from a DHT actor
+
+
+class Hello(_Message, frozen=True):
+    record: SignedRecord
+    known: Annotated[dict[str, int], msgspec.Meta(max_length=limits.KNOWN_PEERS)]  # sequence numbers
+
+
+class Welcome(_Message, frozen=True):
+    record: SignedRecord
+    others: Annotated[list[SignedRecord], msgspec.Meta(max_length=limits.KNOWN_PEERS)]
+    your_sequence: Annotated[int, msgspec.Meta(ge=0, le=2**61)]  # the caller's, before this `Hello`
+
+
+class GetSwarm(_Message, frozen=True):
+    pass
+
+
+class SwarmInfo(_Message, frozen=True):
+    manifest: Manifest
+    entries: list[Contact]
+
+
+class GetStatus(_Message, frozen=True):
+    pass
+
+
+class StatusReport(_Message, frozen=True):
+    status: Status
+
+
+# To and from the DHT actor of the same peer, which also hears `SpanLoad`
+
+
+class EntryLoad(_Message, frozen=True):
+    sessions: int
+
+
+class Watch(_Message, frozen=True):
+    """Asks for a `View` now and at each change."""
+
+
+class View(_Message, frozen=True):
+    live: list[PeerRecord]
+
+
+class Suspect(_Message, frozen=True):
+    peer: str
+
+
+class Probe(_Message, frozen=True):
+    """Someone waits for blocks: try the peers that are gone without waiting for their turn."""
+
+
+class Announce(_Message, frozen=True):
+    """Answered by `Confirmed` once every peer within reach has this one's record."""
+
+
+class LinkLost(msgspec.Struct, frozen=True):
+    """The last thing that a link delivers, unless its owner closed it. It never travels."""
+
+    reason: str
+    peer_lost: bool = False  # the whole connection went, not only this link
+
+
+WireMessage = (
+    Generate
+    | Accepted
+    | Route
+    | Progress
+    | Token
+    | Done
+    | Error
+    | Cancel
+    | Release
+    | Confirmed
+    | ListSessions
+    | Sessions
+    | CancelSession
+    | OpenLeg
+    | LegOpened
+    | Step
+    | StepDone
+    | LegFailed
+    | Halt
+    | CloseLeg
+    | LegClosed
+    | Hello
+    | Welcome
+    | GetSwarm
+    | SwarmInfo
+    | GetStatus
+    | StatusReport
+    | SpanLoad
+    | EntryLoad
+    | Watch
+    | View
+    | Suspect
+    | Probe
+    | Announce
+)
+Message = WireMessage | LinkLost

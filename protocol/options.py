@@ -1,0 +1,162 @@
+"""A request's options, and the checks that a client and an entry both apply to them."""
+
+import difflib
+import math
+import numbers
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict
+
+import msgspec
+
+from peerd.protocol import limits
+from peerd.protocol.errors import InvalidRequest, TooLong
+from peerd.protocol.model import ChatMessage, Sampling
+
+
+class Options(msgspec.Struct, frozen=True, omit_defaults=True):
+    """None stands for the checkpoint's default."""
+
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    adapter: str | None = None
+    timeout: float | None = None
+
+    def sampling(self, defaults: Sampling) -> Sampling:
+        given = {name: getattr(self, name) for name in Sampling.__struct_fields__}
+        return msgspec.structs.replace(defaults, **{k: v for k, v in given.items() if v is not None})
+
+
+class OptionArguments(TypedDict, total=False):
+    """`Options` as callers write them."""
+
+    max_new_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool
+    adapter: str | None
+    timeout: float | None
+
+
+_NUMBERS: dict[str, tuple[type, str, Callable[[Any], bool]]] = {
+    "max_new_tokens": (int, "a whole number, 0 or more", lambda n: 0 <= n < 2**63),
+    "max_length": (int, "a whole number, 1 or more", lambda n: 1 <= n < 2**63),
+    "top_k": (int, "a whole number, 0 (no limit) or more", lambda n: 0 <= n < 2**63),
+    "seed": (int, "a whole number that fits in 64 bits", lambda n: -(2**63) <= n < 2**64),
+    "temperature": (float, "a finite number, 0 (greedy) or more", lambda x: 0 <= x < math.inf),
+    "top_p": (float, "a number above 0, at most 1", lambda x: 0 < x <= 1),
+    "min_p": (float, "a number from 0 to 1", lambda x: 0 <= x <= 1),
+    "repetition_penalty": (float, "a finite number above 0 (1 is none)", lambda x: 0 < x < math.inf),
+    "timeout": (float, "a finite number of seconds above 0", lambda x: 0 < x < math.inf),
+}
+
+
+def _refusal(name: str, expected: str, value: object) -> InvalidRequest:
+    return InvalidRequest(f"{name} must be {expected}, not {reprlib.repr(value)}")
+
+
+def check_number(name: str, value: Any) -> Any:
+    kind, expected, in_range = _NUMBERS[name]
+    if isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool):
+        try:
+            if in_range(kind(value)):
+                return kind(value)
+        except OverflowError:
+            pass
+    raise _refusal(name, expected, value)
+
+
+def check_text(name: str, text: Any) -> int:
+    """Returns its size in bytes."""
+    if not isinstance(text, str):
+        raise _refusal(name, "text", text)
+    try:
+        return len(text.encode())
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(f"{name} is not valid Unicode at character {error.start}; send UTF-8") from None
+
+
+def _check_stops(value: Any) -> tuple[str, ...]:
+    stops = (value,) if isinstance(value, str) else value
+    if not isinstance(stops, list | tuple):
+        raise _refusal("stop", "text or a list of texts", value)
+    if len(stops) > limits.STOP_STRINGS:
+        raise InvalidRequest(f"stop has {len(stops)} strings; the limit is {limits.STOP_STRINGS}")
+    for stop in stops:
+        check_text("stop", stop)
+        if not 0 < len(stop) <= limits.STOP_CHARACTERS:
+            raise _refusal("stop", f"1 to {limits.STOP_CHARACTERS} characters long", stop)
+    return tuple(stops)
+
+
+def check_options(given: Mapping[str, Any]) -> Options:
+    checked: dict[str, Any] = {}
+    for name, value in given.items():
+        if name not in Options.__struct_fields__:
+            nearest = difflib.get_close_matches(name, Options.__struct_fields__, n=1, cutoff=0)[0]
+            raise InvalidRequest(f"there is no option {name!r}; the nearest is {nearest!r}")
+        if value is None:
+            continue
+        if name in _NUMBERS:
+            value = check_number(name, value)
+        elif name == "stop":
+            value = _check_stops(value)
+        elif name == "adapter":
+            raise InvalidRequest(f"adapter {reprlib.repr(value)} is unknown: this swarm serves no adapters")
+        elif not isinstance(value, bool):
+            raise _refusal(name, "true or false", value)
+        checked[name] = value
+    return Options(**checked)
+
+
+def _check_size(name: str, size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise TooLong(f"{name} has {size:,} {unit}, and one request may carry {limit:,}; shorten it")
+
+
+def check_prompt(prompt: Any) -> str | list[int]:
+    if hasattr(prompt, "tolist"):
+        prompt = prompt.tolist()
+    if not isinstance(prompt, str | list | tuple):
+        raise _refusal("prompt", "text or a list of token ids", prompt)
+    if not prompt:
+        raise InvalidRequest("prompt is empty; give some text or token ids")
+    if isinstance(prompt, str):
+        _check_size("prompt", check_text("prompt", prompt), limits.PROMPT_BYTES, "bytes")
+        return prompt
+    _check_size("prompt", len(prompt), limits.PROMPT_TOKENS, "tokens")
+    for token in prompt:
+        if not isinstance(token, numbers.Integral) or isinstance(token, bool) or not 0 <= int(token) < 2**31:
+            raise InvalidRequest(f"prompt holds {reprlib.repr(token)}, which is not a token id")
+    return [int(token) for token in prompt]
+
+
+def check_messages(messages: Any) -> list[ChatMessage]:
+    try:
+        checked = msgspec.convert(messages, list[ChatMessage])
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InvalidRequest(f"messages must be a list of {{'role': …, 'content': …}}: {error}") from None
+    if not checked:
+        raise InvalidRequest("messages is empty; give at least one")
+    _check_size("messages", len(checked), limits.CHAT_MESSAGES, "entries")
+    size = sum(check_text("messages", message.role + message.content) for message in checked)
+    _check_size("messages", size, limits.PROMPT_BYTES, "bytes")
+    return checked
+
+
+def check_vocabulary(name: str, ids: Sequence[int], vocabulary: int) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
+        token = next(token for token in ids if not 0 <= token < vocabulary)
+        raise InvalidRequest(f"{name} holds token id {token}; this model's ids are 0 to {vocabulary - 1}")

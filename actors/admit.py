@@ -1,0 +1,114 @@
+"""Finds a call a route and room on it, waiting for missing blocks and for its turn."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+import trio
+from structlog.typing import FilteringBoundLogger
+
+from peerd.actors.entry import Entry
+from peerd.actors.route import Route, RouteFailed
+from peerd.protocol import limits
+from peerd.protocol.admission import Demand, Ticket, first_reservation, length_ceiling
+from peerd.protocol.errors import Busy, NoRoute
+from peerd.protocol.routing import Hop, holders_of, missing_blocks, plan_route
+
+_FIRST_IN_QUEUE_SECONDS = 0.1
+_LATER_IN_QUEUE_SECONDS = 1.0
+
+
+class Admission:
+    """One call's admission, repeated for each of its routes."""
+
+    def __init__(
+        self, entry: Entry, route: Route, demand: Demand, log: FilteringBoundLogger, *, new: bool
+    ) -> None:
+        self._entry = entry
+        self._route = route
+        self._demand = demand
+        self._log = log
+        self._ticket = Ticket(new, entry.next_arrival())
+        self._previous: Sequence[Hop] = route.hops
+        self._waited = 0.0
+        self.waiting_for: str | None = None
+        self.ceiling = 0  # the length that the session may reach, once a route has been planned
+        self.room = 0  # the length to reserve
+
+    def grow(self) -> None:
+        self.room = min(2 * self.room, self.ceiling)
+
+    async def admit(self, open_route: Callable[[list[Hop]], Awaitable[None]]) -> None:
+        """Returns once `open_route` has. A failure other than a refusal is the caller's to handle."""
+        busy: set[str] = set()
+        try:
+            while True:
+                plan = await self._plan(busy)
+                if self._route.hops or self._entry.queue.may_try(self._ticket):
+                    refuser = await self._try(plan, open_route)
+                    if refuser is None:
+                        return
+                    if refuser not in busy:
+                        busy.add(refuser)
+                        if await self._plan(busy) != plan:
+                            continue
+                    busy = set()
+                await self._queue()
+        finally:
+            self.waiting_for = None
+            self._entry.leave_queue(self._ticket)
+
+    async def _try(self, plan: list[Hop], open_route: Callable[[list[Hop]], Awaitable[None]]) -> str | None:
+        """The peer that had no room, if any."""
+        await self._route.close(self._log, keep=plan)
+        try:
+            await open_route(plan)
+        except RouteFailed as failure:
+            if not failure.busy:
+                raise
+            await self._route.close(self._log)  # one refusal releases all
+            self._previous = [hop for hop in self._previous if hop.holder.peer != failure.peer]
+            return failure.peer
+        self._entry.leave_queue(self._ticket)
+        self._ticket = self._ticket._replace(new=False)
+        self._previous = plan
+        self._waited = 0
+        return None
+
+    async def _queue(self) -> None:
+        if self._waited > limits.QUEUE_SECONDS:
+            raise Busy(
+                f"no route had room for {self.room} tokens within {limits.QUEUE_SECONDS:g} s; "
+                "try again later, or raise --attn-cache-size on the peers"
+            )
+        self.waiting_for = "cache"
+        first = self._entry.queue.may_try(self._ticket)
+        started = trio.current_time()
+        await self._entry.wait_in_queue(
+            self._ticket, _FIRST_IN_QUEUE_SECONDS if first else _LATER_IN_QUEUE_SECONDS
+        )
+        self._waited += trio.current_time() - started
+
+    async def _plan(self, busy: set[str]) -> list[Hop]:
+        entry, model = self._entry, self._entry.world.model
+        give_up = trio.current_time() + limits.MISSING_BLOCKS_SECONDS
+        while True:
+            await self._route.catch_up()
+            holders = holders_of(entry.live)
+            missing = missing_blocks((holder.span.blocks for holder in holders), model.blocks)
+            if not missing and not self.ceiling:
+                limit = min(model.context, entry.settings.max_length)
+                self.ceiling = length_ceiling(self._demand, holders, model.blocks, limit)
+                self.room = first_reservation(self._demand, self.ceiling)
+            if not missing and (
+                plan := plan_route(holders, model.blocks, self.room, self._previous, entry.penalties(busy))
+            ):
+                return plan
+            if trio.current_time() >= give_up:
+                if not missing:
+                    raise NoRoute(
+                        f"the peers that had room for {self.room} tokens are gone; start them again"
+                    )
+                ranges = " and ".join(map(str, missing))
+                raise NoRoute(f"no peer holds blocks {ranges}; start one with `--blocks {missing[0]}`")
+            self.waiting_for = "blocks"
+            await self._route.close(self._log)  # a waiting session holds nothing
+            await entry.wait_for_peers()

@@ -1,0 +1,59 @@
+"""Applies the stop rules to sampled tokens and gives each its text."""
+
+from peerd.protocol.engine import Text
+from peerd.protocol.errors import ClosedLeg
+from peerd.protocol.events import Done, FinishReason, Token
+from peerd.protocol.messages import Generate
+from peerd.protocol.streaming import TextStream
+
+
+class Answer:
+    def __init__(self, request: Generate, prompt: list[int], text: Text, end_tokens: frozenset[int]) -> None:
+        options = request.options
+        self.tokens = request.history + prompt
+        self.prompt_tokens = len(self.tokens)
+        self.finish: FinishReason | None = "length" if options.max_new_tokens == 0 else None
+        self._end_tokens = frozenset() if options.ignore_eos else end_tokens
+        self._goes_on = request.max_length is not None
+        self._max_new_tokens = options.max_new_tokens
+        carried = (0, 0) if prompt else (request.unsettled, request.shown)
+        self._stream = TextStream(text.decode, self.tokens, options.stop, *carried)
+        self._pieces: list[str] = []
+        self._flushed = False
+
+    @property
+    def completion_tokens(self) -> int:
+        return len(self.tokens) - self.prompt_tokens
+
+    def add(self, token: int, ceiling: int) -> Token:
+        self.tokens.append(token)
+        ended = token in self._end_tokens
+        text = "" if ended else self._stream.push(token)
+        if ended or self._stream.stopped:
+            self.finish = "stop"
+        elif self.completion_tokens == self._max_new_tokens or len(self.tokens) >= ceiling:
+            self.finish = "length"
+        # A session's next call may complete the character or the stop string.
+        may_go_on = self._goes_on and self.finish == "length" and len(self.tokens) < ceiling
+        if self.finish and not may_go_on:
+            text += self._stream.held_back
+            self._flushed = True
+        self._pieces.append(text)
+        return Token(token, text, holding=bool(self._held_back), finish=self.finish)
+
+    @property
+    def _held_back(self) -> str:
+        return "" if self._flushed else self._stream.held_back
+
+    def done(self, closed: list[ClosedLeg], cached_tokens: int) -> Done:
+        assert self.finish is not None
+        text = "".join(self._pieces)
+        return Done(
+            self.finish,
+            text,
+            self.prompt_tokens,
+            self.completion_tokens,
+            closed,
+            cached_tokens,
+            self._held_back,
+        )

@@ -1,0 +1,179 @@
+"""One request on its entry: validate, tokenize, route, drive, and end exactly once."""
+
+import math
+from collections import deque
+
+import trio
+
+from peerd.actors.admit import Admission
+from peerd.actors.answer import Answer
+from peerd.actors.dht import entries_among
+from peerd.actors.entry import Entry
+from peerd.actors.prompt import check_request, tokenize
+from peerd.actors.route import Route, RouteFailed
+from peerd.protocol import events, limits
+from peerd.protocol.admission import Demand, check_length
+from peerd.protocol.errors import ClosedLeg, DeadlineExceeded, Internal, NoRoute, SwarmError, Unreachable
+from peerd.protocol.links import Link
+from peerd.protocol.messages import Accepted, Generate, SessionInfo
+from peerd.protocol.routing import Hop
+
+_BACKOFF_SECONDS = 0.05
+
+
+class Call:
+    def __init__(self, entry: Entry, client: Link, route: Route, request: Generate) -> None:
+        self.request = request
+        self.ended = trio.Event()
+        self._entry = entry
+        self._client = client
+        self._route = route
+        self._log = entry.world.log.bind(session=request.session)
+        self._scope = trio.CancelScope()
+        self._started = trio.current_time()
+        self._interruption: SwarmError | None = None
+        self._answer: Answer | None = None
+        self._admission: Admission | None = None
+        self._last_closed: list[ClosedLeg] = []
+        self._cached_tokens: int | None = None
+        self._reached = 0  # the furthest position that has passed through every block
+        self._failures = 0  # since it last moved
+
+    def interrupt(self, error: SwarmError) -> None:
+        if not self._scope.cancel_called:
+            self._interruption = error
+            self._scope.cancel()
+
+    def describe(self) -> SessionInfo:
+        answer, admission = self._answer, self._admission
+        if admission and admission.waiting_for:
+            state = f"waiting for {admission.waiting_for}"
+        else:
+            state = "generating" if answer and answer.completion_tokens else "reading"
+        legs = self._route.describe()
+        return SessionInfo(
+            id=self.request.session,
+            client=self._client.remote,
+            state="idle" if self.ended.is_set() else state,
+            seconds=round(trio.current_time() - self._started, 1),
+            prompt_tokens=answer.prompt_tokens if answer else 0,
+            completion_tokens=answer.completion_tokens if answer else 0,
+            reserved_tokens=admission.room if admission and legs else 0,
+            legs=legs,
+        )
+
+    async def run(self) -> None:
+        error: SwarmError | None = Unreachable("the entry peer is stopping")
+        try:
+            with self._scope:
+                await self._generate()
+            error = self._why_interrupted() if self._scope.cancelled_caught else None
+        except SwarmError as failure:
+            error = failure
+        except Exception as bug:
+            self._log.exception("session crashed")
+            error = Internal(f"the entry peer failed on this request: {type(bug).__name__}; see its log")
+        finally:
+            with trio.CancelScope(shield=True):
+                await self._end(error)
+
+    def _why_interrupted(self) -> SwarmError:
+        return self._interruption or DeadlineExceeded("the request was not done within its timeout")
+
+    async def _end(self, error: SwarmError | None) -> None:
+        """Every ending takes this path, whatever its cause."""
+        keep = self._route.hops if self.request.max_length is not None else []
+        started = self._admission is not None
+        closed = await self._route.close(self._log, keep)
+        closed = (closed or self._last_closed) if started else []
+        if error is None:
+            assert self._answer is not None
+            self._client.send(self._answer.done(closed, self._cached_tokens or 0))
+        else:
+            self._client.send(events.Error(error.code, error.message, closed))
+        self.ended.set()
+        self._entry.wake_first()
+        order = [leg.peer if leg.confirmed else f"{leg.peer} (unconfirmed)" for leg in closed]
+        self._log.info("session ended", ending=error.code if error else "done", closed=order)
+
+    async def _generate(self) -> None:
+        request, entry, model = self.request, self._entry, self._entry.world.model
+        check_request(request, model.vocabulary)
+        self._scope.deadline = self._started + (request.options.timeout or math.inf)
+        prompt = await tokenize(request, entry)
+        demand = Demand(
+            len(request.history) + len(prompt), request.options.max_new_tokens, request.max_length
+        )
+        check_length(demand, model.context, entry.settings.max_length)
+        answer = self._answer = Answer(request, prompt, entry.settings.text, model.end_tokens)
+        admission = self._admission = Admission(
+            entry, self._route, demand, self._log, new=not request.resumed
+        )
+        self._client.send(Accepted(prompt, entries_among(entry.live)))
+        sampling = request.options.sampling(model.sampling)
+
+        async def open_route(plan: list[Hop]) -> None:
+            await self._route.open(plan, request.session, answer.tokens, admission.room, sampling)
+
+        announced: list[Hop] = []
+        while True:
+            try:
+                await admission.admit(open_route)
+                if announced != self._route.hops:
+                    announced = self._route.hops
+                    self._announce()
+                await self._drive(answer, admission)
+                if answer.finish:
+                    return
+                admission.grow()
+                await self._route.close(self._log, keep=self._route.hops)
+            except RouteFailed as failure:
+                announced = []
+                await self._recover(failure)
+
+    def _announce(self) -> None:
+        legs = self._route.describe()
+        self._client.send(events.Route(self.request.session, legs))
+        self._log.info("route opened", legs=[f"{leg.start}:{leg.end} {leg.peer}" for leg in legs])
+        if self._cached_tokens is None:
+            self._cached_tokens = self._route.known
+
+    async def _recover(self, failure: RouteFailed) -> None:
+        """Survivors keep their reservations, so that nothing evicts their caches before the next route."""
+        self._log.warning("route failed", reason=str(failure))
+        self._last_closed = await self._route.close(self._log, keep=self._route.hops)
+        self._failures += 1
+        if self._failures >= limits.FAILURES_WITHOUT_PROGRESS:
+            raise NoRoute(f"{self._failures} routes in a row failed, the last at {failure}")
+        await trio.sleep(self._entry.world.jitter(_BACKOFF_SECONDS * (self._failures - 1)))
+
+    async def _drive(self, answer: Answer, admission: Admission) -> None:
+        """Returns when the answer is finished, or has filled its reservation."""
+        tokens = answer.tokens
+        sampled = await self._read_prompt(tokens, samples=0 if answer.finish else 1)
+        while sampled:
+            token = answer.add(sampled[0], admission.ceiling)
+            goes_on = not answer.finish and len(tokens) < admission.room
+            if goes_on:
+                self._route.feed(len(tokens) - 1, [token.id], 1)  # first, since the ring is the slow path
+            self._client.send(token)
+            self._failures = 0
+            sampled = await self._route.acknowledged(len(tokens), 1) if goes_on else []
+
+    async def _read_prompt(self, tokens: list[int], samples: int) -> list[int]:
+        """Sends what any leg lacks, and always the last token, in a window of steps."""
+        total = len(tokens)
+        position = max(0, min(self._route.known, total - 1))
+        ends: deque[int] = deque()
+        sampled: list[int] = []
+        while position < total or ends:
+            while position < total and len(ends) < limits.WINDOW_STEPS:
+                ends.append(min(position + limits.STEP_TOKENS, total))
+                self._route.feed(position, tokens[position : ends[-1]], samples if ends[-1] == total else 0)
+                position = ends[-1]
+            end = ends.popleft()
+            sampled = await self._route.acknowledged(end, samples if end == total else 0)
+            if end > self._reached and self._answer and not self._answer.completion_tokens:
+                self._reached, self._failures = end, 0
+                self._client.send(events.Progress(end, total))
+        return sampled

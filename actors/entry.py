@@ -1,0 +1,103 @@
+"""What the sessions of one entry share: its view of the swarm, its grudges and its queue."""
+
+from collections import Counter
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import TypeVar
+
+import trio
+
+from peerd.actors.world import Offload, World
+from peerd.protocol import limits, routing
+from peerd.protocol.admission import AdmissionQueue, Ticket
+from peerd.protocol.engine import Text
+from peerd.protocol.links import Link
+from peerd.protocol.messages import Probe, Suspect
+from peerd.protocol.records import PeerRecord
+
+_PROBE_SECONDS = 0.25
+
+Key = TypeVar("Key")
+
+
+@dataclass(frozen=True)
+class EntrySettings:
+    text: Text
+    offload: Offload
+    max_length: int
+
+
+class Entry:
+    def __init__(self, world: World, settings: EntrySettings, dht: Link) -> None:
+        self.world = world
+        self.settings = settings
+        self.live: list[PeerRecord] = []
+        self.queue = AdmissionQueue()
+        self.legs_on: Counter[str] = Counter()
+        self._dht = dht
+        self._arrivals = 0
+        self._avoid_until: dict[str, float] = {}
+        self._relay_until: dict[tuple[str, str], float] = {}
+        self._view_changed = trio.lowlevel.ParkingLot()
+        self._queued: dict[Ticket, trio.lowlevel.ParkingLot] = {}
+
+    def see(self, live: list[PeerRecord]) -> None:
+        self.live = live
+        self._view_changed.unpark_all()
+        self.wake_first()
+
+    async def wait_for_peers(self) -> None:
+        """Returns when the view changes, or shortly."""
+        self._dht.send(Probe())
+        with trio.move_on_after(_PROBE_SECONDS):
+            await self._view_changed.park()
+
+    def lose(self, peer: str) -> None:
+        """Drops the peer at once. The DHT actor brings it back when it answers."""
+        self.live = [record for record in self.live if record.peer != peer]
+        self._dht.send(Suspect(peer))
+        self.avoid(peer)
+
+    def avoid(self, peer: str) -> None:
+        self._avoid_until = _unexpired(self._avoid_until) | {peer: trio.current_time() + limits.AVOID_SECONDS}
+
+    def relay(self, sender: str, receiver: str) -> None:
+        until = trio.current_time() + limits.AVOID_SECONDS
+        self._relay_until = _unexpired(self._relay_until) | {(sender, receiver): until}
+
+    def relays(self, sender: str, receiver: str) -> bool:
+        return (sender, receiver) in _unexpired(self._relay_until)
+
+    def penalties(self, busy: Container[str]) -> dict[str, float]:
+        avoided = _unexpired(self._avoid_until)
+        return {
+            peer: (peer in avoided) * routing.AVOIDED
+            + (peer in busy) * routing.BUSY
+            + self.legs_on[peer] * routing.RUNNING_LEG
+            for peer in (record.peer for record in self.live)
+        }
+
+    def next_arrival(self) -> int:
+        self._arrivals += 1
+        return self._arrivals
+
+    async def wait_in_queue(self, ticket: Ticket, retry_seconds: float) -> None:
+        """Returns when it is worth trying again. Other entries free room without telling us."""
+        self.queue.join(ticket)
+        lot = self._queued.setdefault(ticket, trio.lowlevel.ParkingLot())
+        with trio.move_on_after(self.world.jitter(retry_seconds)):
+            await lot.park()
+
+    def leave_queue(self, ticket: Ticket) -> None:
+        if self._queued.pop(ticket, None) is not None:
+            self.queue.leave(ticket)
+            self.wake_first()
+
+    def wake_first(self) -> None:
+        if self.queue.first is not None:
+            self._queued[self.queue.first].unpark()
+
+
+def _unexpired(deadlines: dict[Key, float]) -> dict[Key, float]:
+    now = trio.current_time()
+    return {key: deadline for key, deadline in deadlines.items() if deadline > now}

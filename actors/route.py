@@ -1,0 +1,215 @@
+"""A session's legs as its entry sees them: opening them, feeding them and closing them in order."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+import trio
+from structlog.typing import FilteringBoundLogger
+
+from peerd.actors.entry import Entry
+from peerd.protocol import limits
+from peerd.protocol.errors import ClosedLeg, Internal
+from peerd.protocol.events import RouteLeg
+from peerd.protocol.links import Link, Mailbox
+from peerd.protocol.messages import (
+    CloseLeg,
+    Halt,
+    LegClosed,
+    LegFailed,
+    LegOpened,
+    LinkLost,
+    Message,
+    NextLeg,
+    OpenLeg,
+    Step,
+    StepDone,
+)
+from peerd.protocol.model import Sampling
+from peerd.protocol.routing import Hop, upstream_precision
+
+
+class RouteFailed(Exception):
+    """This route cannot go on, but another may."""
+
+    def __init__(self, peer: str, reason: str, *, busy: bool = False) -> None:
+        super().__init__(f"{peer}: {reason}")
+        self.peer = peer
+        self.busy = busy
+
+
+@dataclass(eq=False)
+class _Leg:
+    hop: Hop
+    link: Link
+    id: str
+    known: int | None = None  # its answer to the opening
+    kept: bool = False  # closed, but for its reservation
+    unanswered: int = 0  # requests to close
+    lost: bool = False
+
+
+class Route:
+    """Holds one route at a time. Between two, it holds the reservations that were kept."""
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
+        self._mailbox = Mailbox()
+        self._legs: list[_Leg] = []
+
+    @property
+    def hops(self) -> list[Hop]:
+        """Those that may hold a reservation."""
+        return [leg.hop for leg in self._legs if not leg.lost]
+
+    @property
+    def known(self) -> int:
+        """The lowest position that any leg lacked when it opened."""
+        return min(leg.known or 0 for leg in self._legs)
+
+    def describe(self) -> list[RouteLeg]:
+        return [
+            RouteLeg(holder.peer, blocks.start, blocks.end, holder.span.quantization, leg.known or 0)
+            for leg in self._legs
+            for holder, blocks in [leg.hop]
+        ]
+
+    async def catch_up(self) -> None:
+        """Learns which of the kept reservations were lost while nobody was looking."""
+        while len(self._mailbox):
+            self._note_while_closed(*await self._mailbox.receive())
+
+    async def open(
+        self, plan: Sequence[Hop], session: str, tokens: list[int], room: int, sampling: Sampling
+    ) -> None:
+        """Opens all legs at once. Any kept reservation must be in the plan."""
+        world = self._entry.world
+        links = {leg.hop: leg.link for leg in self._legs if not leg.lost}
+        legs = []
+        for hop in plan:
+            link = links.get(hop) or world.network.open(
+                hop.holder.contact, hop.holder.span.service, self._mailbox
+            )
+            legs.append(_Leg(hop, link, f"{world.random.getrandbits(96):024x}"))
+        self._replace(legs)
+        for index, leg in enumerate(legs):
+            opening = OpenLeg(
+                leg=leg.id,
+                session=session,
+                model=world.model.manifest.digest,
+                blocks=leg.hop.blocks,
+                tokens=tokens,
+                reserve=room,
+                upstream=upstream_precision(plan[:index]),
+                sampling=sampling,
+                next=self._next_of(leg),
+            )
+            leg.link.send(opening)
+        while any(leg.known is None for leg in legs):
+            leg, message = await self._receive()
+            if not isinstance(message, LegOpened) or message.known > len(tokens):
+                raise self._blame(leg, f"it answered an opening with a wrong {type(message).__name__}")
+            leg.known = message.known
+
+    def feed(self, position: int, ids: list[int], samples: int) -> None:
+        first, *later = self._legs
+        first.link.send(Step(first.id, position, ids, tuple(leg.known or 0 for leg in later), samples))
+
+    async def acknowledged(self, end: int, samples: int) -> list[int]:
+        """Waits for the oldest step to leave the last leg, and returns what was sampled there."""
+        leg, message = await self._receive()
+        vocabulary = range(self._entry.world.model.vocabulary)
+        match message:
+            case StepDone(sampled=sampled) if leg is self._legs[-1] and message.end == end:
+                if len(sampled) == samples and all(token in vocabulary for token in sampled):
+                    return sampled
+        raise self._blame(leg, f"it answered a step with a wrong {type(message).__name__}")
+
+    async def close(self, log: FilteringBoundLogger, keep: Container[Hop] = ()) -> list[ClosedLeg]:
+        """Halts all legs, then closes them from last to first, within one grace.
+
+        It may be cancelled and called again. The legs in `keep` hold on to their reservations.
+        """
+        for leg in self._legs:
+            if not leg.kept:
+                leg.link.send(Halt())
+        closed = []
+        grace = trio.current_time() + limits.ENDING_GRACE_SECONDS
+        for leg in reversed(self._legs):
+            if not (leg.kept and leg.hop in keep):
+                leg.kept = leg.hop in keep
+                leg.unanswered += 1
+                leg.link.send(CloseLeg(keep=leg.kept))
+            with trio.move_on_at(grace):
+                while leg.unanswered and not leg.lost:
+                    self._note_while_closed(*await self._mailbox.receive())
+            leg.lost = leg.lost or leg.unanswered > 0
+            closed.append(ClosedLeg(leg.hop.holder.peer, confirmed=not leg.unanswered))
+            log.debug("closed a leg", remote=leg.hop.holder.peer, confirmed=not leg.unanswered)
+        self._replace([leg for leg in self._legs if leg.kept and not leg.lost])
+        return closed
+
+    def _replace(self, legs: list[_Leg]) -> None:
+        links = [leg.link for leg in legs]
+        for leg in self._legs:
+            if leg.link not in links:
+                leg.link.close()
+        self._entry.legs_on.subtract(leg.hop.holder.peer for leg in self._legs)
+        self._entry.legs_on.update(leg.hop.holder.peer for leg in legs)
+        self._legs = legs
+
+    def _after(self, leg: _Leg) -> _Leg | None:
+        return next(iter(self._legs[self._legs.index(leg) + 1 :]), None)
+
+    def _next_of(self, leg: _Leg) -> NextLeg | None:
+        if (after := self._after(leg)) is None:
+            return None
+        holder = after.hop.holder
+        relayed = self._entry.relays(leg.hop.holder.peer, holder.peer)
+        return NextLeg(after.id, holder.span.service, None if relayed else holder.contact)
+
+    def _leg_on(self, link: Link) -> _Leg | None:
+        return next((leg for leg in self._legs if leg.link is link), None)
+
+    async def _receive(self) -> tuple[_Leg, Message]:
+        """The next answer of a leg. On the way it relays steps and raises failures."""
+        while True:
+            link, message = await self._mailbox.receive()
+            if (leg := self._leg_on(link)) is None:
+                continue
+            peer = leg.hop.holder.peer
+            match message:
+                case Step() if after := self._after(leg):
+                    after.link.send(message)
+                case LinkLost(reason):
+                    self._note_loss(leg, message)
+                    raise RouteFailed(peer, reason)
+                case LegFailed("request", reason):
+                    raise Internal(f"peer {peer} could not run this request: {reason}")
+                case LegFailed("busy", reason):
+                    raise RouteFailed(peer, reason, busy=True)
+                case LegFailed("link", reason) if after := self._after(leg):
+                    self._entry.relay(peer, after.hop.holder.peer)
+                    raise RouteFailed(peer, f"it lost its link to {after.hop.holder.peer}: {reason}")
+                case LegFailed(_, reason):
+                    raise self._blame(leg, reason)
+                case _:
+                    return leg, message
+
+    def _note_while_closed(self, link: Link, message: Message) -> None:
+        if (leg := self._leg_on(link)) is None:
+            return
+        if isinstance(message, LegClosed) and leg.unanswered:
+            leg.unanswered -= 1
+        elif isinstance(message, LinkLost):
+            self._note_loss(leg, message)
+
+    def _note_loss(self, leg: _Leg, loss: LinkLost) -> None:
+        leg.lost = True
+        if loss.peer_lost:
+            self._entry.lose(leg.hop.holder.peer)
+        else:
+            self._entry.avoid(leg.hop.holder.peer)
+
+    def _blame(self, leg: _Leg, reason: str) -> RouteFailed:
+        self._entry.avoid(leg.hop.holder.peer)
+        return RouteFailed(leg.hop.holder.peer, reason)

@@ -1,0 +1,148 @@
+"""The session actor. It takes clients' requests, with one child task for each client link."""
+
+import trio
+
+from peerd.actors.call import Call
+from peerd.actors.entry import Entry, EntrySettings
+from peerd.actors.route import Route
+from peerd.actors.world import World
+from peerd.protocol import limits
+from peerd.protocol.errors import Busy, Cancelled, InvalidRequest
+from peerd.protocol.events import Error
+from peerd.protocol.links import Link, Mailbox
+from peerd.protocol.messages import (
+    SESSION_SERVICE,
+    Cancel,
+    CancelSession,
+    Confirmed,
+    EntryLoad,
+    Generate,
+    LinkLost,
+    ListSessions,
+    Release,
+    Sessions,
+    View,
+    Watch,
+)
+
+
+class _Session:
+    """What one client link owns: its latest call, and the reservations kept between calls."""
+
+    def __init__(self, entry: Entry, link: Link) -> None:
+        self.link = link
+        self.mailbox = Mailbox()
+        self.route = Route(entry)
+        self.call: Call | None = None
+        self.over = trio.Event()
+
+    @property
+    def running(self) -> Call | None:
+        return self.call if self.call and not self.call.ended.is_set() else None
+
+
+class SessionActor:
+    def __init__(self, world: World, settings: EntrySettings) -> None:
+        self._world = world
+        self._mailbox = Mailbox()
+        self._dht = world.link_to_dht(self._mailbox)
+        self.entry = Entry(world, settings, self._dht)
+        self._sessions: list[_Session] = []  # those that have made a call
+        self._nursery: trio.Nursery | None = None
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        with self._world.network.serve(SESSION_SERVICE, self._accept):
+            async with trio.open_nursery() as nursery:
+                try:
+                    self._report()
+                    self._dht.send(Watch())
+                    await self._follow_view()
+                    self._nursery = nursery
+                    task_status.started()
+                    while True:
+                        await self._follow_view()
+                finally:
+                    self._nursery = None
+                    self._dht.close()
+
+    async def _follow_view(self) -> None:
+        _, message = await self._mailbox.receive()
+        assert isinstance(message, View), "the DHT actor outlives this one"
+        self.entry.see(message.live)
+
+    def _report(self) -> None:
+        self._dht.send(EntryLoad(len(self._sessions)))
+
+    def _accept(self, link: Link) -> Mailbox | None:
+        if self._nursery is None:
+            return None
+        session = _Session(self.entry, link)
+        self._nursery.start_soon(self._serve, session, name="session")
+        return session.mailbox
+
+    async def _serve(self, session: _Session) -> None:
+        try:
+            async with trio.open_nursery() as nursery:
+                reason = await self._converse(session, nursery)
+                if session.running:
+                    session.running.interrupt(Cancelled(reason))
+        finally:
+            with trio.CancelScope(shield=True):
+                await self._release(session)
+            session.link.close()
+            session.over.set()
+
+    async def _converse(self, session: _Session, nursery: trio.Nursery) -> str:
+        """Returns why the conversation is over."""
+        link = session.link
+        while True:
+            sender, message = await session.mailbox.receive()
+            match message:
+                case Generate() if not session.running:
+                    self._start_call(session, message, nursery)
+                case Cancel():
+                    if session.running:
+                        session.running.interrupt(Cancelled("the caller cancelled the request"))
+                case Release() if not session.running:
+                    await self._release(session)
+                    link.send(Confirmed())
+                case ListSessions():
+                    link.send(Sessions([other.call.describe() for other in self._sessions if other.call]))
+                case CancelSession() if sender is not link:
+                    return "the peer's owner cancelled the session"
+                case CancelSession() if link.remote == self._world.contact.peer:
+                    await self._cancel_others(link, message)
+                case LinkLost(reason):
+                    return f"the client is gone: {reason}"
+                case _:
+                    return f"the client sent {type(message).__name__} out of turn"
+
+    def _start_call(self, session: _Session, request: Generate, nursery: trio.Nursery) -> None:
+        if session not in self._sessions:
+            if len(self._sessions) >= limits.SESSIONS:
+                session.link.send(
+                    Error.of(Busy(f"this entry has {limits.SESSIONS} sessions; try again later"))
+                )
+                return
+            self._sessions.append(session)
+            self._report()
+        session.call = Call(self.entry, session.link, session.route, request)
+        nursery.start_soon(session.call.run, name="call")
+
+    async def _release(self, session: _Session) -> None:
+        if session.call is not None and session in self._sessions:
+            await session.route.close(self._world.log.bind(session=session.call.request.session))
+            self._sessions.remove(session)
+            self._report()
+            self.entry.wake_first()
+
+    async def _cancel_others(self, link: Link, order: CancelSession) -> None:
+        victims = [s for s in self._sessions if s.call and s.call.request.session == order.session]
+        for victim in victims:
+            victim.mailbox.offer(link, order)
+        for victim in victims:
+            await victim.over.wait()
+        unknown = InvalidRequest(
+            f"this peer has no session {order.session!r}; `swarmctl sessions` lists them"
+        )
+        link.send(Confirmed() if victims else Error.of(unknown))

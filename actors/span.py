@@ -1,0 +1,243 @@
+"""The span actor. It owns some blocks, their cache budget and the steps that wait for them."""
+
+from functools import partial
+
+import msgspec
+import trio
+
+from peerd.actors.leg import Leg
+from peerd.actors.turn import run_turn
+from peerd.actors.world import Offload, World
+from peerd.protocol import limits
+from peerd.protocol.batching import Pace, share_turn
+from peerd.protocol.engine import Engine, Work
+from peerd.protocol.ledger import CacheKey, Chore, Ledger, Slot
+from peerd.protocol.links import Link, Mailbox
+from peerd.protocol.messages import (
+    CloseLeg,
+    Halt,
+    LegClosed,
+    LegFailed,
+    LegOpened,
+    LinkLost,
+    Message,
+    OpenLeg,
+    Step,
+)
+from peerd.protocol.records import SpanInfo, SpanLoad
+
+_WATCH_SECONDS = 10
+_DEFERRED_MESSAGES = 8
+
+
+class SpanActor:
+    def __init__(
+        self, world: World, engine: Engine, compute: Offload, *, cache_bytes: int, max_length: int
+    ) -> None:
+        info = engine.info
+        self.info = SpanInfo(
+            service=f"span/{info.blocks.start}-{info.blocks.end}",
+            blocks=info.blocks,
+            path=info.path,
+            quantization=info.quantization,
+            precision=info.precision,
+            rewinds=info.rewinds,
+            cache=info.cache,
+            cache_bytes=cache_bytes,
+            max_length=max_length,
+        )
+        self.ledger = Ledger(cache_bytes, info.cache, engine.new_cache, rewinds=info.rewinds)
+        self._world = world
+        self._engine = engine
+        self._compute = compute
+        self._mailbox = Mailbox()
+        self._dht = world.link_to_dht(self._mailbox)
+        self._legs: dict[Link, Leg] = {}  # by control link
+        self._open: dict[str, Leg] = {}  # by id; the one that has waited longest for a turn comes first
+        self._chores: list[Chore] = []
+        self._idle = trio.lowlevel.ParkingLot()
+        self._pace = Pace()
+        self._turn_seconds: int | None = None  # of the running turn, counted by the watchdog
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        async with trio.open_nursery() as nursery:
+            try:
+                with self._world.network.serve(self.info.service, lambda _: self._mailbox):
+                    nursery.start_soon(self._take_turns)
+                    nursery.start_soon(self._watch_engine)
+                    self._report()
+                    task_status.started()
+                    while True:
+                        self._handle(*await self._mailbox.receive())
+            finally:
+                self._dht.close()
+                for leg in self._open.values():
+                    self._stop(leg)
+
+    def _handle(self, link: Link, message: Message) -> None:
+        leg = self._legs.get(link)
+        match message:
+            case Step():
+                # A step for any other id comes from a route that has ended.
+                if addressee := self._open.get(message.leg):
+                    addressee.queue(message)
+                    self._idle.unpark()
+            case Halt():
+                if leg:
+                    leg.halt()
+            case _ if leg and leg.running:
+                self._defer(leg, message)
+            case OpenLeg():
+                self._open_leg(link, message, leg)
+            case CloseLeg(keep):
+                if leg:
+                    self._close(leg, keep=keep)
+                link.send(LegClosed())
+            case LinkLost(reason) if leg is None:
+                for sender in self._open.values():
+                    if sender.onward is link:
+                        sender.fail("link", reason)
+            case _:
+                link.close(f"a span does not take {type(message).__name__}")
+                if leg:
+                    self._close(leg, keep=False)
+
+    def _defer(self, leg: Leg, message: Message) -> None:
+        """A cache is released only after the engine call that uses it has returned."""
+        leg.halt()
+        if len(leg.deferred) >= _DEFERRED_MESSAGES:
+            leg.control.close("too many messages for a closing leg")
+            leg.deferred = [LinkLost("flooded")]
+        else:
+            leg.deferred.append(message)
+
+    def _open_leg(self, link: Link, opening: OpenLeg, kept: Leg | None) -> None:
+        log = self._world.log.bind(session=opening.session, blocks=str(opening.blocks))
+        if reason := self._objection(opening, kept):
+            link.send(LegFailed("peer", reason))
+            return
+        self._legs.pop(link, None)
+        key = CacheKey(opening.blocks, opening.upstream)
+        reservation = self.ledger.reserve(key, opening.tokens, opening.reserve, kept.slot if kept else None)
+        if reservation is None:
+            self._report()
+            link.send(LegFailed("busy", f"no room for {opening.reserve} tokens"))
+            return
+        slot, chore = reservation
+        if chore:
+            self._chores.append(chore)
+            self._idle.unpark()
+        onward = None
+        if opening.next and opening.next.contact:
+            onward = self._world.network.open(opening.next.contact, opening.next.service, self._mailbox)
+        leg = Leg(link, onward, msgspec.structs.replace(opening, tokens=[]), slot, log)
+        self._legs[link] = self._open[opening.leg] = leg
+        self._report()
+        link.send(LegOpened(len(slot.ids)))
+        log.info("leg opened", reserved_tokens=opening.reserve, cached_tokens=len(slot.ids))
+
+    def _objection(self, opening: OpenLeg, kept: Leg | None) -> str | None:
+        if opening.model != self._world.model.manifest.digest:
+            return f"it serves {self._world.model.manifest}, not model {opening.model[:12]!r}"
+        if not self.info.blocks.covers(opening.blocks):
+            return f"it holds blocks {self.info.blocks}, not {opening.blocks}"
+        if (opening.next is None) != (opening.blocks.end == self._world.model.blocks):
+            return "the route does not end at the last block"
+        if not len(opening.tokens) <= opening.reserve <= self.info.max_length:
+            return f"{opening.reserve} tokens is under the prompt or over its limit of {self.info.max_length}"
+        if opening.leg in self._open or (kept and not kept.closed):
+            return "that leg is already open"
+        if self._stalled:
+            return "its engine has stopped advancing"
+        return None
+
+    def _stop(self, leg: Leg) -> None:
+        leg.halt()
+        leg.closed = True
+        if leg.onward:
+            leg.onward.close()
+
+    def _close(self, leg: Leg, *, keep: bool) -> None:
+        if not leg.closed:
+            self._stop(leg)
+            del self._open[leg.opening.leg]
+        if not keep:
+            del self._legs[leg.control]
+            self.ledger.release(leg.slot)
+        self._report()
+        leg.log.info("leg closed", reservation="kept" if keep else "released")
+
+    def _report(self) -> None:
+        ledger = self.ledger
+        self._dht.send(
+            SpanLoad(
+                self.info, len(self._open), ledger.reserved_bytes, ledger.cached_bytes, self._pace.decoding
+            )
+        )
+
+    async def _take_turns(self) -> None:
+        while True:
+            batch = self._choose()
+            if batch or self._chores:
+                await self._run(batch)
+            else:
+                await self._idle.park()
+
+    def _choose(self) -> dict[Leg, Work]:
+        waiting = [(leg, need) for leg in self._open.values() if (need := leg.need()) is not None]
+        if not waiting:
+            return {}
+        budget = self._pace.prompt_tokens(self.info.blocks.count, shared=len(self._open) > 1)
+        batch = {}
+        for index, share in share_turn([need for _, need in waiting], budget).items():
+            leg, need = waiting[index]
+            batch[leg] = leg.begin(need, share)
+            self._open[leg.opening.leg] = self._open.pop(leg.opening.leg)
+        return batch
+
+    async def _run(self, batch: dict[Leg, Work]) -> None:
+        chores, self._chores = self._chores, []
+        works = {leg.slot: work for leg, work in batch.items()}
+        started, self._turn_seconds = trio.current_time(), 0
+        outcomes, failures = await self._compute(partial(run_turn, self._engine, chores, works))
+        self._turn_seconds = None
+        if failures:
+            self._contain(failures)
+        elif not chores:
+            self._measure(batch, trio.current_time() - started)
+        for leg, work in batch.items():
+            leg.running = False
+            if leg.slot not in failures:
+                leg.finish(work, outcomes[leg.slot])
+            deferred, leg.deferred = leg.deferred, []
+            for message in deferred:
+                self._handle(leg.control, message)
+
+    def _contain(self, failures: dict[Slot, str]) -> None:
+        for slot in failures:
+            self.ledger.spoil(slot)
+        for leg in self._open.values():
+            if leg.slot in failures:
+                leg.fail("request", f"blocks {leg.opening.blocks} failed on it: {failures[leg.slot]}")
+
+    def _measure(self, batch: dict[Leg, Work], seconds: float) -> None:
+        counts = [(len(work.tokens) - work.position, leg.opening.blocks.count) for leg, work in batch.items()]
+        self._pace.record(sum(n for n, _ in counts), sum(n * blocks for n, blocks in counts), seconds)
+
+    @property
+    def _stalled(self) -> bool:
+        return (self._turn_seconds or 0) > limits.ENGINE_STALL_SECONDS
+
+    async def _watch_engine(self) -> None:
+        """Others hear only our heartbeats, so it is for us to notice that the engine hangs."""
+        reported = None
+        while True:
+            await trio.sleep(_WATCH_SECONDS)
+            if self._turn_seconds is not None:
+                self._turn_seconds += _WATCH_SECONDS
+            if self._stalled:
+                for leg in self._open.values():
+                    leg.fail("peer", f"its engine has not advanced for {self._turn_seconds} s")
+            if reported != self._pace.decoding:
+                reported = self._pace.decoding
+                self._report()

@@ -1,0 +1,20 @@
+"""A peer's actors, started in one order and stopped in its reverse."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from peerd.actors.entry import EntrySettings
+from peerd.actors.session import SessionActor
+from peerd.actors.world import World
+from peerd.protocol.lifetime import running
+from peerd.protocol.links import ask
+from peerd.protocol.messages import DHT_SERVICE, Announce, Confirmed
+
+
+@asynccontextmanager
+async def taking_requests(world: World, settings: EntrySettings) -> AsyncIterator[SessionActor]:
+    """Starts the session actor, the last of the actors, then tells the swarm that this peer serves."""
+    actor = SessionActor(world, settings)
+    async with running(actor.run):
+        await ask(world.network, world.contact, DHT_SERVICE, Announce(), Confirmed)
+        yield actor

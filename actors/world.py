@@ -1,0 +1,36 @@
+"""What every actor of a peer is given."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from structlog.typing import FilteringBoundLogger
+
+from peerd.protocol.contact import Contact
+from peerd.protocol.links import Link, Mailbox, Network
+from peerd.protocol.messages import DHT_SERVICE
+from peerd.protocol.model import ModelInfo
+
+Result = TypeVar("Result")
+
+
+class Offload(Protocol):
+    """Runs a blocking function off the loop."""
+
+    async def __call__(self, function: Callable[[], Result], /) -> Result: ...
+
+
+@dataclass(frozen=True)
+class World:
+    network: Network
+    contact: Contact
+    model: ModelInfo
+    random: random.Random
+    log: FilteringBoundLogger
+
+    def link_to_dht(self, mailbox: Mailbox) -> Link:
+        return self.network.open(self.contact, DHT_SERVICE, mailbox)
+
+    def jitter(self, seconds: float) -> float:
+        return seconds * self.random.uniform(0.5, 1.5)

@@ -1,0 +1,111 @@
+"""One connection to one peer: a reader that never blocks, a writer of its own, and heartbeats."""
+
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from peerd.network.multiplex import Accept, LinkTable
+from peerd.network.transport import Pipe, PipeBroken
+from peerd.protocol import limits
+from peerd.protocol.frames import Frame, FrameReader, Greeting, Kind, Malformed
+
+
+class Connection:
+    def __init__(self, remote: str, accept: Accept, *, dialled: bool) -> None:
+        self.table = LinkTable(remote, self._queue, accept, dialled=dialled)
+        self.failure: str | None = None
+        self._scope = trio.CancelScope()
+        self._unsent: list[bytes] = []
+        self._unsent_bytes = 0
+        self._writer = trio.lowlevel.ParkingLot()
+        self._flushers = trio.lowlevel.ParkingLot()
+        self._idle_ticker = trio.lowlevel.ParkingLot()
+        self._connected = False
+        self._silent_ticks = 0
+
+    async def run(self, connect: Callable[[], Awaitable[Pipe]]) -> None:
+        """Returns when the connection has failed and its links have been told."""
+        try:
+            with self._scope:
+                pipe = await connect()
+                self._connected = True
+                try:
+                    async with trio.open_nursery() as nursery:
+                        nursery.start_soon(self._tick)
+                        # Sent before reading, so that a peer whom we refuse still learns our version.
+                        await pipe.send(Greeting().frame().encode())
+                        nursery.start_soon(self._write, pipe)
+                        await self._read(pipe)
+                finally:
+                    pipe.close()
+        except* (PipeBroken, Malformed) as errors:
+            self.fail(str(errors.exceptions[0]))
+        finally:
+            self.fail("this peer is stopping")
+
+    def fail(self, reason: str) -> None:
+        if self.failure is None:
+            self.failure = reason
+            self._unsent.clear()
+            self._scope.cancel()
+            self._flushers.unpark_all()
+            self.table.lose_all(reason)
+
+    async def flush(self) -> None:
+        while self._connected and self._unsent_bytes and self.failure is None:
+            await self._flushers.park()
+
+    def _queue(self, frame: Frame) -> None:
+        if self.failure is not None:
+            return
+        data = frame.encode()
+        self._unsent.append(data)
+        self._unsent_bytes += len(data)
+        self._writer.unpark()
+        self._notice_links()
+        if self._unsent_bytes > limits.UNSENT_BYTES:
+            self.fail(f"it has not read the last {limits.UNSENT_BYTES:,} bytes sent to it")
+
+    async def _write(self, pipe: Pipe) -> None:
+        while True:
+            while not self._unsent:
+                await self._writer.park()
+            data = b"".join(self._unsent)
+            self._unsent.clear()
+            await pipe.send(data)
+            self._unsent_bytes -= len(data)
+            self._flushers.unpark_all()
+
+    async def _read(self, pipe: Pipe) -> None:
+        reader = FrameReader()
+        greeted = False
+        while True:
+            data = await pipe.receive()
+            self._silent_ticks = 0
+            for frame in reader.feed(data):
+                if self.failure is not None:
+                    return
+                if greeted:
+                    self.table.handle(frame)
+                else:
+                    Greeting().check(frame)
+                    greeted = True
+            self._notice_links()
+
+    def _notice_links(self) -> None:
+        if self.table.links:
+            self._idle_ticker.unpark()
+
+    async def _tick(self) -> None:
+        """Counts silence in ticks rather than seconds, so that our own pause blames nobody."""
+        while True:
+            with trio.move_on_after(limits.IDLE_TICK_SECONDS) as idle:
+                if not self.table.links:
+                    await self._idle_ticker.park()
+                    self._silent_ticks = 0  # the other side had no reason to beat quickly until now
+            if not idle.cancelled_caught:
+                await trio.sleep(limits.TICK_SECONDS)
+            self._silent_ticks += 1
+            if self._silent_ticks > limits.SILENT_TICKS:
+                self.fail("it fell silent")
+            self._queue(Frame(Kind.HEARTBEAT))

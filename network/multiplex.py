@@ -1,0 +1,100 @@
+"""Many links over one connection. Opening one costs no round trip."""
+
+import itertools
+from collections.abc import Callable
+
+from peerd.protocol import limits
+from peerd.protocol.frames import Frame, Kind, Malformed, decode_message, encode_message
+from peerd.protocol.links import Mailbox
+from peerd.protocol.messages import LinkLost, WireMessage
+
+_REASON_BYTES = 1024
+
+
+class MultiplexedLink:
+    def __init__(self, table: "LinkTable", number: int, mailbox: Mailbox, service: str | None = None) -> None:
+        self._table = table
+        self.number = number
+        self.mailbox = mailbox
+        self.service = service  # set on the side that serves it
+
+    @property
+    def remote(self) -> str:
+        return self._table.remote
+
+    def send(self, message: WireMessage) -> None:
+        if self.number not in self._table.links:
+            return
+        payload = encode_message(message)
+        if len(payload) > limits.FRAME_BYTES:
+            self.fail(f"a message of {len(payload):,} bytes is over the limit of {limits.FRAME_BYTES:,}")
+        else:
+            self._table.emit(Frame(Kind.MESSAGE, self.number, payload))
+
+    def close(self, reason: str = "the link was closed") -> None:
+        if self._table.links.pop(self.number, None):
+            self._table.emit(Frame(Kind.CLOSE, self.number, reason.encode()[:_REASON_BYTES]))
+
+    def fail(self, reason: str) -> None:
+        """Closes the link and tells both sides why."""
+        self.mailbox.offer(self, LinkLost(reason))
+        self.close(reason)
+
+
+# Gives the mailbox for a new link to a service, or None if this peer does not run that service.
+Accept = Callable[[str, MultiplexedLink], Mailbox | None]
+
+
+class LinkTable:
+    """One side's links. It turns calls into frames for `emit`, and frames into letters."""
+
+    def __init__(self, remote: str, emit: Callable[[Frame], None], accept: Accept, *, dialled: bool) -> None:
+        self.remote = remote
+        self.emit = emit
+        self.links: dict[int, MultiplexedLink] = {}
+        self._accept = accept
+        self._parity = int(dialled)  # each side numbers its own links, so they never collide
+        self._numbers = itertools.count(self._parity, 2)
+
+    def open(self, service: str, mailbox: Mailbox) -> MultiplexedLink:
+        link = MultiplexedLink(self, next(self._numbers) % 2**32, mailbox)
+        self.links[link.number] = link
+        self.emit(Frame(Kind.OPEN, link.number, service.encode()))
+        return link
+
+    def handle(self, frame: Frame) -> None:
+        """Raises `Malformed` only if the connection as a whole cannot go on."""
+        link = self.links.get(frame.link)
+        if frame.kind == Kind.OPEN:
+            if link is not None or frame.link % 2 == self._parity:
+                raise Malformed(f"it opened link {frame.link}, which is not its to open")
+            self._take(frame.link, _text(frame.payload))
+        elif link is None:
+            return  # we closed it while this frame was on its way
+        elif frame.kind == Kind.MESSAGE:
+            try:
+                if not link.mailbox.offer(link, decode_message(frame.payload)):
+                    link.fail("the receiver's mailbox is full")
+            except Malformed as error:
+                link.fail(str(error))
+        elif frame.kind == Kind.CLOSE:
+            del self.links[frame.link]
+            link.mailbox.offer(link, LinkLost(_text(frame.payload)))
+
+    def _take(self, number: int, service: str) -> None:
+        link = self.links[number] = MultiplexedLink(self, number, Mailbox(), service)
+        if len(self.links) > limits.LINKS_PER_CONNECTION:
+            link.close(f"the connection already carries {limits.LINKS_PER_CONNECTION} links")
+        elif (mailbox := self._accept(service, link)) is None:
+            link.close("the peer is starting or stopping")
+        else:
+            link.mailbox = mailbox
+
+    def lose_all(self, reason: str) -> None:
+        links, self.links = self.links, {}
+        for link in links.values():
+            link.mailbox.offer(link, LinkLost(reason, peer_lost=True))
+
+
+def _text(payload: bytes) -> str:
+    return payload[:_REASON_BYTES].decode(errors="replace")

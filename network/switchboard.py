@@ -1,0 +1,111 @@
+"""The `Network`: links to any peer, this one included, over one connection for each."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+
+import trio
+
+from peerd.network.connection import Connection
+from peerd.network.multiplex import LinkTable, MultiplexedLink
+from peerd.network.transport import Pipe, Transport
+from peerd.protocol import limits
+from peerd.protocol.contact import Contact
+from peerd.protocol.lifetime import running
+from peerd.protocol.links import Link, Mailbox
+
+
+class Switchboard:
+    def __init__(self, transport: Transport, nursery: trio.Nursery) -> None:
+        self.peer = transport.peer
+        self._transport = transport
+        self._nursery = nursery
+        self._services: dict[str, Callable[[Link], Mailbox | None]] = {}
+        # A pair has two when both dialled at once, or one came back. The newest carries new links.
+        self._connections: dict[str, list[Connection]] = {}
+        self._near: LinkTable = LinkTable(
+            self.peer, lambda f: self._far.handle(f), self._accept, dialled=True
+        )
+        self._far: LinkTable = LinkTable(self.peer, self._near.handle, self._accept, dialled=False)
+
+    def open(self, contact: Contact, service: str, mailbox: Mailbox) -> Link:
+        if contact.peer == self.peer:
+            return self._near.open(service, mailbox)
+        working = [c for c in self._connections.get(contact.peer, ()) if c.failure is None]
+        if not working:
+            working.append(self._start(contact.peer, partial(self._transport.dial, contact), dialled=True))
+        return working[-1].table.open(service, mailbox)
+
+    @contextmanager
+    def serve(self, service: str, accept: Callable[[Link], Mailbox | None]) -> Iterator[None]:
+        self._services[service] = accept
+        try:
+            yield
+        finally:
+            del self._services[service]
+            for link in self.links():
+                if link.service == service:
+                    link.close("the peer is stopping")
+
+    def sign(self, data: bytes) -> bytes:
+        return self._transport.sign(data)
+
+    def verify(self, peer: str, data: bytes, signature: bytes) -> bool:
+        return self._transport.verify(peer, data, signature)
+
+    async def discover(self, topic: str) -> Sequence[Contact]:
+        return await self._transport.discover(topic)
+
+    def links(self) -> list[MultiplexedLink]:
+        tables = [self._far, *(connection.table for connection in self._all_connections())]
+        return [link for table in tables for link in table.links.values()]
+
+    async def flush(self) -> None:
+        for connection in self._all_connections():
+            await connection.flush()
+
+    def adopt(self, pipe: Pipe) -> None:
+        self._start(pipe.remote, partial(_already, pipe), dialled=False)
+
+    def _all_connections(self) -> list[Connection]:
+        return [connection for connections in self._connections.values() for connection in connections]
+
+    def _accept(self, service: str, link: Link) -> Mailbox | None:
+        accept = self._services.get(service)
+        return None if accept is None else accept(link)
+
+    def _start(self, remote: str, connect: Callable[[], Awaitable[Pipe]], *, dialled: bool) -> Connection:
+        connection = Connection(remote, self._accept, dialled=dialled)
+        self._connections.setdefault(remote, []).append(connection)
+
+        async def run() -> None:
+            await connection.run(connect)
+            self._connections[remote].remove(connection)
+            if not self._connections[remote]:
+                del self._connections[remote]
+
+        self._nursery.start_soon(run, name=f"connection {remote}")
+        return connection
+
+
+async def _already(pipe: Pipe) -> Pipe:
+    return pipe
+
+
+@asynccontextmanager
+async def open_switchboard(transport: Transport) -> AsyncIterator[Switchboard]:
+    """The links outlive a cancellation of the block, so that its last messages still go out."""
+
+    async def take_connections(task_status: trio.TaskStatus[Switchboard]) -> None:
+        async with trio.open_nursery() as nursery:
+            switchboard = Switchboard(transport, nursery)
+            task_status.started(switchboard)
+            while True:
+                switchboard.adopt(await transport.accept())
+
+    async with running(take_connections) as switchboard:
+        try:
+            yield switchboard
+        finally:
+            with trio.move_on_after(limits.FLUSH_SECONDS, shield=True):
+                await switchboard.flush()

@@ -17,7 +17,7 @@ from peerd.engine.model_config import GenerationConfig, describe_model
 from peerd.engine.sources import Folder, Source
 from peerd.engine.weights import Header, Safetensors, damaged, read_header
 from peerd.protocol.engine import Progress
-from peerd.protocol.errors import SetupError
+from peerd.protocol.errors import OtherModel, SetupError
 from peerd.protocol.model import Manifest, ModelInfo
 
 T = TypeVar("T")
@@ -65,6 +65,11 @@ class Checkpoint:
         files = self.shards or dict.fromkeys(open_file(WEIGHTS).entries, WEIGHTS)
         return Safetensors(self.config, files, open_file)
 
+    def fetch_weights(self, progress: Progress) -> None:
+        weights = self.weights(progress)
+        for name in weights:
+            weights.describe(name)
+
 
 def open_checkpoint(model: str, *, expected: Manifest | None = None, progress: Progress) -> Checkpoint:
     """Fetches the small files but no weights. Refuses any model but the `expected` one."""
@@ -83,7 +88,7 @@ def open_checkpoint(model: str, *, expected: Manifest | None = None, progress: P
         remember_manifest(manifest)  # A swarm's word is not kept as the Hub's.
     if expected and expected.digest != manifest.digest:
         differing = sorted({file for file, _ in hashes.items() ^ expected.files.items()})
-        raise SetupError(
+        raise OtherModel(
             f"The swarm runs {expected}, but this peer was given {manifest}; they differ in "
             f"{', '.join(differing[:3])}{' and more' if differing[3:] else ''}. "
             f"Start it with {expected.name} or an exact copy."

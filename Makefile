@@ -1,0 +1,29 @@
+BIN := .venv/bin
+INPUTS := pyproject.toml setup.py constraints.txt scripts/setup.sh $(wildcard engine/native/src/*)
+
+.PHONY: demo test lint setup clean
+
+demo: .venv/installed
+	$(BIN)/swarmctl demo
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: .venv/installed-dev
+
+.venv/installed: $(INPUTS)
+	scripts/setup.sh
+	touch $@
+
+.venv/installed-dev: $(INPUTS)
+	scripts/setup.sh dev
+	touch .venv/installed $@
+
+clean:
+	rm -rf .venv build dist *.egg-info engine/native/*.so

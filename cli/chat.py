@@ -1,0 +1,60 @@
+"""`swarmctl chat`."""
+
+import contextlib
+import sys
+
+from peerd.cli.answering import answer, text_display
+from peerd.cli.terminal import Interrupted, complain, note, print_json
+from peerd.client import Done, Swarm, SwarmError, TooLong
+from peerd.protocol.events import Error
+from peerd.protocol.options import OptionArguments
+
+
+async def chat(swarm: Swarm, system: str | None, options: OptionArguments, *, as_json: bool) -> None:
+    interactive = sys.stdin.isatty()
+    opening = [{"role": "system", "content": system}] if system else []
+    messages = list(opening)
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 - gives `input` its editing keys and history
+        note(f"Chatting with {swarm.model}. Ctrl-C stops an answer, /new starts afresh, Ctrl-D leaves.")
+    while (line := _read_line("> " if interactive and not as_json else "")) not in (None, "/exit", "/quit"):
+        if line == "/new":
+            messages = list(opening)
+        elif line:
+            question = {"role": "user", "content": line}
+            try:
+                done = await _reply(swarm, [*messages, question], options, as_json)
+                messages += [question, {"role": "assistant", "content": done.text}]
+            except SwarmError as error:
+                if not interactive:
+                    raise
+                _explain(error, as_json)
+
+
+def _read_line(prompt: str) -> str | None:
+    try:
+        return input(prompt).removeprefix("\ufeff").strip()
+    except EOFError:
+        print(end="\n" if prompt else "")
+        return None
+
+
+async def _reply(
+    swarm: Swarm, messages: list[dict[str, str]], options: OptionArguments, as_json: bool
+) -> Done:
+    request = swarm.generate(messages=messages, **options)
+    if as_json:
+        print_json(done := await answer(request, print_json))
+        return done
+    with text_display() as display:
+        return await answer(request, display)
+
+
+def _explain(error: SwarmError, as_json: bool) -> None:
+    if as_json:
+        print_json(Error.of(error))
+    elif isinstance(error, Interrupted):
+        note("Stopped; that turn is forgotten.")
+    else:
+        complain("swarmctl", error.message + (" (/new starts afresh)" if isinstance(error, TooLong) else ""))

@@ -1,0 +1,219 @@
+"""`swarmctl`'s commands. Each imports what it needs as it runs, so that all of them start quickly."""
+
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from peerd.cli.arguments import (
+    Target,
+    checked_options,
+    json_option,
+    read_prompt,
+    sampling_options,
+    target_options,
+)
+from peerd.cli.terminal import Interrupted, complain, print_json
+from peerd.daemon.admin import ask_peer
+from peerd.daemon.state import is_in_use
+from peerd.protocol.errors import Internal, InvalidRequest, SetupError, SwarmError, Unreachable
+from peerd.protocol.events import Error
+from peerd.protocol.messages import SessionInfo
+from peerd.protocol.options import check_prompt
+from peerd.protocol.records import Status
+from peerd.protocol.version import RELEASE
+
+if TYPE_CHECKING:
+    from peerd.client import Swarm
+
+Result = TypeVar("Result")
+Join = tuple[str, ...]
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_STOP_SECONDS = 60
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(RELEASE)
+def swarmctl() -> None:
+    """Use a swarm of peerd peers, and look after the peer on this machine.
+
+    Commands go to the peer that runs here, or to any swarm with --join INVITE after the command's name.
+
+    \b
+    swarmctl demo                        see it work, with nothing set up
+    swarmctl generate "Once upon a time" --max-new-tokens 50
+    swarmctl chat --join INVITE
+    swarmctl status
+    """
+
+
+def run_command(arguments: list[str]) -> int:
+    error: SwarmError
+    try:
+        with swarmctl.make_context("swarmctl", list(arguments) or ["--help"]) as context:
+            swarmctl.invoke(context)
+        return 0
+    except click.exceptions.Exit as exit:
+        return exit.exit_code
+    except click.UsageError as mistake:
+        command = mistake.ctx.command_path if mistake.ctx else "swarmctl"
+        error = InvalidRequest(f"{mistake.format_message()} See `{command} --help`.")
+    except KeyboardInterrupt:
+        error = Interrupted()
+    except SetupError as failure:
+        error = Internal(str(failure))
+    except SwarmError as failure:
+        error = failure
+    if "--json" in arguments:
+        print_json(Error.of(error))
+    elif not isinstance(error, Interrupted):
+        complain("swarmctl", error.message)
+    return 130 if isinstance(error, Interrupted) else 2 if error.callers_fault else 1
+
+
+def _with_swarm(invites: list[str], use: Callable[["Swarm"], Awaitable[Result]]) -> Result:
+    import trio
+
+    from peerd.client import connect
+
+    async def run() -> Result:
+        async with connect(invites) as swarm:
+            return await use(swarm)
+
+    return trio.run(run)
+
+
+@swarmctl.command()
+@click.argument("prompt", default="Explain in a few sentences why the sky is blue.")
+@click.option("--model", default=DEMO_MODEL, show_default=True, help="A chat model: a Hub name or a folder.")
+@click.option("--kill/--no-kill", default=True, help="Whether to start a spare and kill a peer mid-answer.")
+@sampling_options
+@json_option
+def demo(prompt: str, model: str, kill: bool, as_json: bool, **options: Any) -> None:
+    """Start a swarm on this machine, stream a chat answer, and clean up.
+
+    Three peers each hold a third of the model. One is killed in the middle of the answer, and a spare
+    takes over. The first run downloads the model (270 MB).
+    """
+    checked = checked_options(options)
+    check_prompt(prompt := read_prompt(prompt))
+    checked.setdefault("temperature", 0)
+    checked.setdefault("max_new_tokens", 200)
+    from peerd.cli.demo import demo
+
+    demo(model, prompt, checked, kill=kill, as_json=as_json)
+
+
+@swarmctl.command()
+@click.argument("prompt")
+@click.option("--chat", is_flag=True, help="Send the prompt as a user's message, in the model's template.")
+@sampling_options
+@target_options
+def generate(
+    prompt: str, chat: bool, join: Join, state_dir: str | None, as_json: bool, **options: Any
+) -> None:
+    """Stream a completion of PROMPT; `-` reads it from stdin.
+
+    \b
+    swarmctl generate "The capital of France is" --max-new-tokens 8 --temperature 0
+    swarmctl generate --chat - < question.txt
+
+    The exit status is 0 when done, 2 for a mistake in the request, 1 for a failure and 130 for Ctrl-C.
+    """
+    checked = checked_options(options)
+    check_prompt(prompt := read_prompt(prompt))
+    from peerd.cli.answering import answer, text_display
+
+    async def run(swarm: "Swarm") -> None:
+        messages = [{"role": "user", "content": prompt}] if chat else None
+        request = swarm.generate(None if chat else prompt, messages=messages, **checked)
+        if as_json:
+            print_json(await answer(request, print_json))
+        else:
+            with text_display() as display:
+                await answer(request, display)
+
+    _with_swarm(Target.of(join, state_dir).find_invites(), run)
+
+
+@swarmctl.command()
+@click.option("--system", metavar="TEXT", help="A system message for the conversation.")
+@sampling_options
+@target_options
+def chat(system: str | None, join: Join, state_dir: str | None, as_json: bool, **options: Any) -> None:
+    """Hold a conversation. Ctrl-C stops an answer, /new starts afresh, and Ctrl-D leaves."""
+    checked = checked_options(options)
+    from peerd.cli.chat import chat
+
+    _with_swarm(
+        Target.of(join, state_dir).find_invites(), lambda swarm: chat(swarm, system, checked, as_json=as_json)
+    )
+
+
+@swarmctl.command()
+@target_options
+def status(join: Join, state_dir: str | None, as_json: bool) -> None:
+    """Show who holds which blocks, with each peer's speed, sessions and cache."""
+    target = Target.of(join, state_dir)
+    if target.invites:
+        report = _with_swarm(target.invites, lambda swarm: swarm.status())
+    else:
+        report = ask_peer(target.folder, "status", Status)
+    if as_json:
+        print_json(report)
+    else:
+        from peerd.cli.tables import print_status
+
+        print_status(report)
+
+
+@swarmctl.command()
+@target_options
+def sessions(join: Join, state_dir: str | None, as_json: bool) -> None:
+    """List the sessions that entered at a peer, with their routes."""
+    target = Target.of(join, state_dir)
+    if target.invites:
+        listing = _with_swarm(target.invites, lambda swarm: swarm.sessions())
+    else:
+        listing = ask_peer(target.folder, "sessions", list[SessionInfo])
+    if as_json:
+        print_json({"sessions": listing})
+    else:
+        from peerd.cli.tables import print_sessions
+
+        print_sessions(listing)
+
+
+@swarmctl.command()
+@click.argument("session", metavar="ID")
+@target_options
+def cancel(session: str, join: Join, state_dir: str | None, as_json: bool) -> None:
+    """End a session of this machine's peer, and wait until its legs have closed."""
+    if not session.isprintable():
+        raise InvalidRequest("that is not a session's id; `swarmctl sessions` lists them")
+    ask_peer(Target.of(join, state_dir, local_only=True).folder, "cancel", str, session[:100])
+    print_json({"cancelled": session}) if as_json else print(f"cancelled {session}")
+
+
+@swarmctl.command()
+@target_options
+def invite(join: Join, state_dir: str | None, as_json: bool) -> None:
+    """Print the invite of this machine's peer. Whoever has it can join and use the swarm."""
+    word = ask_peer(Target.of(join, state_dir, local_only=True).folder, "invite", str)
+    print_json({"invite": word}) if as_json else print(word)
+
+
+@swarmctl.command()
+@target_options
+def stop(join: Join, state_dir: str | None, as_json: bool) -> None:
+    """Stop this machine's peer in order, and wait until it has."""
+    folder = Target.of(join, state_dir, local_only=True).folder
+    peer = ask_peer(folder, "stop", str)
+    give_up = time.monotonic() + _STOP_SECONDS
+    while is_in_use(folder):
+        if time.monotonic() > give_up:
+            raise Unreachable(f"the peer is still stopping after {_STOP_SECONDS} s; see its log")
+        time.sleep(0.02)
+    print_json({"stopped": peer}) if as_json else print(f"stopped {peer}")

@@ -1,0 +1,111 @@
+"""Parses `peerd`'s command line and runs the peer until a signal stops it."""
+
+import contextlib
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+import trio
+
+from peerd.cli.terminal import complain, progress_bars
+from peerd.daemon.settings import OPTIONS, Settings, flag_of, load_settings
+from peerd.protocol.errors import SetupError
+from peerd.protocol.lifetime import ungrouped
+from peerd.protocol.version import RELEASE
+
+_HELP = """Hold some of MODEL's blocks, and serve them with the other peers of a swarm.
+
+MODEL is a Hugging Face name or a folder. Once the peer serves, it prints `ready INVITE`. The invite lets
+other peers and clients in, so treat it as a password. Ctrl-C stops the peer.
+
+\b
+On the first machine:
+  peerd HuggingFaceTB/SmolLM2-135M-Instruct --blocks 0:15 --listen 0.0.0.0
+On the second, which takes the blocks that are missing:
+  peerd HuggingFaceTB/SmolLM2-135M-Instruct --join INVITE
+On either:
+  swarmctl chat
+"""
+_EPILOG = """Each option can also be a variable (PEERD_MAX_LENGTH=4096) or a line of the config file
+(max_length = 4096). Flags beat variables, which beat the file."""
+
+
+def _command() -> click.Command:
+    parameters: list[click.Parameter] = [click.Argument(["model"], required=False, metavar="MODEL")]
+    for name, option in OPTIONS.items():
+        if name != "model":
+            kind: dict[str, Any] = {"metavar": option.metavar} if option.metavar else {"is_flag": True}
+            parameters.append(
+                click.Option([flag_of(name)], help=option.help, multiple=option.repeatable, **kind)
+            )
+    parameters += [
+        click.Option(["--config"], metavar="FILE", help="A TOML file of these options."),
+        click.Option(
+            ["--stop-with-stdin"], is_flag=True, help="Stop when stdin, a pipe from a parent, closes."
+        ),
+    ]
+    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    command = click.Command("peerd", settings, _serve, parameters, _HELP, _EPILOG)
+    return click.version_option(RELEASE)(command)
+
+
+def run_command(arguments: list[str]) -> int:
+    try:
+        _command().main(arguments, "peerd", standalone_mode=False)
+    except click.ClickException as error:
+        complain("peerd", f"{error.format_message()} See `peerd --help`.")
+        return 2
+    except _BadSettings as error:
+        complain("peerd", str(error))
+        return 2
+    except SetupError as error:
+        complain("peerd", str(error))
+        return 1
+    return 0
+
+
+class _BadSettings(SetupError):
+    pass
+
+
+def _serve(config: str | None, stop_with_stdin: bool, **flags: Any) -> None:
+    given = {name: value for name, value in flags.items() if value not in (None, (), False)}
+    try:
+        settings = load_settings(given, os.environ, config)
+    except SetupError as error:
+        raise _BadSettings(error) from None
+    with ungrouped():
+        trio.run(_run, settings, stop_with_stdin)
+
+
+async def _run(settings: Settings, stop_with_stdin: bool) -> None:
+    # Imported here, so that `--help` and mistakes in the settings need not wait for the engine and libp2p.
+    from peerd.daemon.logs import configure_logging, make_logger
+    from peerd.daemon.peer import serve_peer
+
+    configure_logging(settings.log_level)
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals, progress_bars() as progress:
+        async with trio.open_nursery() as nursery:
+
+            async def stop_on_signal() -> None:
+                await anext(signals)
+                nursery.cancel_scope.cancel()
+
+            async def stop_on_end_of_input() -> None:
+                while await trio.to_thread.run_sync(os.read, 0, 4096, abandon_on_cancel=True):
+                    pass
+                nursery.cancel_scope.cancel()
+
+            nursery.start_soon(stop_on_signal)
+            if stop_with_stdin:
+                nursery.start_soon(stop_on_end_of_input)
+            log = make_logger(settings.log_level)
+            await serve_peer(settings, progress, log, lambda ready: _announce(ready.invite))
+            nursery.cancel_scope.cancel()
+
+
+def _announce(invite: str) -> None:
+    with contextlib.suppress(BrokenPipeError):  # whoever started us has gone; `swarmctl invite` still works
+        print("ready", invite, file=sys.stdout, flush=True)

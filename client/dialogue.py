@@ -1,0 +1,167 @@
+"""A client's side of one session, which outlives any entry. It runs on trio, over any `Network`."""
+
+import math
+from collections.abc import Callable
+
+import msgspec
+import trio
+
+from peerd.client.entries import Entries
+from peerd.client.transcript import Transcript
+from peerd.protocol import limits
+from peerd.protocol.errors import Cancelled, ClosedLeg, DeadlineExceeded, SwarmError, Unreachable
+from peerd.protocol.events import Done, Error, FinishReason, Progress, Route, Token
+from peerd.protocol.links import Link, Mailbox
+from peerd.protocol.messages import SESSION_SERVICE, Accepted, Cancel, Confirmed, Generate, LinkLost, Release
+
+Update = Accepted | Route | Progress | Token
+
+_RETRY_SECONDS = 0.25
+
+
+class _Call:
+    """What a call has received so far, from any number of entries."""
+
+    def __init__(self, request: Generate, emit: Callable[[Update], None]) -> None:
+        self._request = request
+        self._emit = emit
+        self._transcript = Transcript.before(request)
+        self._accepted = False
+        self._pieces: list[str] = []
+        self._progress = 0
+        self._route: Route | None = None
+        self.finish: FinishReason | None = None
+        self.deadline = trio.current_time() + (request.options.timeout or math.inf)
+
+    @property
+    def advance(self) -> int:
+        return self._progress + len(self._pieces)
+
+    def remaining(self) -> Generate:
+        """The part of the request that is still to be answered."""
+        options = self._request.options
+        if options.timeout is not None:
+            options = msgspec.structs.replace(options, timeout=max(self.deadline - trio.current_time(), 1e-9))
+        if options.max_new_tokens is not None:
+            options = msgspec.structs.replace(
+                options, max_new_tokens=options.max_new_tokens - len(self._pieces)
+            )
+        request = msgspec.structs.replace(self._request, options=options, resumed=self._route is not None)
+        if self._accepted:
+            request = self._transcript.continued_by(
+                msgspec.structs.replace(request, prompt=None, messages=None)
+            )
+        return request
+
+    def receive(self, update: Update) -> None:
+        match update:
+            case Accepted() if self._accepted:
+                return
+            case Accepted():
+                self._accepted = True
+                self._transcript.add_prompt(update.prompt)
+            case Route():
+                self._route = update
+            case Progress() if self._pieces or update.done <= self._progress:
+                return
+            case Progress():
+                self._progress = update.done
+            case Token():
+                self._transcript.add(update)
+                self._pieces.append(update.text)
+                self.finish = update.finish
+        self._emit(update)
+
+    def whole(self, done: Done) -> Done:
+        """The last entry knows only its own part of the answer."""
+        prompt_tokens = len(self._transcript.tokens) - len(self._pieces)
+        return msgspec.structs.replace(
+            done,
+            text="".join(self._pieces),
+            prompt_tokens=prompt_tokens,
+            completion_tokens=len(self._pieces),
+            cached_tokens=min(done.cached_tokens, prompt_tokens),
+        )
+
+    def without_entry(self, error: SwarmError) -> Done | Error:
+        """The ending when no entry gives one. The legs free themselves, but nobody can confirm it."""
+        closed = [ClosedLeg(leg.peer, False) for leg in reversed(self._route.legs)] if self._route else []
+        if self.finish:
+            return self.whole(Done(self.finish, "", 0, 0, closed))
+        return Error(error.code, error.message, closed)
+
+
+class Dialogue:
+    """Makes one call at a time. A link, and with it any reservation, is kept until `close`."""
+
+    def __init__(self, entries: Entries) -> None:
+        self._entries = entries
+        self._mailbox = Mailbox()
+        self._link: Link | None = None
+        self._cancelled = False
+
+    def cancel(self) -> None:
+        """Asks the running call to end. It still returns its ending."""
+        self._cancelled = True
+        if self._link is not None:
+            self._link.send(Cancel())
+
+    def rearm(self) -> None:
+        """Forgets an earlier call's cancellation."""
+        self._cancelled = False
+
+    async def call(self, request: Generate, emit: Callable[[Update], None]) -> Done | Error:
+        call = _Call(request, emit)
+        tried: set[str] = set()
+        give_up, advance = math.inf, -1
+        while not self._cancelled:
+            if self._link is None:
+                contact = self._entries.in_order()[0]
+                self._mailbox = Mailbox()
+                self._link = self._entries.network.open(contact, SESSION_SERVICE, self._mailbox)
+            entry = self._link.remote
+            self._link.send(call.remaining())
+            ending = await self._listen(call)
+            if not isinstance(ending, LinkLost):
+                return ending
+            self.close()
+            self._entries.lose(entry)
+            now = trio.current_time()
+            if call.advance > advance:
+                tried, give_up, advance = set(), now + limits.MISSING_BLOCKS_SECONDS, call.advance
+            tried.add(entry)
+            if call.finish or now >= call.deadline:
+                return call.without_entry(DeadlineExceeded("the request was not done within its timeout"))
+            if self._entries.in_order()[0].peer in tried:
+                if now >= give_up:
+                    return call.without_entry(Unreachable(f"no entry answers; {entry}: {ending.reason}"))
+                await trio.sleep(_RETRY_SECONDS)
+        return call.without_entry(Cancelled("the caller cancelled the request"))
+
+    async def _listen(self, call: _Call) -> Done | Error | LinkLost:
+        while True:
+            _, message = await self._mailbox.receive()
+            match message:
+                case Error() if message.code == Unreachable.code:
+                    return LinkLost(message.message)
+                case Done():
+                    return call.whole(message)
+                case Error() | LinkLost():
+                    return message
+                case Accepted() | Route() | Progress() | Token():
+                    if isinstance(message, Accepted):
+                        self._entries.learn(message.entries)
+                    call.receive(message)
+
+    async def release(self) -> None:
+        """Returns once the reservations kept between calls are free, or their entry is lost."""
+        if self._link is not None:
+            self._link.send(Release())
+            while not isinstance((await self._mailbox.receive())[1], Confirmed | LinkLost):
+                pass
+        self.close()
+
+    def close(self) -> None:
+        if self._link is not None:
+            self._link.close()
+            self._link = None

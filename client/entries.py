@@ -1,0 +1,50 @@
+"""The peers through which a client can reach the swarm."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import trio
+
+from peerd.protocol import limits
+from peerd.protocol.contact import Contact
+from peerd.protocol.errors import Unreachable
+from peerd.protocol.links import Network, ask
+from peerd.protocol.messages import WireMessage
+
+Reply = TypeVar("Reply")
+
+
+class Entries:
+    def __init__(self, network: Network, invited: Sequence[Contact]) -> None:
+        self.network = network
+        self._invited = {contact.peer: contact for contact in invited}
+        self._learned: dict[str, Contact] = {}
+        self._lost_at: dict[str, float] = {}
+
+    def learn(self, contacts: Sequence[Contact]) -> None:
+        newest = {contact.peer: contact for contact in contacts}
+        earlier = [(peer, contact) for peer, contact in self._learned.items() if peer not in newest]
+        self._learned = newest | dict(earlier[: limits.ENTRIES_OFFERED])
+        self._lost_at = {peer: at for peer, at in self._lost_at.items() if peer in self._all}
+
+    def lose(self, peer: str) -> None:
+        self._lost_at[peer] = trio.current_time()
+
+    @property
+    def _all(self) -> dict[str, Contact]:
+        return self._invited | {p: c for p, c in self._learned.items() if p not in self._invited}
+
+    def in_order(self) -> list[Contact]:
+        """The invites' issuers first, and those lately lost last."""
+        lately = trio.current_time() - limits.AVOID_SECONDS
+        return sorted(self._all.values(), key=lambda c: max(self._lost_at.get(c.peer, lately), lately))
+
+    async def ask(self, service: str, question: WireMessage, expected: type[Reply]) -> Reply:
+        failures = []
+        for contact in self.in_order():
+            try:
+                return await ask(self.network, contact, service, question, expected)
+            except Unreachable as failure:
+                self.lose(contact.peer)
+                failures.append(failure)
+        raise failures[0]

@@ -1,0 +1,180 @@
+"""`connect`, and the swarm and sessions that it gives."""
+
+import secrets
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, Unpack
+
+import msgspec
+import trio
+
+from peerd.client.dialogue import Dialogue
+from peerd.client.entries import Entries
+from peerd.client.stream import Stream, open_stream
+from peerd.client.transcript import Transcript
+from peerd.network.loop import Loop, open_loop, wait_through_cancellation
+from peerd.network.switchboard import open_switchboard
+from peerd.protocol.errors import InvalidRequest, Unreachable
+from peerd.protocol.invite import Invite, explain_unreachable, parse_invites
+from peerd.protocol.messages import (
+    DHT_SERVICE,
+    SESSION_SERVICE,
+    Generate,
+    GetStatus,
+    GetSwarm,
+    ListSessions,
+    SessionInfo,
+    Sessions,
+    StatusReport,
+    SwarmInfo,
+)
+from peerd.protocol.options import OptionArguments, check_messages, check_number, check_options, check_prompt
+from peerd.protocol.records import Status
+
+Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, str]]
+
+
+def _new_id() -> str:
+    return secrets.token_hex(6)
+
+
+def _new_seed() -> int:
+    return secrets.randbits(63)
+
+
+def _request(
+    session: str, prompt: Prompt | None, messages: Messages | None, options: Mapping[str, Any], seed: int
+) -> Generate:
+    if prompt is not None and messages is not None:
+        raise InvalidRequest("give either a prompt or messages, not both")
+    checked = check_options(options)
+    return Generate(
+        session,
+        checked if checked.seed is not None else msgspec.structs.replace(checked, seed=seed),
+        None if prompt is None else check_prompt(prompt),
+        None if messages is None else check_messages(messages),
+    )
+
+
+class Session:
+    """A history whose cache stays reserved between calls. It runs one call at a time."""
+
+    def __init__(self, loop: Loop, dialogue: Dialogue, max_length: int, seed: int) -> None:
+        self.id = _new_id()
+        self.max_length = max_length
+        self._loop = loop
+        self._dialogue = dialogue
+        self._seed = seed
+        self._transcript = Transcript()
+        self._unavailable: str | None = None
+
+    @property
+    def tokens(self) -> list[int]:
+        """The prompts so far, and the tokens that the caller received."""
+        return list(self._transcript.tokens)
+
+    @asynccontextmanager
+    async def generate(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        messages: Messages | None = None,
+        **options: Unpack[OptionArguments],
+    ) -> AsyncIterator[Stream]:
+        """Appends `prompt`, if any, and goes on. `messages` are a whole chat, and replace the history."""
+        if self._unavailable:
+            raise InvalidRequest(self._unavailable)
+        request = _request(self.id, prompt, messages, options, self._seed)
+        transcript = Transcript() if messages else self._transcript
+        request = transcript.continued_by(msgspec.structs.replace(request, max_length=self.max_length))
+        self._unavailable = "a session runs one call at a time; leave the other call's block first"
+        try:
+            async with open_stream(self._loop, self._dialogue, request, transcript) as stream:
+                self._transcript, self._seed = transcript, request.options.seed or 0
+                yield stream
+        finally:
+            self._unavailable = None
+
+    async def _close(self) -> None:
+        self._unavailable = "this session's block has been left; open another with swarm.session()"
+        await wait_through_cancellation(self._loop.spawn(self._dialogue.release)[0])
+
+
+class Swarm:
+    """Any number of tasks may use it at once."""
+
+    def __init__(self, loop: Loop, entries: Entries, model: str) -> None:
+        self.model = model
+        self._loop = loop
+        self._entries = entries
+
+    @asynccontextmanager
+    async def generate(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        messages: Messages | None = None,
+        **options: Unpack[OptionArguments],
+    ) -> AsyncIterator[Stream]:
+        """Completes text, token ids or chat `messages`. Entering the block waits for a route."""
+        request = _request(_new_id(), prompt, messages, options, _new_seed())
+        if prompt is None and messages is None:
+            raise InvalidRequest("prompt is missing; give some text, token ids or messages")
+        dialogue = Dialogue(self._entries)
+        try:
+            async with open_stream(self._loop, dialogue, request, Transcript()) as stream:
+                yield stream
+        finally:
+            self._loop.soon(dialogue.close)
+
+    @asynccontextmanager
+    async def session(
+        self, max_length: int, *, seed: int | None = None, timeout: float | None = None
+    ) -> AsyncIterator[Session]:
+        """Reserves room for `max_length` tokens, prompts included. `timeout` bounds the wait for it."""
+        seed = _new_seed() if seed is None else check_number("seed", seed)
+        session = Session(self._loop, Dialogue(self._entries), check_number("max_length", max_length), seed)
+        try:
+            async with session.generate(max_new_tokens=0, timeout=timeout) as reserving:
+                await reserving.text()
+            yield session
+        finally:
+            await session._close()
+
+    async def status(self) -> Status:
+        report = await self._loop.call(lambda: self._entries.ask(DHT_SERVICE, GetStatus(), StatusReport))
+        return report.status
+
+    async def sessions(self) -> list[SessionInfo]:
+        """The sessions that entered at the same peer as this client."""
+        listing = await self._loop.call(lambda: self._entries.ask(SESSION_SERVICE, ListSessions(), Sessions))
+        return listing.sessions
+
+
+async def _stay_connected(loop: Loop, invites: Sequence[Invite], ready: Callable[[Swarm], None]) -> None:
+    # libp2p takes half a second to import, which a mistyped invite or `--help` need not wait for.
+    from peerd.network.identity import new_secret
+    from peerd.network.p2p import open_transport
+
+    async with (
+        open_transport(new_secret(), invites[0].key) as transport,
+        open_switchboard(transport) as network,
+    ):
+        entries = Entries(network, [invite.contact for invite in invites])
+        try:
+            swarm = await entries.ask(DHT_SERVICE, GetSwarm(), SwarmInfo)
+        except Unreachable as error:
+            raise Unreachable(explain_unreachable(invites[0], error.message)) from None
+        entries.learn(swarm.entries)
+        ready(Swarm(loop, entries, swarm.manifest.name))
+        await trio.sleep_forever()
+
+
+@asynccontextmanager
+async def connect(invite: str | Sequence[str]) -> AsyncIterator[Swarm]:
+    """Reaches a swarm through an invite, or through the first of several that answers."""
+    invites = parse_invites(invite if isinstance(invite, list | tuple) else [invite])
+    async with open_loop() as loop, loop.running(partial(_stay_connected, loop, invites)) as swarm:
+        yield swarm

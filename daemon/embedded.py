@@ -1,0 +1,51 @@
+"""A peer inside a Python program."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from peerd.daemon.logs import make_logger
+from peerd.daemon.peer import Ready, serve_peer
+from peerd.daemon.settings import load_settings
+from peerd.network.loop import open_loop, wait_for
+
+
+class Peer:
+    def __init__(self, ready: Ready, stopped: Future[None]) -> None:
+        self.id = ready.id
+        self.invite = ready.invite
+        self.blocks = ready.blocks
+        self._stopped = stopped
+
+    async def wait_stopped(self) -> None:
+        """Returns if the peer stops by itself or through `swarmctl stop`."""
+        await wait_for(self._stopped)
+
+
+@asynccontextmanager
+async def run_peer(model: str | os.PathLike[str], **options: Any) -> AsyncIterator[Peer]:
+    """Serves for as long as the block lasts, under asyncio or trio. Raises `SetupError` if it cannot start.
+
+    `options` are those of `peerd`, as in its config file. Without `state_dir`, nothing is kept.
+    """
+    given = {name: value for name, value in options.items() if value is not None}
+    settings = load_settings({"model": model, "log_level": "warning"} | given, {})
+    stopped: Future[None] = Future()
+
+    async def serve(ready: Callable[[Ready], None]) -> None:
+        try:
+            await serve_peer(settings, lambda *_: None, make_logger(settings.log_level), ready)
+        finally:
+            stopped.set_result(None)
+
+    with ExitStack() as stack:
+        if settings.state_dir is None:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="peerd-"))
+            settings = dataclasses.replace(settings, state_dir=Path(folder))
+        async with open_loop() as loop, loop.running(serve) as ready:
+            yield Peer(ready, stopped)

@@ -1,0 +1,53 @@
+"""Logs, on stderr through structlog. They carry neither prompts nor keys."""
+
+import contextlib
+import sys
+from typing import cast
+
+import structlog
+from structlog.typing import EventDict, FilteringBoundLogger, Processor, WrappedLogger
+
+
+def _escape_controls(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
+    """A reason that another peer wrote must not forge a line or steer the terminal."""
+    return {
+        key: repr(value) if isinstance(value, str) and not value.isprintable() else value
+        for key, value in event.items()
+    }
+
+
+def _processors() -> list[Processor]:
+    renderer = structlog.dev.ConsoleRenderer(
+        colors=sys.stderr.isatty(),
+        pad_event_to=16,
+        sort_keys=False,
+        exception_formatter=structlog.dev.plain_traceback,
+    )
+    stamp = structlog.processors.TimeStamper(fmt="%Y-%m-%d %H:%M:%S.%f", utc=False)
+    return [structlog.processors.add_log_level, stamp, _escape_controls, renderer]
+
+
+class _Stderr:
+    """Looks `sys.stderr` up at each line, because a progress bar replaces it while it shows."""
+
+    def msg(self, line: str) -> None:
+        with contextlib.suppress(OSError, ValueError):  # nobody reads the log any more; the peer carries on
+            print(line, file=sys.stderr, flush=True)
+
+    debug = info = warning = error = msg
+
+
+def make_logger(level: str) -> FilteringBoundLogger:
+    """A program that has configured structlog keeps its own way of logging."""
+    if structlog.is_configured():
+        return cast(FilteringBoundLogger, structlog.get_logger("peerd"))
+    filtering = structlog.make_filtering_bound_logger(level)
+    return cast(FilteringBoundLogger, structlog.wrap_logger(_Stderr(), _processors(), filtering).bind())
+
+
+def configure_logging(level: str) -> None:
+    """For a process of our own, where every module's logger should look the same."""
+    filtering = structlog.make_filtering_bound_logger(level)
+    structlog.configure(
+        _processors(), filtering, logger_factory=lambda *_: _Stderr(), cache_logger_on_first_use=True
+    )

@@ -1,0 +1,151 @@
+"""One peer's life. Its services start in the order written here, and stop in the reverse."""
+
+import random
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+import trio
+from structlog.typing import FilteringBoundLogger
+
+from peerd.actors.dht import DhtActor
+from peerd.actors.entry import EntrySettings
+from peerd.actors.span import SpanActor
+from peerd.actors.tree import taking_requests
+from peerd.actors.world import World
+from peerd.daemon.admin_server import AdminServer
+from peerd.daemon.compute import open_compute_thread
+from peerd.daemon.listening import listening
+from peerd.daemon.loading import Loader
+from peerd.daemon.settings import Settings, default_state_dir
+from peerd.daemon.state import Membership, StateFolder, open_state_folder
+from peerd.engine.checkpoint import Checkpoint
+from peerd.engine.text import load_text
+from peerd.network.switchboard import open_switchboard
+from peerd.protocol.contact import Contact
+from peerd.protocol.engine import Progress
+from peerd.protocol.errors import OtherModel, SetupError, SwarmError
+from peerd.protocol.invite import Invite, explain_unreachable
+from peerd.protocol.lifetime import running, ungrouped
+from peerd.protocol.links import Mailbox, Network, ask
+from peerd.protocol.messages import DHT_SERVICE, Announce, Confirmed, GetSwarm, SwarmInfo, View, Watch
+from peerd.protocol.model import Blocks, Manifest
+from peerd.protocol.routing import holders_of
+
+_REMEMBERED_CONTACTS = 32
+
+
+@dataclass(frozen=True)
+class Ready:
+    id: str
+    invite: str
+    blocks: Blocks | None
+
+
+async def serve_peer(
+    settings: Settings, progress: Progress, log: FilteringBoundLogger, ready: Callable[[Ready], None]
+) -> None:
+    """Runs until it is cancelled, or stopped through its admin socket."""
+    with ungrouped(), trio.CancelScope() as lifetime:
+        async with AsyncExitStack() as services:
+            start = services.enter_async_context
+            folder = services.enter_context(open_state_folder(settings.state_dir or default_state_dir()))
+            key, remembered = _choose_swarm(settings, folder)
+            seeds = [
+                *(invite.contact for invite in settings.join),
+                *(remembered.contacts if remembered else ()),
+            ]
+            node = await start(listening(settings, folder.state, key, seeds))
+            network = await start(open_switchboard(node))
+
+            loader = Loader(settings, progress, log)
+            checkpoint = await _open_swarms_model(loader, network, folder, remembered)
+            swarm = remembered or Membership(key, checkpoint.info.manifest, tuple(seeds))
+            world = World(network, Contact(node.peer, node.addresses), checkpoint.info, random.Random(), log)
+            invite = Invite(key, world.contact)
+            await start(running(DhtActor(world, seeds).run))
+            await start(running(AdminServer(world, folder.path, invite.encode(), lifetime.cancel).run))
+
+            text = await loader.off_loop(lambda _: load_text(checkpoint))
+            max_length, blocks = loader.max_length(checkpoint), None
+            if settings.blocks is not None:
+                held = await _held_by_others(world) if settings.blocks == "auto" else []
+                engine, cache_bytes = await loader.span(checkpoint, held)
+                compute = services.enter_context(open_compute_thread())
+                span = SpanActor(world, engine, compute, cache_bytes=cache_bytes, max_length=max_length)
+                await start(running(span.run))
+                blocks = engine.info.blocks
+            folder.save(port=node.port, swarm=swarm)
+            await start(running(partial(_remember_contacts, world, folder, node.port, swarm)))
+            await start(taking_requests(world, EntrySettings(text, trio.to_thread.run_sync, max_length)))
+
+            log.info("serving", peer=node.peer, blocks=str(blocks or "none"), address=str(node.addresses[0]))
+            if invite.is_loopback:
+                log.info(f"only this machine can join; to let others, add `--listen 0.0.0.0:{node.port}`")
+            ready(Ready(node.peer, invite.encode(), blocks))
+            try:
+                await trio.sleep_forever()
+            finally:
+                log.info("stopping")
+
+
+def _choose_swarm(settings: Settings, folder: StateFolder) -> tuple[bytes, Membership | None]:
+    """The swarm's key, and what the folder remembers of that swarm."""
+    remembered = None if settings.new_swarm else folder.state.swarm
+    if settings.join:
+        key = settings.join[0].key
+        return key, remembered if remembered and remembered.key == key else None
+    return remembered.key if remembered else secrets.token_bytes(32), remembered
+
+
+async def _open_swarms_model(
+    loader: Loader, network: Network, folder: StateFolder, remembered: Membership | None
+) -> Checkpoint:
+    """A returning peer needs nobody to answer, so that a whole swarm can restart in any order."""
+    if remembered is None:
+        return await loader.checkpoint(await _ask_manifest(network, loader.settings.join))
+    try:
+        return await loader.checkpoint(remembered.manifest)
+    except OtherModel as error:
+        raise SetupError(
+            f"{error} The state folder {folder.path} remembers that swarm; to start another, add --new-swarm "
+            "or give another --state-dir."
+        ) from None
+
+
+async def _ask_manifest(network: Network, invites: Sequence[Invite]) -> Manifest | None:
+    failures = []
+    for invite in invites:
+        try:
+            return (await ask(network, invite.contact, DHT_SERVICE, GetSwarm(), SwarmInfo)).manifest
+        except SwarmError as error:
+            failures.append(explain_unreachable(invite, error.message))
+    if failures:
+        raise SetupError(failures[0])
+    return None
+
+
+async def _held_by_others(world: World) -> list[Blocks]:
+    await ask(world.network, world.contact, DHT_SERVICE, Announce(), Confirmed)  # so that the view is fresh
+    view = await ask(world.network, world.contact, DHT_SERVICE, Watch(), View)
+    return [holder.span.blocks for holder in holders_of(view.live)]
+
+
+async def _remember_contacts(
+    world: World, folder: StateFolder, port: int, swarm: Membership, task_status: trio.TaskStatus[None]
+) -> None:
+    """Keeps whom to dial after a restart. Peers that left stay listed until newer ones push them out."""
+    mailbox = Mailbox()
+    world.link_to_dht(mailbox).send(Watch())
+    task_status.started()
+    while isinstance(view := (await mailbox.receive())[1], View):
+        live = {record.peer: record.contact for record in view.live if record.peer != world.contact.peer}
+        contacts = [*live.values(), *(contact for contact in swarm.contacts if contact.peer not in live)]
+        swarm = msgspec.structs.replace(swarm, contacts=tuple(contacts[:_REMEMBERED_CONTACTS]))
+        try:
+            await trio.to_thread.run_sync(partial(folder.save, port=port, swarm=swarm))
+        except SetupError as error:
+            world.log.warning("could not save the list of peers", reason=str(error))

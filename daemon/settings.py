@@ -1,0 +1,174 @@
+"""A peer's settings. Flags beat `PEERD_*` variables, which beat the TOML file."""
+
+import difflib
+import reprlib
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import platformdirs
+
+from peerd.daemon import values
+from peerd.protocol import limits
+from peerd.protocol.contact import Address
+from peerd.protocol.decoding import decode_text
+from peerd.protocol.errors import SetupError
+from peerd.protocol.invite import Invite
+from peerd.protocol.model import Blocks
+
+_CONFIG_BYTES = 2**20
+
+
+class Option(NamedTuple):
+    parse: Callable[[Any], Any]
+    metavar: str  # empty for a switch
+    help: str
+    repeatable: bool = False
+
+
+def default_state_dir() -> Path:
+    return platformdirs.user_state_path("peerd")
+
+
+def _option(default: Any, parse: Callable[[Any], Any], metavar: str, help: str, *, many: bool = False) -> Any:
+    return field(default=default, metadata={"option": Option(parse, metavar, help, many)})
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str = _option("", values.text, "MODEL", "A Hugging Face name or a folder.")
+    join: tuple[Invite, ...] = _option(
+        (),
+        values.invites,
+        "INVITE",
+        "Join the swarm of this invite. Without it, the peer starts a swarm, or returns to the one that its "
+        "state folder remembers.",
+        many=True,
+    )
+    blocks: Blocks | Literal["auto"] | None = _option(
+        "auto",
+        values.blocks,
+        "START:END|auto|none",
+        "The blocks to hold, END not included. auto (the default) takes the missing blocks that fit in "
+        "memory, or makes a spare. none makes a peer that only takes requests.",
+    )
+    listen: values.Listen | None = _option(
+        None,
+        values.listen,
+        "HOST[:PORT]",
+        "Where to listen; 0.0.0.0 opens the peer to other machines, and port 0 picks a free one. "
+        "Default: loopback, or the interface that reaches the invite's peer.",
+    )
+    announce: Address | None = _option(
+        None,
+        values.announce,
+        "HOST:PORT",
+        "The address that others are told to dial, behind port forwarding.",
+    )
+    state_dir: Path | None = _option(
+        None, values.path, "DIR", "Keeps the peer's identity and swarm. Each peer on a machine needs its own."
+    )
+    new_swarm: bool = _option(
+        False, values.flag, "", "Start a swarm with a new key, in place of the one that is remembered."
+    )
+    memory: int | None = _option(
+        None,
+        values.size,
+        "SIZE",
+        "Bounds weights plus cache, like 6GB or 1.5GiB. Default: 80% of what is free.",
+    )
+    attn_cache_size: int | None = _option(
+        None,
+        values.size,
+        "SIZE",
+        "The cache's part of --memory. Default: room for 16,384 tokens, if it fits.",
+    )
+    max_length: int | None = _option(
+        None,
+        values.count(limits.PROMPT_TOKENS),
+        "N",
+        "The most tokens, prompt included, that one session may hold here. Default: the model's context.",
+    )
+    device: str = _option("auto", values.choice("auto", "cpu"), "auto|cpu", "Where the blocks run.")
+    threads: int | None = _option(
+        None, values.count(256), "N", "Compute threads. Default: one for each core."
+    )
+    engine: Literal["auto", "native", "transformers"] = _option(
+        "auto",
+        values.choice("auto", "native", "transformers"),
+        "auto|native|transformers",
+        "How to run the blocks. auto (the default) takes the native kernel wherever it applies.",
+    )
+    log_level: str = _option(
+        "info", values.choice("debug", "info", "warning", "error"), "LEVEL", "debug, info, warning or error."
+    )
+
+
+OPTIONS: dict[str, Option] = {setting.name: setting.metadata["option"] for setting in fields(Settings)}
+
+
+def flag_of(name: str) -> str:
+    return "MODEL" if name == "model" else "--" + name.replace("_", "-")
+
+
+def parse_values(given: Mapping[str, Any], source: Callable[[str], str]) -> dict[str, Any]:
+    """`source` names where a key was written, for messages."""
+    parsed = {}
+    for key, value in given.items():
+        name = key.lower().replace("-", "_")
+        if name not in OPTIONS:
+            nearest = difflib.get_close_matches(name, OPTIONS, n=1, cutoff=0)[0]
+            raise SetupError(f"{source(key)} is not a setting; the nearest is {nearest}.")
+        if name in parsed:
+            raise SetupError(f"{source(key)} is given twice, in two spellings; keep one.")
+        try:
+            parsed[name] = OPTIONS[name].parse(value)
+        except ValueError as error:
+            shown = "" if name == "join" else f" cannot be {reprlib.repr(value)}"  # invites hold the key
+            raise SetupError(f"{source(key)}{shown}: {str(error).rstrip('.')}.") from None
+    return parsed
+
+
+def parse_config(data: bytes, file: Path) -> dict[str, Any]:
+    """A relative `state_dir` starts at the file's folder."""
+    try:
+        table = tomllib.loads(decode_text(data))
+    except (ValueError, RecursionError) as error:
+        hint = " Put a path with backslashes in 'single quotes'." if b"\\" in data else ""
+        raise SetupError(f"{file} is not valid TOML: {error}.{hint}") from None
+    parsed = parse_values(table, lambda key: f"{key!r} in {file}")
+    if "state_dir" in parsed:
+        parsed["state_dir"] = file.parent / parsed["state_dir"]
+    return parsed
+
+
+def _read_config(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise SetupError(f"cannot read the config file {file}: {error.strerror}.") from None
+    if len(data) > _CONFIG_BYTES:
+        raise SetupError(f"{file} is too large to be a config file; give a TOML file of settings.")
+    return parse_config(data, file)
+
+
+def load_settings(
+    flags: Mapping[str, Any], environment: Mapping[str, str], config: str | None = None
+) -> Settings:
+    config = config or environment.get("PEERD_CONFIG")
+    variables = {name: value for name in OPTIONS if (value := environment.get(f"PEERD_{name.upper()}"))}
+    merged = (
+        (_read_config(Path(config).expanduser()) if config else {})
+        | parse_values(variables, lambda name: f"PEERD_{name.upper()}")
+        | parse_values(flags, flag_of)
+    )
+    if "model" not in merged:
+        raise SetupError(
+            "no model was given. Try `peerd HuggingFaceTB/SmolLM2-135M-Instruct`, or `peerd --help`."
+        )
+    if merged.get("new_swarm") and merged.get("join"):
+        raise SetupError("--new-swarm starts a swarm and --join enters one; give only one of them.")
+    return Settings(**merged)

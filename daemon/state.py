@@ -1,0 +1,132 @@
+"""The state folder: a peer's identity and its swarm, private, locked and written atomically."""
+
+import fcntl
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Annotated
+
+import msgspec
+
+from peerd.protocol.contact import Contact
+from peerd.protocol.errors import SetupError
+from peerd.protocol.frames import DECODE_ERRORS
+from peerd.protocol.model import Manifest
+
+FORMAT = 1
+
+Key = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
+
+
+class Membership(msgspec.Struct, frozen=True):
+    key: Key
+    manifest: Manifest
+    contacts: tuple[Contact, ...] = ()
+
+
+class State(msgspec.Struct, frozen=True):
+    format: int
+    secret: Key
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None
+    swarm: Membership | None = None
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+class StateFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = path / "state.json"
+        self.state = self._read() if self._file.exists() else State(FORMAT, secrets.token_bytes(32))
+
+    def _read(self) -> State:
+        data = self._file.read_bytes()
+        try:
+            written = msgspec.json.decode(data, type=_Versioned).format
+            if written > FORMAT:
+                raise SetupError(
+                    f"{self._file} has format {written}, and this peerd reads up to {FORMAT}. "
+                    "Upgrade peerd, or give another --state-dir."
+                )
+            return msgspec.json.decode(data, type=State)
+        except DECODE_ERRORS as error:
+            raise SetupError(
+                f"{self._file} is damaged: {error}. Restore it, or move it away to start as a new peer."
+            ) from None
+
+    def save(self, *, port: int, swarm: Membership) -> None:
+        old, new = self.state, State(FORMAT, self.state.secret, port, swarm)
+        if old.swarm is not None and old.swarm.key != swarm.key:
+            self._write(self.path / "state.previous.json", old)  # it may be the only copy of that key
+        if new != old:
+            self._write(self._file, new)
+            self.state = new
+
+    def _write(self, file: Path, state: State) -> None:
+        draft = file.with_suffix(".new")
+        try:
+            with open(draft, "wb", opener=_private) as stream:
+                stream.write(msgspec.json.format(msgspec.json.encode(state)))
+                stream.flush()
+                os.fsync(stream.fileno())
+            draft.replace(file)
+        except OSError as error:
+            raise SetupError(f"cannot write {file}: {error.strerror}. Give another --state-dir.") from None
+
+
+def _try_lock(lock: IO[str], kind: int) -> bool:
+    try:
+        fcntl.flock(lock, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def is_in_use(path: Path) -> bool:
+    try:
+        with open(path / "lock") as lock:
+            return not _try_lock(lock, fcntl.LOCK_SH)
+    except OSError:
+        return False
+
+
+@contextmanager
+def open_state_folder(path: Path) -> Iterator[StateFolder]:
+    """The system drops the lock with the process, so a killed peer leaves none behind."""
+    with ExitStack() as stack:
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not any(path.iterdir()):
+                path.chmod(0o700)  # a folder that also holds other things keeps its owner's choice
+            lock = stack.enter_context(open(path / "lock", "a+", opener=_private))
+            _take(lock, path)
+            folder = StateFolder(path)
+        except OSError as error:
+            raise SetupError(
+                f"cannot use the state folder {path}: {error.strerror}. Give another with --state-dir."
+            ) from None
+        yield folder
+
+
+def _take(lock: IO[str], path: Path) -> None:
+    # `is_in_use` holds a shared lock for an instant, which is worth waiting out. A peer's is exclusive.
+    while not _try_lock(lock, fcntl.LOCK_EX):
+        if is_in_use(path):
+            lock.seek(0)
+            raise SetupError(
+                f"the state folder {path} is in use by another peerd (process {lock.read(20) or 'unknown'}). "
+                "Give this peer its own with --state-dir, or stop the other with `swarmctl stop`."
+            )
+        time.sleep(0.01)
+    lock.truncate(0)
+    lock.write(str(os.getpid()))
+    lock.flush()

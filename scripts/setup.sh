@@ -1,0 +1,34 @@
+#!/bin/sh
+# Makes .venv with peerd installed from this checkout. Usage: scripts/setup.sh [dev]
+set -eu
+cd "$(dirname "$0")/.."
+
+python=${PYTHON:-}
+for candidate in python3 python3.13 python3.12 python3.11; do
+    if [ -z "$python" ] && "$candidate" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' 2>/dev/null; then
+        python=$candidate
+    fi
+done
+if [ -z "$python" ]; then
+    echo "peerd needs Python 3.11, 3.12 or 3.13. Install one, or name it: make PYTHON=/path/to/python" >&2
+    exit 1
+fi
+
+"$python" scripts/check_tools.py
+[ -x .venv/bin/pip ] || "$python" -m venv .venv
+echo "Installing peerd into .venv. The first time takes a few minutes."
+.venv/bin/pip install --quiet --constraint constraints.txt --editable ".${1:+[$1]}"
+
+# mypy and editors don't follow the folder mapping in pyproject.toml, so they get links that spell it out.
+mkdir -p .venv/src/peerd
+for marker in */py.typed; do
+    ln -sfn "../../../${marker%/*}" ".venv/src/peerd/${marker%/*}"
+done
+ln -sfn "$(.venv/bin/python -c 'import trio; print(trio.__path__[0])')" .venv/src/trio
+
+.venv/bin/python -c '
+from peerd.engine import native
+if not native.variants():
+    print("The native kernel could not be built, so blocks will run on transformers, which is slower.")
+    print("To see why: .venv/bin/pip install --verbose --no-deps --editable .")
+'

@@ -98,6 +98,7 @@ class Call:
 
     async def _generate(self) -> None:
         request, entry, model = self.request, self._entry, self._entry.world.model
+        self._log.info("session started", client=self._client.remote, resumed=request.resumed)
         check_request(request, model.vocabulary)
         self._scope.deadline = self._started + (request.options.timeout or math.inf)
         prompt = await tokenize(request, entry)

@@ -89,7 +89,7 @@ class Route:
             link = links.get(hop) or world.network.open(
                 hop.holder.contact, hop.holder.span.service, self._mailbox
             )
-            legs.append(_Leg(hop, link, f"{world.random.getrandbits(96):024x}"))
+            legs.append(_Leg(hop, link, f"{world.random.getrandbits(64):016x}"))
         self._replace(legs)
         for index, leg in enumerate(legs):
             opening = OpenLeg(
@@ -144,7 +144,7 @@ class Route:
                     self._note_while_closed(*await self._mailbox.receive())
             leg.lost = leg.lost or leg.unanswered > 0
             closed.append(ClosedLeg(leg.hop.holder.peer, confirmed=not leg.unanswered))
-            log.debug("closed a leg", remote=leg.hop.holder.peer, confirmed=not leg.unanswered)
+            log.debug("closed a leg", leg=leg.id, remote=leg.hop.holder.peer, confirmed=not leg.unanswered)
         self._replace([leg for leg in self._legs if leg.kept and not leg.lost])
         return closed
 

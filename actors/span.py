@@ -112,7 +112,7 @@ class SpanActor:
             leg.deferred.append(message)
 
     def _open_leg(self, link: Link, opening: OpenLeg, kept: Leg | None) -> None:
-        log = self._world.log.bind(session=opening.session, blocks=str(opening.blocks))
+        log = self._world.log.bind(session=opening.session, leg=opening.leg, blocks=str(opening.blocks))
         if reason := self._objection(opening, kept):
             link.send(LegFailed("peer", reason))
             return

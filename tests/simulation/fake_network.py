@@ -1,0 +1,138 @@
+"""A `Transport` with delays, partitions and resets, under the production switchboard."""
+
+import hashlib
+from collections import deque
+
+import trio
+
+from peerd.network.transport import PipeBroken
+from peerd.protocol import limits
+from peerd.protocol.contact import Contact
+
+
+class Internet:
+    def __init__(self, random):
+        self.random = random
+        self.transports = {}
+        self.pipes = []
+        self.delays = {}  # one way, by peer; a path takes the sum of its two ends
+        self.blocked = set()  # of (sender, receiver)
+        self.bytes_sent = 0
+
+    def delay(self, sender, receiver):
+        return self.delays.get(sender, 0) + self.delays.get(receiver, 0)
+
+    def partition(self, first, second, *, one_way=False):
+        self.blocked |= {(first, second)} if one_way else {(first, second), (second, first)}
+
+    def heal(self):
+        """As with TCP, what was sent into a partition arrives late rather than never."""
+        self.blocked.clear()
+        for pipe in self.pipes:
+            pipe.reader.unpark()
+
+    def reset(self, first, second):
+        for pipe in list(self.pipes):
+            if {pipe.local, pipe.remote} == {first, second}:
+                pipe.incoming.clear()
+                pipe.close()
+
+
+class FakePipe:
+    def __init__(self, internet, local, remote):
+        self.local, self.remote = local, remote
+        self.incoming = deque()  # of (arrival time, bytes or None for the end)
+        self.reader = trio.lowlevel.ParkingLot()
+        self.other = None
+        self.closed = False
+        self._internet = internet
+        internet.pipes.append(self)
+
+    def _post(self, data):
+        self.other.incoming.append(
+            (trio.current_time() + self._internet.delay(self.local, self.remote), data)
+        )
+        self.other.reader.unpark()
+
+    async def send(self, data):
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self.closed:
+            raise PipeBroken("the connection was reset")
+        self._internet.bytes_sent += len(data)
+        cut = self._internet.random.randrange(8 * len(data))  # now and then a frame arrives in two parts
+        for part in (data[:cut], data[cut:]):
+            if part:
+                self._post(part)
+
+    async def receive(self):
+        await trio.lowlevel.checkpoint_if_cancelled()
+        while not self.closed:
+            if not self.incoming or (self.remote, self.local) in self._internet.blocked:
+                await self.reader.park()
+            elif self.incoming[0][0] > trio.current_time():
+                await trio.sleep_until(self.incoming[0][0])
+            elif data := self.incoming.popleft()[1]:
+                return data
+            else:
+                break
+        raise PipeBroken("the connection was closed")
+
+    def close(self):
+        if not self.closed:
+            self.closed = True
+            self._internet.pipes.remove(self)
+            self._post(None)
+            self.reader.unpark()
+
+
+class FakeTransport:
+    def __init__(self, internet, peer):
+        self.peer = peer
+        self.frozen = False
+        self.unplugged = False
+        self.topics = set()
+        self._internet = internet
+        self._arrivals, self._backlog = trio.open_memory_channel(limits.HANDSHAKES)
+        internet.transports[peer] = self
+
+    def unplug(self):
+        """What the system does for a process that has died."""
+        self.unplugged = True
+        for pipe in list(self._internet.pipes):
+            if pipe.local == self.peer:
+                pipe.close()
+
+    async def dial(self, contact):
+        internet, paths = self._internet, {(self.peer, contact.peer), (contact.peer, self.peer)}
+        await trio.sleep(2 * internet.delay(self.peer, contact.peer))
+        for _ in range(3):
+            target = internet.transports.get(contact.peer)
+            if not (paths & internet.blocked or (target and target.frozen)):
+                break
+            await trio.sleep(limits.DIAL_SECONDS / 3)
+        else:
+            raise PipeBroken("no answer")
+        if self.unplugged or target is None or target.unplugged:
+            raise PipeBroken("nothing listens there")
+        near, far = FakePipe(internet, self.peer, contact.peer), FakePipe(internet, contact.peer, self.peer)
+        near.other, far.other = far, near
+        target._arrivals.send_nowait(far)
+        return near
+
+    async def accept(self):
+        return await self._backlog.receive()
+
+    def sign(self, data):
+        return hashlib.sha256(self.peer.encode() + data).digest()
+
+    def verify(self, peer, data, signature):
+        return signature == hashlib.sha256(peer.encode() + data).digest()
+
+    async def discover(self, topic):
+        """Finds everyone who offered the topic, provided that this peer is connected to someone."""
+        await trio.sleep(0.5)
+        if not any(pipe.local == self.peer for pipe in self._internet.pipes):
+            return []
+        self.topics.add(topic)
+        transports = self._internet.transports.values()
+        return [Contact(other.peer) for other in transports if topic in other.topics and other is not self]

@@ -1,0 +1,86 @@
+"""Random faults from many seeds, and proof that the simulator would notice a bug."""
+
+import inspect
+import sys
+import textwrap
+from collections import Counter
+
+import pytest
+
+from peerd.actors.call import Call
+from peerd.actors.leg import Leg
+from peerd.actors.route import Route
+from peerd.actors.span import SpanActor
+from peerd.client.transcript import Transcript
+from peerd.network.connection import Connection
+from peerd.protocol.ledger import Ledger
+from tests.simulation.storm import run_storm
+
+SEEDS = 300
+
+
+def test_storms_break_no_invariant():
+    seen = Counter()
+    for seed in range(SEEDS):
+        for _, _, event, fields in run_storm(seed):
+            seen[fields.get("ending") or fields.get("fault") or event] += 1
+            seen["resumed"] += fields.get("resumed", False)
+            seen["unconfirmed"] += fields.get("confirmed") is False
+    # Or the storms have grown too mild to prove anything.
+    endings = ["done", "cancelled", "deadline_exceeded", "too_long", "no_route", "internal", "unreachable"]
+    assert all(seen[what] for what in [*endings, "route failed", "link", "resumed", "unconfirmed"]), seen
+
+
+def test_a_seed_replays_exactly():
+    assert run_storm(7) == run_storm(7) != run_storm(8)
+
+
+BUGS = {
+    "a replacement starts at the wrong position": (Route.known.fget, "min(", "max("),
+    "a lost entry leaks its reservations": (SpanActor._handle, "self._close(leg, keep=False)", "leg.halt()"),
+    "legs close from first to last": (Route.close, "reversed(self._legs)", "self._legs"),
+    "legs are not halted first": (Route.close, "leg.link.send(Halt())", "pass"),
+    "the ending does not wait for the legs": (Route.close, "while leg.unanswered and", "while False and"),
+    "a cache is freed under the engine": (SpanActor._handle, "if leg and leg.running", "if False"),
+    "a prefix is reused past a difference": (
+        Ledger._usable,
+        "common_prefix(slot.ids, tokens)",
+        "min(len(slot.ids), len(tokens))",
+    ),
+    "reservations overdraw the budget": (
+        Ledger.reserve,
+        "if spare < 0:\n        return None",
+        "spare = max(spare, 0)",
+    ),
+    "activations are sent one position off": (
+        Leg.finish,
+        "end - work.outputs",
+        "max(0, end - work.outputs - 1)",
+    ),
+    "a resumed call forgets held-back text": (
+        Transcript.continued_by,
+        "unsettled=self.unsettled",
+        "unsettled=0",
+    ),
+    "a recovery samples with another seed": (
+        Call._generate,
+        "admission.room, sampling)",
+        "admission.room, type(sampling)(seed=sampling.seed + self._failures))",
+    ),
+    "silence is never judged": (Connection._tick, 'self.fail("it fell silent")', "pass"),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_the_storms_catch_a_planted_bug(bug, monkeypatch):
+    function, right, wrong = BUGS[bug]
+    source = textwrap.dedent(inspect.getsource(function)).removeprefix("@property\n")
+    assert source.count(right) == 1, "the code has changed; plant this bug anew"
+    namespace = dict(vars(sys.modules[function.__module__]))
+    exec(source.replace(right, wrong), namespace)
+    monkeypatch.setattr(function, "__code__", namespace[function.__name__].__code__)
+
+    with pytest.raises(AssertionError) as caught:
+        for seed in range(SEEDS):
+            run_storm(seed)
+    assert f"--seed {seed}" in caught.value.__notes__[0]

@@ -125,10 +125,12 @@ class Stream:
 
     async def _stop(self) -> None:
         self.cancel()
-        await wait_through_cancellation(self._ending)
-        if self._ending.exception() is None:
-            self._note_ending()
-        self._updates.clear()
+        try:
+            await wait_through_cancellation(self._ending)
+        finally:
+            if self._ending.done() and self._ending.exception() is None:
+                self._note_ending()
+            self._updates.clear()
 
 
 @asynccontextmanager

@@ -47,12 +47,15 @@ async def wait_for(future: Future[Any]) -> None:
 
 async def wait_through_cancellation(future: Future[Any]) -> None:
     """For clean-up that bounds itself. anyio's shield alone does not hold against `asyncio.Task.cancel`."""
+    cancelled = None
     with anyio.CancelScope(shield=True):
-        try:
-            await wait_for(future)
-        except asyncio.CancelledError:
-            await wait_for(future)
-            raise
+        while not future.done():
+            try:
+                await wait_for(future)
+            except asyncio.CancelledError as error:
+                cancelled = error
+    if cancelled is not None:
+        raise cancelled
 
 
 class Loop:

@@ -1,43 +1,27 @@
 """Runs one request and shows it, as text for people or as events for programs."""
 
-import signal
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
 
-import trio
-
+from peerd.cli.signals import interruptible
 from peerd.cli.terminal import Interrupted, harmless, progress_bars
 from peerd.client import Done, Progress, Route, Stream, Token
 from peerd.protocol.engine import Progress as Report
-from peerd.protocol.lifetime import running
 
 Show = Callable[[Route | Progress | Token], None]
 
 
-@asynccontextmanager
-async def interruptible() -> AsyncIterator[trio.CancelScope]:
-    """Ctrl-C or SIGTERM cancels the block, and a repeat does not disturb its clean-up."""
-    scope = trio.CancelScope()
-
-    async def watch(task_status: trio.TaskStatus[None]) -> None:
-        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-            task_status.started()
-            async for _ in signals:
-                scope.cancel()
-
-    async with running(watch):
-        with scope:
-            yield scope
-
-
-async def answer(request: AbstractAsyncContextManager[Stream], show: Show) -> Done:
+async def answer(
+    request: AbstractAsyncContextManager[Stream], show: Show, *, resumable: bool = False
+) -> Done:
     entered = None
-    async with interruptible(), request as stream:
-        entered = stream
-        async for event in stream.events():
-            show(event)
-        return stream.result
+    with interruptible(resumable=resumable):
+        async with request as stream:
+            entered = stream
+            async for event in stream.events():
+                show(event)
+            return stream.result
     raise Interrupted(entered.error.closed if entered and entered.error else ())
 
 

@@ -1,9 +1,12 @@
 """`swarmctl chat`."""
 
+import codecs
 import contextlib
+import io
 import sys
 
 from peerd.cli.answering import answer, text_display
+from peerd.cli.signals import blocking_the_loop
 from peerd.cli.terminal import Interrupted, complain, note, print_json
 from peerd.client import Done, Swarm, SwarmError, TooLong
 from peerd.protocol.events import Error
@@ -14,6 +17,7 @@ async def chat(swarm: Swarm, system: str | None, options: OptionArguments, *, as
     interactive = sys.stdin.isatty()
     opening = [{"role": "system", "content": system}] if system else []
     messages = list(opening)
+    _choose_input_encoding(interactive)
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 - gives `input` its editing keys and history
@@ -24,7 +28,7 @@ async def chat(swarm: Swarm, system: str | None, options: OptionArguments, *, as
         elif line:
             question = {"role": "user", "content": line}
             try:
-                done = await _reply(swarm, [*messages, question], options, as_json)
+                done = await _reply(swarm, [*messages, question], options, as_json, interactive)
                 messages += [question, {"role": "assistant", "content": done.text}]
             except SwarmError as error:
                 if not interactive:
@@ -32,23 +36,35 @@ async def chat(swarm: Swarm, system: str | None, options: OptionArguments, *, as
                 _explain(error, as_json)
 
 
+def _choose_input_encoding(interactive: bool) -> None:
+    """Bytes that are not text are let through, for the request's own checks to refuse that one turn."""
+    if isinstance(sys.stdin, io.TextIOWrapper) and isinstance(sys.stdin.buffer, io.BufferedReader):
+        with blocking_the_loop():
+            start = b"" if interactive else sys.stdin.buffer.peek(2)
+        if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            sys.stdin.reconfigure(encoding="utf-16", errors="replace")
+        else:
+            sys.stdin.reconfigure(errors="surrogateescape")
+
+
 def _read_line(prompt: str) -> str | None:
     try:
-        return input(prompt).removeprefix("\ufeff").strip()
+        with blocking_the_loop():
+            return input(prompt).removeprefix("\ufeff").strip()
     except EOFError:
         print(end="\n" if prompt else "")
         return None
 
 
 async def _reply(
-    swarm: Swarm, messages: list[dict[str, str]], options: OptionArguments, as_json: bool
+    swarm: Swarm, messages: list[dict[str, str]], options: OptionArguments, as_json: bool, interactive: bool
 ) -> Done:
     request = swarm.generate(messages=messages, **options)
     if as_json:
-        print_json(done := await answer(request, print_json))
+        print_json(done := await answer(request, print_json, resumable=interactive))
         return done
     with text_display() as display:
-        return await answer(request, display)
+        return await answer(request, display, resumable=interactive)
 
 
 def _explain(error: SwarmError, as_json: bool) -> None:

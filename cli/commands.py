@@ -76,11 +76,14 @@ def run_command(arguments: list[str]) -> int:
 def _with_swarm(invites: list[str], use: Callable[["Swarm"], Awaitable[Result]]) -> Result:
     import trio
 
+    from peerd.cli.signals import interruptible
     from peerd.client import connect
 
     async def run() -> Result:
-        async with connect(invites) as swarm:
-            return await use(swarm)
+        with interruptible():
+            async with connect(invites) as swarm:
+                return await use(swarm)
+        raise Interrupted
 
     return trio.run(run)
 

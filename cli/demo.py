@@ -5,15 +5,15 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import trio
 
-from peerd.cli.answering import Show, answer, interruptible, text_display
+from peerd.cli.answering import Show, answer, text_display
+from peerd.cli.scratch import Scratch, scratch_folder
+from peerd.cli.signals import interruptible
 from peerd.cli.tables import print_status, short_id
 from peerd.cli.terminal import Interrupted, note, print_json, progress_bars
 from peerd.client import Progress, Route, Token, connect
@@ -30,7 +30,7 @@ _STOP_SECONDS = 5
 
 
 class _LocalPeers:
-    def __init__(self, model: str, folder: Path) -> None:
+    def __init__(self, model: str, folder: Scratch) -> None:
         self._model = model
         self._folder = folder
         self.processes: list[trio.Process] = []
@@ -39,7 +39,7 @@ class _LocalPeers:
 
     async def start(self, blocks: Blocks, invite: str | None = None) -> str:
         self._started += 1
-        state = self._folder / f"peer-{self._started}"
+        state = self._folder.path / f"peer-{self._started}"
         command = [
             sys.executable,
             "-P",
@@ -62,6 +62,7 @@ class _LocalPeers:
                 stderr=stderr,
                 env=variables,
                 start_new_session=True,
+                pass_fds=[self._folder.lease],
             )
             self.processes.append(process)
         assert process.stdout is not None
@@ -78,8 +79,8 @@ class _LocalPeers:
 
 @asynccontextmanager
 async def _local_peers(model: str) -> AsyncIterator[_LocalPeers]:
-    with tempfile.TemporaryDirectory(prefix="peerd-demo-") as folder:
-        peers = _LocalPeers(model, Path(folder))
+    with scratch_folder("peerd-demo-") as folder:
+        peers = _LocalPeers(model, folder)
         try:
             yield peers
         finally:
@@ -172,9 +173,10 @@ def demo(model: str, prompt: str, options: OptionArguments, *, kill: bool, as_js
     doomed = spans[count // 2] if kill else None
 
     async def run() -> None:
-        async with interruptible() as scope, _local_peers(model) as peers:
-            invite = await _start_swarm(peers, [*spans, doomed] if doomed else spans)
-            await _ask(peers, invite, prompt, options, doomed, as_json)
+        with interruptible() as scope:
+            async with _local_peers(model) as peers:
+                invite = await _start_swarm(peers, [*spans, doomed] if doomed else spans)
+                await _ask(peers, invite, prompt, options, doomed, as_json)
         if scope.cancelled_caught:
             raise Interrupted
 

@@ -1,11 +1,14 @@
 """The `swarmctl` command."""
 
+import io
 import os
 import sys
 from typing import NoReturn
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model writes characters that not every locale has
     try:
         from peerd.cli.commands import run_command
 

@@ -11,6 +11,7 @@ from peerd.daemon.state import State
 from peerd.network.p2p import Node, open_transport
 from peerd.network.transport import PortInUse
 from peerd.protocol.contact import Address, Contact
+from peerd.protocol.errors import SetupError
 
 DEFAULT_PORT = 7433
 
@@ -43,8 +44,8 @@ async def listening(
 
         try:
             node = await open_on(port if port is not None else state.port or DEFAULT_PORT)
-        except PortInUse:
+        except PortInUse as error:
             if port is not None:
-                raise
+                raise SetupError(f"{error} Port 0 in --listen picks a free one.") from None
             node = await open_on(0)
         yield node

@@ -19,6 +19,11 @@ from peerd.protocol.invite import Invite
 from peerd.protocol.model import Blocks
 
 _CONFIG_BYTES = 2**20
+_TOML_HINTS = {
+    "\\": "Put a path with backslashes in 'single quotes'.",
+    "\N{NO-BREAK SPACE}": "It has no-break spaces, as copied from a web page; retype them.",
+    "\N{LEFT DOUBLE QUOTATION MARK}": "It has curly quotes; retype them as straight ones.",
+}
 
 
 class Option(NamedTuple):
@@ -136,7 +141,7 @@ def parse_config(data: bytes, file: Path) -> dict[str, Any]:
     try:
         table = tomllib.loads(decode_text(data))
     except (ValueError, RecursionError) as error:
-        hint = " Put a path with backslashes in 'single quotes'." if b"\\" in data else ""
+        hint = "".join(f" {advice}" for sign, advice in _TOML_HINTS.items() if sign.encode() in data)
         raise SetupError(f"{file} is not valid TOML: {error}.{hint}") from None
     parsed = parse_values(table, lambda key: f"{key!r} in {file}")
     if "state_dir" in parsed:

@@ -1,0 +1,56 @@
+"""Rigs a `peerd` that has this folder on its PYTHONPATH, so that the product needs no hooks for tests.
+
+Files beside the peer's state folder steer it; `tests/product/harness.py` writes them.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+STATE = Path(sys.orig_argv[sys.orig_argv.index("--state-dir") + 1])
+
+
+def order(name):
+    try:
+        return float(STATE.with_suffix(f".{name}").read_text())
+    except FileNotFoundError:
+        return None
+
+
+def wait_while(name, applies):
+    while (value := order(name)) is not None and applies(value):
+        STATE.with_suffix(".held").touch()
+        time.sleep(0.005)
+
+
+def rig_engine():
+    from peerd.engine.runner import Engine
+
+    make, run = Engine.__init__, Engine.run
+
+    def rigged_make(self, *arguments):
+        wait_while("hold", lambda length: length == 0)
+        make(self, *arguments)
+
+    def rigged_run(self, batch):
+        wait_while("hold", lambda length: any(len(work.tokens) >= length for work in batch))
+        time.sleep((order("slow") or 0) * sum(len(work.tokens) - work.position for work in batch))
+        if any(order("poison") in work.tokens for work in batch):
+            with STATE.with_suffix(".raised").open("a") as batches:
+                print(len(batch), file=batches)
+            raise RuntimeError("rigged to fail")
+        return run(self, batch)
+
+    Engine.__init__, Engine.run = rigged_make, rigged_run
+
+
+def shift_wall_clock(seconds):
+    true_ns = time.time_ns
+    time.time_ns = lambda: true_ns() + seconds * 10**9
+    time.time = lambda: time.time_ns() / 1e9
+
+
+if "RIG_CLOCK" in os.environ:
+    shift_wall_clock(int(os.environ["RIG_CLOCK"]))
+rig_engine()

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from peerd.protocol.contact import Contact
@@ -14,6 +15,9 @@ _RECOMPUTED_BLOCK = 1e3
 _OTHER_PRECISION = 1e2
 BUSY = 1e1
 RUNNING_LEG = 1e-3
+
+# The cheapest way to a block may spend a small cache that later blocks need, so several ways are kept.
+_ALTERNATIVES = 8
 
 
 class Holder(NamedTuple):
@@ -30,6 +34,17 @@ class Hop(NamedTuple):
 
     holder: Holder
     blocks: Blocks
+
+
+class _Partial(NamedTuple):
+    """A route's first legs, and the cache that they leave on their holders."""
+
+    cost: float
+    hops: list[Hop]
+    rooms: dict[int, int]  # by the holder's index
+
+
+_cost = attrgetter("cost")
 
 
 def holders_of(records: Iterable[PeerRecord]) -> list[Holder]:
@@ -61,32 +76,46 @@ def plan_route(
     holders = sorted(
         (h for h in holders if h.span.max_length >= tokens), key=lambda h: (h.peer, h.span.service)
     )
-    boundaries = {h.span.blocks.start for h in holders} | {hop.blocks.end for hop in previous}
-    best: dict[int, tuple[float, list[Hop]]] = {0: (0.0, [])}
+    boundaries = {hop.blocks.end for hop in previous}
+    for holder in holders:
+        blocks, cache = holder.span.blocks, holder.span.cache_bytes
+        boundaries |= {blocks.start, blocks.end - _fitting(holder, blocks.count, tokens, cache)}
+    best: dict[int, dict[frozenset[tuple[int, int]], _Partial]] = {0: {frozenset(): _Partial(0, [], {})}}
     for start in range(total):
-        if start not in best:
-            continue
-        cost, route = best[start]
-        for holder in holders:
-            reach = _reach(holder, start, tokens, route)
-            for end in sorted(end for end in boundaries | {reach} if start < end <= reach):
-                hop = Hop(holder, Blocks(start, end))
-                through = cost + 1 + penalties.get(holder.peer, 0) + _change_cost(hop, previous)
-                if end not in best or through < best[end][0]:
-                    best[end] = (through, [*route, hop])
-    return best[total][1] if total in best else None
+        here = [index for index, h in enumerate(holders) if h.span.blocks.start <= start < h.span.blocks.end]
+        for cost, route, rooms in sorted(best.pop(start, {}).values(), key=_cost)[:_ALTERNATIVES]:
+            for index in here:
+                holder = holders[index]
+                room = rooms.get(index, holder.span.cache_bytes)
+                reach = start + _fitting(holder, holder.span.blocks.end - start, tokens, room)
+                for end in (end for end in range(start + 1, reach + 1) if end in boundaries or end == reach):
+                    hop = Hop(holder, Blocks(start, end))
+                    through = cost + 1 + penalties.get(holder.peer, 0) + _change_cost(hop, previous)
+                    left = rooms | {index: room - holder.span.cache.size(end - start, tokens)}
+                    rivals, shortages = best.setdefault(end, {}), _shortages(holders, left, end, tokens)
+                    if shortages not in rivals or through < rivals[shortages].cost:
+                        rivals[shortages] = _Partial(through, [*route, hop], left)
+    return min(best[total].values(), key=_cost).hops if total in best else None
 
 
-def _reach(holder: Holder, start: int, tokens: int, route: Sequence[Hop]) -> int:
-    """How far a leg from `start` can go, in the cache that earlier legs of the route leave it."""
-    span = holder.span
-    if not span.blocks.start <= start < span.blocks.end:
-        return start
-    room = span.cache_bytes - sum(
-        span.cache.size(h.blocks.count, tokens) for h in route if h.holder == holder
+def _fitting(holder: Holder, blocks: int, tokens: int, room: int) -> int:
+    """How many of `blocks` one leg can run in `room` bytes."""
+    size = holder.span.cache.size
+    if size(blocks, tokens) <= room:
+        return blocks
+    return bisect.bisect_right(range(1, blocks), room, key=lambda count: size(count, tokens))
+
+
+def _shortages(
+    holders: Sequence[Holder], rooms: dict[int, int], start: int, tokens: int
+) -> frozenset[tuple[int, int]]:
+    """The `rooms` too small for their holder's blocks from `start`. Only these set two ways there apart."""
+    return frozenset(
+        (index, room)
+        for index, room in rooms.items()
+        if (blocks := holders[index].span.blocks.end - start) > 0
+        and room < holders[index].span.cache.size(blocks, tokens)
     )
-    counts = range(1, span.blocks.end - start + 1)
-    return start + bisect.bisect_right(counts, room, key=lambda count: span.cache.size(count, tokens))
 
 
 def _change_cost(hop: Hop, previous: Sequence[Hop]) -> float:

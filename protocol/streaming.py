@@ -3,43 +3,41 @@
 from collections.abc import Callable, Sequence
 
 _INCOMPLETE = "\ufffd"
-_CONTEXT_TOKENS = 8
 
 Decode = Callable[[Sequence[int]], str]
 
 
 class Detokenizer:
-    """Decodes each token after a few before it, because some tokenizers drop a text's first space."""
+    """Decodes new tokens after some context, because some tokenizers drop a text's first space.
+
+    The context is one whole token if there is any: a byte-fallback decoder spoils a whole run of bytes,
+    earlier characters included, when the last of them is incomplete.
+    """
 
     def __init__(self, decode: Decode, earlier: Sequence[int]) -> None:
         self._decode = decode
-        self._recent = list(earlier[-_CONTEXT_TOKENS:])
-        self._settle()
+        self._start_after(next(([token] for token in reversed(earlier) if self._is_whole(token)), earlier))
 
-    def _settle(self) -> None:
-        """Starts a window on the shortest tail of the recent tokens that is whole text by itself."""
-        del self._recent[:-_CONTEXT_TOKENS]
-        self._window: list[int] = []
-        self._taken = 0
+    def _is_whole(self, token: int) -> bool:
+        text = self._decode([token])
+        return bool(text) and _INCOMPLETE not in text
+
+    def _start_after(self, context: Sequence[int]) -> None:
+        self._context = list(context)
+        self._window = list(context)
+        self._taken = self._context_length = len(self._decode(context))
         self.incomplete = ""
-        for length in range(1, len(self._recent) + 1):
-            text = self._decode(self._recent[-length:])
-            if text and _INCOMPLETE not in text:
-                self._window, self._taken = self._recent[-length:], len(text)
-                return
 
     def push(self, token: int) -> str:
         """The whole characters that this token adds."""
-        self._recent.append(token)
         self._window.append(token)
         text = self._decode(self._window)
-        whole = text.rstrip(_INCOMPLETE)
-        added = whole[self._taken :]
-        if whole == text:
-            self._settle()
-        else:
-            self._taken += len(added)
-            self.incomplete = text[self._taken :]
+        added = text[self._taken :].rstrip(_INCOMPLETE)
+        self._taken += len(added)
+        self.incomplete = text[self._taken :]
+        if not self.incomplete:
+            context = self._context if self._context_length else self._window
+            self._start_after([token] if self._is_whole(token) else context)
         return added
 
 

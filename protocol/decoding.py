@@ -16,8 +16,9 @@ def decode_text(data: bytes) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not valid UTF-8; save it as UTF-8") from None
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        name = encoding.removesuffix("-sig").upper()
+        raise ValueError(f"line {line} is not valid {name}; save it as UTF-8") from None
     if "\0" in text:
         raise ValueError("it holds NUL bytes, so it is binary or UTF-16 without a mark; save it as UTF-8")
     return text.replace("\r\n", "\n")

@@ -13,7 +13,7 @@ from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.frames import DECODE_ERRORS
 
 FORMAT = 1
-_SHAPE = re.compile(r"peerd(\d{1,4})_([a-z2-7]{8,16384})")
+_SHAPE = re.compile(r"peerd([1-9][0-9]{0,3})_([a-z2-7]{8,16384})")
 # What terminals, mail and chat programs put in and around a pasted word.
 _STRAY = re.compile(r"""[\s"'`<>\u2018\u2019\u201c\u201d\u200b\ufeff]""")
 _WAY_OUT = "Copy it again from the `ready` line of a peer, or run `swarmctl invite` on that machine."

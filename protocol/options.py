@@ -63,8 +63,16 @@ _NUMBERS: dict[str, tuple[type, str, Callable[[Any], bool]]] = {
 }
 
 
+def show(value: object) -> str:
+    """A short form of any value, for a message."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python refuses to print a number of thousands of digits
+        return "a number of that size"
+
+
 def _refusal(name: str, expected: str, value: object) -> InvalidRequest:
-    return InvalidRequest(f"{name} must be {expected}, not {reprlib.repr(value)}")
+    return InvalidRequest(f"{name} must be {expected}, not {show(value)}")
 
 
 def check_number(name: str, value: Any) -> Any:
@@ -114,7 +122,7 @@ def check_options(given: Mapping[str, Any]) -> Options:
         elif name == "stop":
             value = _check_stops(value)
         elif name == "adapter":
-            raise InvalidRequest(f"adapter {reprlib.repr(value)} is unknown: this swarm serves no adapters")
+            raise InvalidRequest(f"adapter {show(value)} is unknown: this swarm serves no adapters")
         elif not isinstance(value, bool):
             raise _refusal(name, "true or false", value)
         checked[name] = value
@@ -139,7 +147,7 @@ def check_prompt(prompt: Any) -> str | list[int]:
     _check_size("prompt", len(prompt), limits.PROMPT_TOKENS, "tokens")
     for token in prompt:
         if not isinstance(token, numbers.Integral) or isinstance(token, bool) or not 0 <= int(token) < 2**31:
-            raise InvalidRequest(f"prompt holds {reprlib.repr(token)}, which is not a token id")
+            raise InvalidRequest(f"prompt holds {show(token)}, which is not a token id")
     return [int(token) for token in prompt]
 
 

@@ -38,7 +38,7 @@ def cache_budget(
     blocks: Blocks, footprint: Footprint, memory: int, cache: int | None, max_length: int
 ) -> int:
     weights = footprint.weights(blocks)
-    least = footprint.cache.size(1, 1)
+    least = footprint.cache.size(blocks.count, 1)
     if cache is not None and cache < least:
         raise SetupError(
             f"--attn-cache-size {format_size(cache)} holds no token; it needs at least {format_size(least)}. "

@@ -70,7 +70,7 @@ class Storm:
                 await trio.sleep(self.random.choice([0.002, 0.03, 0.1, 0.2, 0.3, 3.5]) * self.random.random())
                 self.strike()
             await trio.sleep(lull := self.random.choice([0.1, 2, 5, 12]))
-            if lull > 10:
+            if lull > 4:
                 self.check_nobody_waits_for_the_frozen()
             await self.heal()
         await self.demand_progress()

@@ -1,0 +1,175 @@
+"""Runs the chosen rows in interleaved rounds, and gathers each contender's figures."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from bench import kernel
+from bench.kernel import LONG_CONTEXT, PROMPT, SESSIONS, SHORT_CONTEXT
+from bench.llama import run as llama
+from bench.report import Conditions, note
+from bench.speed.contenders import on_swarm, peerd_swarm, transformers_decoder, weights_per_token
+from bench.speed.results import BANDWIDTH, GGUF, PEER_COUNTS, QUANTIZE, ROUND_TRIP, Results
+from bench.speed.workloads import TOKENS, Workloads, edit
+
+Samplers = dict[tuple[str, str], Callable[[], float]]  # by row and contender
+
+_LLAMA_SHAPES = {
+    "decode": (SHORT_CONTEXT, TOKENS, 1),
+    "long": (LONG_CONTEXT, TOKENS, 1),
+    "batch": (SHORT_CONTEXT, TOKENS, SESSIONS),
+    "prompt": (PROMPT, 0, 1),
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    edit_model: str
+    threads: int
+    rounds: int
+    rows: list[str]
+    contenders: list[str]
+
+    @property
+    def peerd(self) -> list[str]:
+        return [name for name in QUANTIZE if name in self.contenders]
+
+    @property
+    def distant(self) -> list[str]:
+        """The rows with latency are slow, so only one format runs them."""
+        return ["int8"] if "int8" in self.peerd else self.peerd[:1]
+
+
+class Race:
+    """Each group of rows keeps only its own contenders running."""
+
+    def __init__(self, plan: Plan, results: Results, conditions: Conditions) -> None:
+        self._plan = plan
+        self._results = results
+        self._require = conditions.require
+        self._work = Workloads(conditions)
+
+    def run(self) -> None:
+        plan = self._plan
+        for rows, group in [
+            ({*_LLAMA_SHAPES, "cached", "pause"}, self._two_peers),
+            ({"latency"}, self._latency),
+            ({"edit"}, self._edit),
+            ({"peers"}, self._peer_counts),
+        ]:
+            if rows & set(plan.rows):
+                with ExitStack() as self._running:
+                    self._interleave(group())
+        if "kernel" in plan.rows:
+            figures = kernel.measure(plan.model, threads=plan.threads, rounds=plan.rounds)
+            self._results.kernel = figures
+
+    def _interleave(self, samplers: Samplers) -> None:
+        """Every other round runs backwards, so that no contender always follows the same one."""
+        order = list(samplers)
+        for index in range(self._plan.rounds):
+            for row, contender in reversed(order) if index % 2 else order:
+                if row != "pause" or index == 0:  # one long prompt already holds many pauses
+                    figure = samplers[row, contender]()
+                    self._results.add(row, contender, figure)
+                    note(f"round {index + 1}: {row}, {contender}: {figure:.4g}")
+
+    def _swarm(self, model: str, contender: str, peers: int = 2, round_trip: float = 0) -> str:
+        swarm = peerd_swarm(model, QUANTIZE[contender], peers, self._plan.threads, round_trip)
+        invite = self._running.enter_context(swarm)
+        on_swarm(invite, partial(self._work.prompt, length=16))
+        return invite
+
+    def _llama(self, job: llama.Job) -> Callable[[], float]:
+        return partial(llama.run, job, llama.best_settings(job))
+
+    def _rpc(self, model: str, prompt: int, tokens: int, round_trip: float) -> Callable[[], float]:
+        job = llama.Job(model, "Q8_0", self._plan.threads, prompt, tokens, servers=2, round_trip=round_trip)
+        return self._llama(job)
+
+    def _delayed(self, sampler: Callable[[], float], round_trips: float) -> Callable[[], float]:
+        """A token that came sooner than its trips allow has found a way round the proxies."""
+
+        def checked() -> float:
+            rate = sampler()
+            self._require(1 / rate >= round_trips * ROUND_TRIP, f"{rate:.1f} tokens/s escaped the latency")
+            return rate
+
+        return checked
+
+    def _two_peers(self) -> Samplers:
+        plan, work = self._plan, self._work
+        workloads = {
+            "decode": partial(work.decode, context=SHORT_CONTEXT, legs=2),
+            "long": partial(work.decode, context=LONG_CONTEXT, legs=2),
+            "batch": partial(work.batch, context=SHORT_CONTEXT, sessions=SESSIONS),
+            "prompt": partial(work.prompt, length=PROMPT),
+            "cached": work.cached_share,
+            "pause": work.longest_pause,
+        }
+        invites = {name: self._swarm(plan.model, name) for name in plan.peerd}
+        samplers: Samplers = {}
+        for row in (row for row in workloads if row in plan.rows):
+            for name in plan.contenders:
+                if name in invites:
+                    samplers[row, name] = partial(on_swarm, invites[name], workloads[row])
+                elif name in GGUF and row in _LLAMA_SHAPES:
+                    job = llama.Job(plan.model, GGUF[name], plan.threads, *_LLAMA_SHAPES[row])
+                    samplers[row, name] = self._llama(job)
+                elif (row, name) == ("decode", "rpc"):
+                    samplers[row, name] = self._rpc(plan.model, SHORT_CONTEXT, TOKENS, 0)
+                elif (row, name) == ("decode", "transformers"):
+                    decoder = transformers_decoder(plan.model, plan.threads, SHORT_CONTEXT, TOKENS)
+                    samplers[row, name] = self._running.enter_context(decoder)
+            if row == "decode":
+                self._results.weights = weights_per_token(plan.model)
+                meter = kernel.bandwidth_meter(2 * self._results.weights, plan.threads)
+                samplers[row, BANDWIDTH] = self._running.enter_context(meter)
+        return samplers
+
+    def _latency(self) -> Samplers:
+        plan, samplers = self._plan, Samplers()
+        for name in plan.distant:
+            invite = self._swarm(plan.model, name, round_trip=ROUND_TRIP)
+            decode = partial(self._work.decode, context=SHORT_CONTEXT, legs=2)
+            samplers["latency", name] = self._delayed(partial(on_swarm, invite, decode), 1.5)
+        if "rpc" in plan.contenders:
+            rpc = self._rpc(plan.model, SHORT_CONTEXT, TOKENS, ROUND_TRIP)
+            samplers["latency", "rpc"] = self._delayed(rpc, 2)
+        return samplers
+
+    def _edit(self) -> Samplers:
+        plan = self._plan
+        if not plan.distant:
+            return {}
+        [name] = plan.distant
+        invite = self._swarm(plan.edit_model, name, round_trip=ROUND_TRIP)
+        plain = on_swarm(invite, partial(edit, speculate=False))
+        note(f"without speculation, {plain.decode_rate:.1f} tokens/s: {plain.text!r}")
+        self._require(len(plain.ids) >= TOKENS, f"the edit gave only {len(plain.ids)} tokens")
+
+        def speculating() -> float:
+            # Peers keep the steps of an earlier answer, so the same swarm would not compute this one.
+            with peerd_swarm(plan.edit_model, QUANTIZE[name], 2, plan.threads, ROUND_TRIP) as fresh:
+                trace = on_swarm(fresh, partial(edit, speculate=True))
+            self._require(trace.ids == plain.ids, "speculation changed the tokens")
+            return trace.decode_rate
+
+        self._running.close()
+        samplers: Samplers = {("edit", name): speculating}
+        if "rpc" in plan.contenders:
+            # Its pace does not depend on the text, so it decodes only the start of the answer.
+            rpc = self._rpc(plan.edit_model, plain.prompt_tokens, TOKENS, ROUND_TRIP)
+            samplers["edit", "rpc"] = self._delayed(rpc, 2)
+        return samplers
+
+    def _peer_counts(self) -> Samplers:
+        samplers: Samplers = {}
+        for name in self._plan.peerd[:1]:
+            for peers in PEER_COUNTS:
+                invite = self._swarm(self._plan.model, name, peers)
+                decode = partial(self._work.decode, context=SHORT_CONTEXT, legs=peers)
+                samplers[f"peers {peers}", name] = partial(on_swarm, invite, decode)
+        return samplers

@@ -12,7 +12,7 @@ class Observer:
     def __init__(self):
         self.violations = []
         self.events = []  # of (time, machine, event, fields)
-        self.open_legs = {}  # their sessions, by leg id
+        self.open_legs = {}  # their peers and sessions, by leg id
         self._settled = set()  # legs whose closing the entry has seen confirmed, or given up on
 
     def require(self, condition, what):
@@ -26,7 +26,7 @@ class Observer:
         self.events.append((trio.current_time(), machine, event, fields))
         self.require(event != "session crashed", f"{machine} crashed a session: {fields}")
         if event == "leg opened":
-            self.open_legs[fields["leg"]] = fields["session"]
+            self.open_legs[fields["leg"]] = (machine, fields["session"])
         elif event == "leg closed":
             self.open_legs.pop(fields["leg"], None)
         elif event == "closed a leg":

@@ -260,12 +260,6 @@ class Storm:
             self.require(
                 leg.confirmed or self.struck & (involved | {leg.peer}), "a healthy leg is unconfirmed"
             )
-        undisturbed = len(observer.find("session started", session=session)) == len(request.routes) == 1
-        if (
-            undisturbed
-            and all(leg.confirmed for leg in ending.closed)
-            and not observer.find("route failed", session=session)
-        ):
-            self.require(
-                session not in observer.open_legs.values(), "the caller got its ending before the legs closed"
-            )
+        if not self.struck:  # or a leg of an earlier route may rightly linger
+            still_open = [peer for peer, owner in observer.open_legs.values() if owner == session]
+            self.require(not still_open, "the caller got its ending before the legs closed")

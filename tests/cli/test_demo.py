@@ -79,7 +79,9 @@ def install_from_wheel(folder):
     subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", folder, source], check=True)
     shutil.rmtree(source)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
-    subprocess.run([*pip, "--python", venv, "install", "--no-deps", *folder.glob("*.whl")], check=True)
+    subprocess.run(
+        [*pip, "--python", venv, "install", "--no-deps", "--no-compile", *folder.glob("*.whl")], check=True
+    )
     [packages] = venv.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     return venv
@@ -88,16 +90,13 @@ def install_from_wheel(folder):
 def test_the_demo_installed_from_a_wheel_answers_through_a_killed_peer(tmp_path):
     venv = install_from_wheel(tmp_path)
     (temporary := tmp_path / "temporary").mkdir()
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    environment["TMPDIR"] = str(temporary)
-    command = [venv / "bin/swarmctl", "demo", "--json", "--max-new-tokens=60", "--ignore-eos"]
-    with subprocess.Popen(command, cwd=temporary, env=environment, stdout=subprocess.PIPE, text=True) as demo:
-        route = read_until(demo, "route")
-        loaded = {area.path for process in processes_using(temporary) for area in process.memory_maps()}
-        events = events_of(demo.stdout.read())
-    [kernel] = [path for path in loaded if "native/_kernel" in path]
-    assert Path(kernel).is_relative_to(venv)
-    assert demo.returncode == 0
-    assert "blue" in events[-1]["text"] and events[-1]["completion_tokens"] == 60
-    assert route["legs"][1]["peer"] not in [leg["peer"] for leg in events[-1]["closed"]]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    outside = {"cwd": temporary, "env": environment | {"TMPDIR": str(temporary)}, "text": True}
+    command = [venv / "bin/swarmctl", "demo", "--json", "--max-new-tokens=120", "--ignore-eos"]
+    route, *_, done = events_of(subprocess.check_output(command, **outside))
+    assert "blue" in done["text"] and done["completion_tokens"] == 120
+    assert route["legs"][1]["peer"] not in [leg["peer"] for leg in done["closed"]]
     assert (processes_using(temporary), list(temporary.iterdir())) == ([], [])
+    # Python leaves bytecode beside what it ran: the demo itself, and its peers' actors.
+    assert {"demo", "span"} <= {file.name.split(".")[0] for file in venv.rglob("*.pyc")}
+    subprocess.run([venv / "bin/python", "-c", "import peerd.engine.native._kernel"], check=True, **outside)

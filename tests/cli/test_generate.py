@@ -1,4 +1,6 @@
 import codecs
+import os
+import pty
 import signal
 
 import pytest
@@ -139,6 +141,21 @@ def test_chat_keeps_the_conversation_until_told_to_start_afresh(here):
     assert result.returncode == 0
     assert first["text"] == third["text"] == alone["text"]
     assert second["prompt_tokens"] > first["prompt_tokens"] + 12
+
+
+def test_at_a_terminal_ctrl_c_stops_only_the_answer_and_sigterm_ends_the_chat(tiny_pair, here):
+    keyboard, terminal = pty.openpty()
+    arguments = ["chat", "--max-new-tokens=1000", "--ignore-eos", "--json", *here]
+    with rigged(tiny_pair.peers[1], slow=0.02), started("swarmctl", *arguments, stdin=terminal) as chat:
+        for number in (signal.SIGINT, signal.SIGINT, signal.SIGTERM):
+            os.write(keyboard, b"Hello\n")
+            read_until(chat, "token")
+            chat.send_signal(number)
+            assert read_until(chat, "error")["code"] == "cancelled"
+        assert chat.wait(60) == 130
+    os.close(keyboard)
+    os.close(terminal)
+    assert is_idle(tiny_pair.peers[0])
 
 
 def test_chat_reads_questions_saved_by_windows(here):

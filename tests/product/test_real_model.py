@@ -138,17 +138,17 @@ async def test_bad_parameters_fail_alone_beside_a_live_stream(pair, lone):
         "messages": [[], [{"role": "user"}]],
     }
     async with connect(pair.invite) as client, connect(lone.invite) as reference:
-        rig(pair.peers[1], hold=12)
-        async with client.generate(PROMPT, **SAMPLED) as live:
-            wait_held(pair.peers[1])
-            for field, values in mistakes.items():
-                for value in values:
-                    arguments = {"prompt": None if field == "messages" else PROMPT, field: value}
-                    with pytest.raises(InvalidRequest, match=field):
-                        await token_ids(client, **arguments)
-            rig(pair.peers[1], hold=None)
-            unlimited = await token_ids(client, PROMPT, top_k=0, **SAMPLED)
-            assert [token.id async for token in live] == await token_ids(reference, PROMPT, **SAMPLED)
+        with rigged(pair.peers[1], hold=12):
+            async with client.generate(PROMPT, **SAMPLED) as live:
+                wait_held(pair.peers[1])
+                for field, values in mistakes.items():
+                    for value in values:
+                        arguments = {"prompt": None if field == "messages" else PROMPT, field: value}
+                        with pytest.raises(InvalidRequest, match=field):
+                            await token_ids(client, **arguments)
+                rig(pair.peers[1], hold=None)
+                unlimited = await token_ids(client, PROMPT, top_k=0, **SAMPLED)
+                assert [token.id async for token in live] == await token_ids(reference, PROMPT, **SAMPLED)
         assert unlimited == await token_ids(reference, PROMPT, top_k=0, **SAMPLED)
 
 

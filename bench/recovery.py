@@ -18,14 +18,13 @@ import signal
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 import trio
 
 from bench.report import Conditions, duration, note, parser_for, positive, print_heading, print_table, verdict
 from bench.streams import Prompts, Trace, follow, is_idle, request, wait_until_idle
-from bench.swarm import LocalSwarm, PeerProcess, local_swarm
+from bench.swarm import LocalSwarm, local_swarm
 from peerd.client import Cancelled, InvalidRequest, Swarm, TooLong, connect
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -66,18 +65,22 @@ class Trials:
         status = await wait_until_idle(self._swarm, len(SPANS))
         self._require(is_idle(status, len(SPANS)), f"the swarm did not become whole and idle: {status}")
 
-    async def lose_peer(self, prompt: list[int], leg: int, fault: Callable[[PeerProcess], None]) -> float:
+    async def lose_peer(self, prompt: list[int], leg: int, fault: signal.Signals) -> float:
         options = request(_TOKENS, temperature=1.0, seed=prompt[0])
 
         def strike(trace: Trace) -> None:
             if len(trace.ids) == _TOKENS_BEFORE:
-                fault(self._local.peer(trace.routes[0].legs[leg].peer))
+                # Waiting for the process to die would stamp a token in flight late, and shorten the pause.
+                self._local.peer(trace.routes[0].legs[leg].peer).process.send_signal(fault)
 
         trace = await follow(self._swarm, prompt, options, on_token=strike)
         first, last = trace.routes[0].legs, trace.routes[-1].legs
         victim = self._local.peer(first[leg].peer)
-        killed = victim.process.poll() is not None
-        (victim.launch if killed else victim.thaw)()
+        if killed := fault == signal.SIGKILL:
+            victim.kill()
+            victim.launch()
+        else:
+            victim.thaw()
         expected = await follow(self._undisturbed, prompt, options)
         if killed:
             await trio.to_thread.run_sync(victim.wait_ready)
@@ -141,7 +144,7 @@ async def measure(
         for context in contexts:
             for trial in range(count):
                 note(f"context {context}, trial {trial + 1} of {count}")
-                for event, fault in [(KILL, PeerProcess.kill), (FREEZE, PeerProcess.freeze)]:
+                for event, fault in [(KILL, signal.SIGKILL), (FREEZE, signal.SIGSTOP)]:
                     prompt = prompts.cold(context)
                     seconds[event, context].append(await trials.lose_peer(prompt, trial % 2, fault))
                 # These do not depend on a cold prompt, so they reuse the last one.

@@ -9,8 +9,8 @@ from peerd.actors.entry import Entry
 from peerd.actors.route import Route, RouteFailed
 from peerd.protocol import limits
 from peerd.protocol.admission import Demand, Ticket, first_reservation, length_ceiling
-from peerd.protocol.errors import Busy, NoRoute
-from peerd.protocol.routing import Hop, holders_of, missing_blocks, plan_route
+from peerd.protocol.errors import Busy, Internal, NoRoute, TooLong
+from peerd.protocol.routing import Holder, Hop, holders_of, longest_session, missing_blocks, plan_route
 
 _FIRST_IN_QUEUE_SECONDS = 0.1
 _LATER_IN_QUEUE_SECONDS = 1.0
@@ -29,6 +29,8 @@ class Admission:
         self._ticket = Ticket(new, entry.next_arrival())
         self._previous: Sequence[Hop] = route.hops
         self._waited = 0.0
+        self._length = 0
+        self._raised: RouteFailed | None = None  # an engine's exception, until we know whose fault it was
         self.waiting_for: str | None = None
         self.ceiling = 0  # the length that the session may reach, once a route has been planned
         self.room = 0  # the length to reserve
@@ -36,8 +38,20 @@ class Admission:
     def grow(self) -> None:
         self.room = min(2 * self.room, self.ceiling)
 
-    async def admit(self, open_route: Callable[[list[Hop]], Awaitable[None]]) -> None:
+    def try_elsewhere(self, failure: RouteFailed) -> None:
+        """An engine raised. Only another holder of those blocks can tell a bad request from a broken peer."""
+        if self._raised is not None:
+            raise _unrunnable(failure)
+        self._raised = failure
+
+    def note_token(self) -> None:
+        if self._raised is not None:
+            self._entry.avoid(self._raised.peer)
+            self._raised = None
+
+    async def admit(self, length: int, open_route: Callable[[list[Hop]], Awaitable[None]]) -> None:
         """Returns once `open_route` has. A failure other than a refusal is the caller's to handle."""
+        self._length = length
         busy: set[str] = set()
         try:
             while True:
@@ -62,7 +76,7 @@ class Admission:
         try:
             await open_route(plan)
         except RouteFailed as failure:
-            if not failure.busy:
+            if failure.fault != "busy":
                 raise
             await self._route.close(self._log)  # one refusal releases all
             self._previous = [hop for hop in self._previous if hop.holder.peer != failure.peer]
@@ -92,23 +106,41 @@ class Admission:
         give_up = trio.current_time() + limits.MISSING_BLOCKS_SECONDS
         while True:
             await self._route.catch_up()
-            holders = holders_of(entry.live)
+            holders = [h for h in holders_of(entry.live) if not self._raised or h.peer != self._raised.peer]
             missing = missing_blocks((holder.span.blocks for holder in holders), model.blocks)
-            if not missing and not self.ceiling:
-                limit = min(model.context, entry.settings.max_length)
-                self.ceiling = length_ceiling(self._demand, holders, model.blocks, limit)
-                self.room = first_reservation(self._demand, self.ceiling)
-            if not missing and (
-                plan := plan_route(holders, model.blocks, self.room, self._previous, entry.penalties(busy))
-            ):
+            if not missing and (plan := self._fit(holders, entry.penalties(busy))):
                 return plan
+            if self._raised is not None:
+                raise _unrunnable(self._raised)
             if trio.current_time() >= give_up:
                 if not missing:
-                    raise NoRoute(
-                        f"the peers that had room for {self.room} tokens are gone; start them again"
-                    )
+                    raise NoRoute("the peers that had room for this session are gone; start them again")
                 ranges = " and ".join(map(str, missing))
                 raise NoRoute(f"no peer holds blocks {ranges}; start one with `--blocks {missing[0]}`")
             self.waiting_for = "blocks"
             await self._route.close(self._log)  # a waiting session holds nothing
             await entry.wait_for_peers()
+
+    def _fit(self, holders: list[Holder], penalties: dict[str, float]) -> list[Hop] | None:
+        """`holders` cover every block. None if the room that the session once had is gone."""
+        model, demand = self._entry.world.model, self._demand
+        if not self.ceiling:
+            limit = min(model.context, self._entry.settings.max_length)
+            try:
+                self.ceiling = length_ceiling(demand, holders, model.blocks, limit)
+            except TooLong:
+                if self._ticket.new:
+                    raise
+                return None
+            self.room = first_reservation(demand, self.ceiling)
+        plan = plan_route(holders, model.blocks, self.room, self._previous, penalties)
+        if plan or not demand.open_ended:
+            return plan
+        if (room := longest_session(holders, model.blocks, self.room)) <= self._length:
+            return None
+        self.room = room
+        return plan_route(holders, model.blocks, room, self._previous, penalties)
+
+
+def _unrunnable(failure: RouteFailed) -> Internal:
+    return Internal(f"this request could not be run by peer {failure}")

@@ -99,7 +99,7 @@ class Call:
     async def _generate(self) -> None:
         request, entry, model = self.request, self._entry, self._entry.world.model
         self._log.info("session started", client=self._client.remote, resumed=request.resumed)
-        check_request(request, model.vocabulary)
+        check_request(request, model)
         self._scope.deadline = self._started + (request.options.timeout or math.inf)
         prompt = await tokenize(request, entry)
         demand = Demand(
@@ -107,9 +107,8 @@ class Call:
         )
         check_length(demand, model.context, entry.settings.max_length)
         answer = self._answer = Answer(request, prompt, entry.settings.text, model.end_tokens)
-        admission = self._admission = Admission(
-            entry, self._route, demand, self._log, new=not request.resumed
-        )
+        has_run = request.resumed or bool(request.history or self._route.hops)
+        admission = self._admission = Admission(entry, self._route, demand, self._log, new=not has_run)
         self._client.send(Accepted(prompt, entries_among(entry.live)))
         sampling = request.options.sampling(model.sampling)
 
@@ -119,7 +118,7 @@ class Call:
         announced: list[Hop] = []
         while True:
             try:
-                await admission.admit(open_route)
+                await admission.admit(len(answer.tokens), open_route)
                 if announced != self._route.hops:
                     announced = self._route.hops
                     self._announce()
@@ -130,6 +129,8 @@ class Call:
                 await self._route.close(self._log, keep=self._route.hops)
             except RouteFailed as failure:
                 announced = []
+                if failure.fault == "request":
+                    admission.try_elsewhere(failure)
                 await self._recover(failure)
 
     def _announce(self) -> None:
@@ -158,6 +159,7 @@ class Call:
             if goes_on:
                 self._route.feed(len(tokens) - 1, [token.id], 1)  # first, since the ring is the slow path
             self._client.send(token)
+            admission.note_token()
             self._failures = 0
             sampled = await self._route.acknowledged(len(tokens), 1) if goes_on else []
 

@@ -54,6 +54,8 @@ class DhtActor:
         self._watchers: list[Link] = []
         self._published: object = None
         self._probing: set[str] = set()
+        self._asking_status: dict[Link, None] = {}
+        self._status_wanted = trio.lowlevel.ParkingLot()
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         with self._world.network.serve(DHT_SERVICE, lambda _: self._mailbox):
@@ -62,6 +64,7 @@ class DhtActor:
                     self._nursery.start_soon(self._gossip)
                     self._nursery.start_soon(self._retry_gone)
                     self._nursery.start_soon(self._discover)
+                    self._nursery.start_soon(self._report_status)
                     task_status.started()
                     while True:
                         self._handle(*await self._mailbox.receive())
@@ -76,7 +79,8 @@ class DhtActor:
             case GetSwarm():
                 link.send(SwarmInfo(self._world.model.manifest, entries_among(self._live())))
             case GetStatus():
-                self._nursery.start_soon(self._report_status, link)
+                self._asking_status[link] = None
+                self._status_wanted.unpark()
             case SpanLoad() | EntryLoad() if local:
                 self._loads[link] = message
                 self._publish()
@@ -111,6 +115,7 @@ class DhtActor:
             sessions=sum(entries) if entries else None,
             tasks=trio.lowlevel.current_statistics().tasks_living,
             leaving=self._leaving,
+            wire=version.WIRE,
         )
 
     def _sign_own_record(self, above: int = 0) -> SignedRecord:
@@ -206,17 +211,25 @@ class DhtActor:
         await self._exchange_with_all(also=self._seeds)
         link.send(Confirmed())
 
-    async def _report_status(self, link: Link) -> None:
-        self._probe([record.contact for record in self._directory.gone])
-        await self._exchange_with_all()
+    async def _report_status(self) -> None:
+        """One round of exchanges serves all who asked before it began."""
+        while True:
+            while not self._asking_status:
+                await self._status_wanted.park()
+            askers, self._asking_status = self._asking_status, {}
+            self._probe([record.contact for record in self._directory.gone])
+            await self._exchange_with_all()
+            report = StatusReport(self._status())
+            for link in askers:
+                link.send(report)
+
+    def _status(self) -> Status:
         live, model = self._live(), self._world.model
         missing = missing_blocks((holder.span.blocks for holder in holders_of(live)), model.blocks)
         peers = sorted(map(peer_status, live), key=lambda p: (p.start is None, p.start, p.end, p.id))
         gone = [peer_status(record) for record in self._directory.gone]
-        peer = self._world.contact.peer
-        link.send(
-            StatusReport(Status(model.manifest.name, model.blocks, peer, not missing, missing, gone, peers))
-        )
+        own = self._world.contact.peer
+        return Status(model.manifest.name, model.blocks, own, not missing, missing, gone, peers)
 
     async def _gossip(self) -> None:
         while True:

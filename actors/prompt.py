@@ -7,14 +7,19 @@ import msgspec
 from peerd.actors.entry import Entry
 from peerd.protocol.errors import InvalidRequest, TooLong
 from peerd.protocol.messages import Generate
+from peerd.protocol.model import ModelInfo
 from peerd.protocol.options import check_messages, check_options, check_prompt, check_vocabulary
 
 # No tokenizer gives a token for every this many characters, so a longer text is refused unread.
 _CHARACTERS_PER_TOKEN = 128
 
 
-def check_request(request: Generate, vocabulary: int) -> None:
+def check_request(request: Generate, model: ModelInfo) -> None:
+    vocabulary = model.vocabulary
     check_options(msgspec.structs.asdict(request.options))
+    ids = len(request.history) + (len(request.prompt) if isinstance(request.prompt, list) else 0)
+    if ids > 2 * model.context:  # refused before the ids are read; a near miss gets its exact numbers later
+        raise TooLong(f"a prompt of {ids} tokens is over the model's context of {model.context} tokens")
     check_vocabulary("history", request.history, vocabulary)
     if request.unsettled > len(request.history):
         raise InvalidRequest("unsettled counts more tokens than the history has")
@@ -24,7 +29,7 @@ def check_request(request: Generate, vocabulary: int) -> None:
         check_messages(request.messages)
     elif request.prompt is not None:
         check_prompt(request.prompt)
-    elif not request.history and request.options.max_new_tokens != 0:
+    elif not request.history and (request.options.max_new_tokens != 0 or request.max_length is None):
         raise InvalidRequest("prompt is missing; give some text, token ids or messages")
     if isinstance(request.prompt, list):
         check_vocabulary("prompt", request.prompt, vocabulary)

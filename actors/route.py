@@ -8,11 +8,12 @@ from structlog.typing import FilteringBoundLogger
 
 from peerd.actors.entry import Entry
 from peerd.protocol import limits
-from peerd.protocol.errors import ClosedLeg, Internal
+from peerd.protocol.errors import ClosedLeg
 from peerd.protocol.events import RouteLeg
 from peerd.protocol.links import Link, Mailbox
 from peerd.protocol.messages import (
     CloseLeg,
+    Fault,
     Halt,
     LegClosed,
     LegFailed,
@@ -27,14 +28,17 @@ from peerd.protocol.messages import (
 from peerd.protocol.model import Sampling
 from peerd.protocol.routing import Hop, upstream_precision
 
+# The part of an ending's grace that slow legs cannot use up, so that those before them still get to answer.
+_SAVED_SECONDS = 1.0
+
 
 class RouteFailed(Exception):
     """This route cannot go on, but another may."""
 
-    def __init__(self, peer: str, reason: str, *, busy: bool = False) -> None:
+    def __init__(self, peer: str, reason: str, fault: Fault = "peer") -> None:
         super().__init__(f"{peer}: {reason}")
         self.peer = peer
-        self.busy = busy
+        self.fault = fault
 
 
 @dataclass(eq=False)
@@ -134,12 +138,12 @@ class Route:
                 leg.link.send(Halt())
         closed = []
         grace = trio.current_time() + limits.ENDING_GRACE_SECONDS
-        for leg in reversed(self._legs):
+        for index, leg in reversed(list(enumerate(self._legs))):
             if not (leg.kept and leg.hop in keep):
                 leg.kept = leg.hop in keep
                 leg.unanswered += 1
                 leg.link.send(CloseLeg(keep=leg.kept))
-            with trio.move_on_at(grace):
+            with trio.move_on_at(grace - _SAVED_SECONDS * index / len(self._legs)):
                 while leg.unanswered and not leg.lost:
                     self._note_while_closed(*await self._mailbox.receive())
             leg.lost = leg.lost or leg.unanswered > 0
@@ -183,10 +187,8 @@ class Route:
                 case LinkLost(reason):
                     self._note_loss(leg, message)
                     raise RouteFailed(peer, reason)
-                case LegFailed("request", reason):
-                    raise Internal(f"peer {peer} could not run this request: {reason}")
-                case LegFailed("busy", reason):
-                    raise RouteFailed(peer, reason, busy=True)
+                case LegFailed("request" | "busy" as fault, reason):
+                    raise RouteFailed(peer, reason, fault)
                 case LegFailed("link", reason) if after := self._after(leg):
                     self._entry.relay(peer, after.hop.holder.peer)
                     raise RouteFailed(peer, f"it lost its link to {after.hop.holder.peer}: {reason}")

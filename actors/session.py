@@ -3,6 +3,7 @@
 import trio
 
 from peerd.actors.call import Call
+from peerd.actors.dht import entries_among
 from peerd.actors.entry import Entry, EntrySettings
 from peerd.actors.route import Route
 from peerd.actors.world import World
@@ -21,9 +22,12 @@ from peerd.protocol.messages import (
     ListSessions,
     Release,
     Sessions,
+    SwarmInfo,
     View,
     Watch,
 )
+
+_BY_OWNER = "the peer's owner cancelled the session"
 
 
 class _Session:
@@ -69,12 +73,17 @@ class SessionActor:
         _, message = await self._mailbox.receive()
         assert isinstance(message, View), "the DHT actor outlives this one"
         self.entry.see(message.live)
+        news = SwarmInfo(self._world.model.manifest, entries_among(message.live))
+        for session in self._sessions:
+            if session.running:
+                session.link.send(news)  # a long answer may outlive all the entries that it began with
 
     def _report(self) -> None:
         self._dht.send(EntryLoad(len(self._sessions)))
 
     def _accept(self, link: Link) -> Mailbox | None:
-        if self._nursery is None:
+        # Links that make no call, such as `swarmctl sessions`, get as much room again.
+        if self._nursery is None or len(self._nursery.child_tasks) >= 2 * limits.SESSIONS:
             return None
         session = _Session(self.entry, link)
         self._nursery.start_soon(self._serve, session, name="session")
@@ -109,7 +118,9 @@ class SessionActor:
                 case ListSessions():
                     link.send(Sessions([other.call.describe() for other in self._sessions if other.call]))
                 case CancelSession() if sender is not link:
-                    return "the peer's owner cancelled the session"
+                    if not session.running:  # its next call is to hear of it
+                        link.send(Error.of(Cancelled(_BY_OWNER)))
+                    return _BY_OWNER
                 case CancelSession() if link.remote == self._world.contact.peer:
                     await self._cancel_others(link, message)
                 case LinkLost(reason):

@@ -93,23 +93,22 @@ class SpanActor:
                 if leg:
                     self._close(leg, keep=keep)
                 link.send(LegClosed())
-            case LinkLost(reason) if leg is None:
+            case LinkLost() if leg:
+                self._close(leg, keep=False)
+            case LinkLost(reason):
                 for sender in self._open.values():
                     if sender.onward is link:
                         sender.fail("link", reason)
             case _:
-                link.close(f"a span does not take {type(message).__name__}")
-                if leg:
-                    self._close(leg, keep=False)
+                link.fail(f"a span does not take {type(message).__name__}")
 
     def _defer(self, leg: Leg, message: Message) -> None:
         """A cache is released only after the engine call that uses it has returned."""
         leg.halt()
-        if len(leg.deferred) >= _DEFERRED_MESSAGES:
-            leg.control.close("too many messages for a closing leg")
-            leg.deferred = [LinkLost("flooded")]
-        else:
+        if len(leg.deferred) < _DEFERRED_MESSAGES or isinstance(message, LinkLost):
             leg.deferred.append(message)
+        else:
+            leg.control.fail("too many messages for a closing leg")
 
     def _open_leg(self, link: Link, opening: OpenLeg, kept: Leg | None) -> None:
         log = self._world.log.bind(session=opening.session, leg=opening.leg, blocks=str(opening.blocks))
@@ -200,6 +199,9 @@ class SpanActor:
         works = {leg.slot: work for leg, work in batch.items()}
         started, self._turn_seconds = trio.current_time(), 0
         outcomes, failures = await self._compute(partial(run_turn, self._engine, chores, works))
+        if self._stalled:
+            self._dht = self._world.link_to_dht(self._mailbox)
+            self._report()
         self._turn_seconds = None
         if failures:
             self._contain(failures)
@@ -236,6 +238,7 @@ class SpanActor:
             if self._turn_seconds is not None:
                 self._turn_seconds += _WATCH_SECONDS
             if self._stalled:
+                self._dht.close()  # which withdraws the span from the peer's record
                 for leg in self._open.values():
                     leg.fail("peer", f"its engine has not advanced for {self._turn_seconds} s")
             if reported != self._pace.decoding:

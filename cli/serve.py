@@ -11,6 +11,7 @@ import trio
 
 from peerd.cli.terminal import complain, progress_bars
 from peerd.daemon.settings import OPTIONS, Settings, flag_of, load_settings
+from peerd.protocol import limits
 from peerd.protocol.errors import SetupError
 from peerd.protocol.lifetime import ungrouped
 from peerd.protocol.version import RELEASE
@@ -86,23 +87,33 @@ async def _run(settings: Settings, stop_with_stdin: bool) -> None:
     from peerd.daemon.peer import serve_peer
 
     configure_logging(settings.log_level)
+    log, stop = make_logger(settings.log_level), trio.Event()
+
+    async def on_signal() -> None:
+        await anext(signals)
+        stop.set()
+
+    async def on_end_of_input() -> None:
+        while await trio.to_thread.run_sync(os.read, 0, 4096, abandon_on_cancel=True):
+            pass
+        stop.set()
+
+    async def stop_when_told() -> None:
+        await stop.wait()
+        serving.cancel()
+        await trio.sleep(limits.STOP_SECONDS)
+        log.error("leaving without the engine, whose last call has not returned")
+        os._exit(1)
+
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals, progress_bars() as progress:
+        serving = trio.CancelScope()
         async with trio.open_nursery() as nursery:
-
-            async def stop_on_signal() -> None:
-                await anext(signals)
-                nursery.cancel_scope.cancel()
-
-            async def stop_on_end_of_input() -> None:
-                while await trio.to_thread.run_sync(os.read, 0, 4096, abandon_on_cancel=True):
-                    pass
-                nursery.cancel_scope.cancel()
-
-            nursery.start_soon(stop_on_signal)
+            nursery.start_soon(stop_when_told)
+            nursery.start_soon(on_signal)
             if stop_with_stdin:
-                nursery.start_soon(stop_on_end_of_input)
-            log = make_logger(settings.log_level)
-            await serve_peer(settings, progress, log, lambda ready: _announce(ready.invite))
+                nursery.start_soon(on_end_of_input)
+            with serving:
+                await serve_peer(settings, progress, log, lambda ready: _announce(ready.invite))
             nursery.cancel_scope.cancel()
 
 

@@ -12,7 +12,16 @@ from peerd.protocol import limits
 from peerd.protocol.errors import Cancelled, ClosedLeg, DeadlineExceeded, SwarmError, Unreachable
 from peerd.protocol.events import Done, Error, FinishReason, Progress, Route, Token
 from peerd.protocol.links import Link, Mailbox
-from peerd.protocol.messages import SESSION_SERVICE, Accepted, Cancel, Confirmed, Generate, LinkLost, Release
+from peerd.protocol.messages import (
+    SESSION_SERVICE,
+    Accepted,
+    Cancel,
+    Confirmed,
+    Generate,
+    LinkLost,
+    Release,
+    SwarmInfo,
+)
 
 Update = Accepted | Route | Progress | Token
 
@@ -99,6 +108,7 @@ class Dialogue:
         self._mailbox = Mailbox()
         self._link: Link | None = None
         self._cancelled = False
+        self._reading = trio.Lock()  # the mailbox has one reader at a time
 
     def cancel(self) -> None:
         """Asks the running call to end. It still returns its ending."""
@@ -111,7 +121,10 @@ class Dialogue:
         self._cancelled = False
 
     async def call(self, request: Generate, emit: Callable[[Update], None]) -> Done | Error:
-        call = _Call(request, emit)
+        async with self._reading:
+            return await self._see_through(_Call(request, emit))
+
+    async def _see_through(self, call: _Call) -> Done | Error:
         tried: set[str] = set()
         give_up, advance = math.inf, -1
         while not self._cancelled:
@@ -148,18 +161,23 @@ class Dialogue:
                     return call.whole(message)
                 case Error() | LinkLost():
                     return message
-                case Accepted() | Route() | Progress() | Token():
-                    if isinstance(message, Accepted):
-                        self._entries.learn(message.entries)
+                case SwarmInfo():
+                    self._entries.learn(message.entries)
+                case Accepted():
+                    self._entries.learn(message.entries)
+                    call.receive(message)
+                case Route() | Progress() | Token():
                     call.receive(message)
 
     async def release(self) -> None:
-        """Returns once the reservations kept between calls are free, or their entry is lost."""
-        if self._link is not None:
-            self._link.send(Release())
-            while not isinstance((await self._mailbox.receive())[1], Confirmed | LinkLost):
-                pass
-        self.close()
+        """Ends any running call. Returns once the kept reservations are free, or their entry is lost."""
+        self.cancel()
+        async with self._reading:
+            if self._link is not None:
+                self._link.send(Release())
+                while not isinstance((await self._mailbox.receive())[1], Confirmed | LinkLost):
+                    pass
+            self.close()
 
     def close(self) -> None:
         if self._link is not None:

@@ -32,7 +32,12 @@ class Entries:
 
     @property
     def _all(self) -> dict[str, Contact]:
-        return self._invited | {p: c for p, c in self._learned.items() if p not in self._invited}
+        """An invite's addresses come first, and then any that its issuer has announced since."""
+        merged = dict(self._invited)
+        for peer, learned in self._learned.items():
+            addresses = dict.fromkeys((*merged.get(peer, learned).addresses, *learned.addresses))
+            merged[peer] = Contact(peer, tuple(addresses))
+        return merged
 
     def in_order(self) -> list[Contact]:
         """The invites' issuers first, and those lately lost last."""

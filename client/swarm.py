@@ -68,7 +68,7 @@ class Session:
         self._dialogue = dialogue
         self._seed = seed
         self._transcript = Transcript()
-        self._unavailable: str | None = None
+        self._calling = self._closed = False
 
     @property
     def tokens(self) -> list[int]:
@@ -84,21 +84,23 @@ class Session:
         **options: Unpack[OptionArguments],
     ) -> AsyncIterator[Stream]:
         """Appends `prompt`, if any, and goes on. `messages` are a whole chat, and replace the history."""
-        if self._unavailable:
-            raise InvalidRequest(self._unavailable)
+        if self._closed:
+            raise InvalidRequest("this session's block has been left; open another with swarm.session()")
+        if self._calling:
+            raise InvalidRequest("a session runs one call at a time; leave the other call's block first")
         request = _request(self.id, prompt, messages, options, self._seed)
         transcript = Transcript() if messages else self._transcript
         request = transcript.continued_by(msgspec.structs.replace(request, max_length=self.max_length))
-        self._unavailable = "a session runs one call at a time; leave the other call's block first"
+        self._calling = True
         try:
             async with open_stream(self._loop, self._dialogue, request, transcript) as stream:
                 self._transcript, self._seed = transcript, request.options.seed or 0
                 yield stream
         finally:
-            self._unavailable = None
+            self._calling = False
 
     async def _close(self) -> None:
-        self._unavailable = "this session's block has been left; open another with swarm.session()"
+        self._closed = True
         await wait_through_cancellation(self._loop.spawn(self._dialogue.release)[0])
 
 

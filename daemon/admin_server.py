@@ -12,7 +12,7 @@ import trio
 from peerd.actors.world import World
 from peerd.daemon.admin import SOCKET_NAME, AdminReply, AdminRequest, socket_path
 from peerd.protocol import limits
-from peerd.protocol.errors import InvalidRequest, SetupError, SwarmError
+from peerd.protocol.errors import InvalidRequest, SetupError, SwarmError, Unreachable
 from peerd.protocol.events import Error
 from peerd.protocol.frames import DECODE_ERRORS
 from peerd.protocol.links import ask
@@ -36,6 +36,7 @@ class AdminServer:
     world: World
     folder: Path
     invite: str
+    serving: trio.Event
     stop: Callable[[], None]
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
@@ -81,6 +82,8 @@ class AdminServer:
     async def _obey(self, request: AdminRequest) -> object:
         network, own = self.world.network, self.world.contact
         match request.command:
+            case "invite" if not self.serving.is_set():  # until then, a failed start would void it
+                raise Unreachable("the peer is still loading; try again once it has printed `ready`")
             case "invite":
                 return self.invite
             case "status":

@@ -67,7 +67,10 @@ async def serve_peer(
             world = World(network, Contact(node.peer, node.addresses), checkpoint.info, random.Random(), log)
             invite = Invite(key, world.contact)
             await start(running(DhtActor(world, seeds).run))
-            await start(running(AdminServer(world, folder.path, invite.encode(), lifetime.cancel).run))
+            serving = trio.Event()
+            await start(
+                running(AdminServer(world, folder.path, invite.encode(), serving, lifetime.cancel).run)
+            )
 
             text = await loader.off_loop(lambda _: load_text(checkpoint))
             max_length, blocks = loader.max_length(checkpoint), None
@@ -80,11 +83,14 @@ async def serve_peer(
                 blocks = engine.info.blocks
             folder.save(port=node.port, swarm=swarm)
             await start(running(partial(_remember_contacts, world, folder, node.port, swarm)))
-            await start(taking_requests(world, EntrySettings(text, trio.to_thread.run_sync, max_length)))
+            # Tokenizing holds nothing, so an ending need not wait for it.
+            offload = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
+            await start(taking_requests(world, EntrySettings(text, offload, max_length)))
 
             log.info("serving", peer=node.peer, blocks=str(blocks or "none"), address=str(node.addresses[0]))
             if invite.is_loopback:
                 log.info(f"only this machine can join; to let others, add `--listen 0.0.0.0:{node.port}`")
+            serving.set()
             ready(Ready(node.peer, invite.encode(), blocks))
             try:
                 await trio.sleep_forever()

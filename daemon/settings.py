@@ -1,7 +1,6 @@
 """A peer's settings. Flags beat `PEERD_*` variables, which beat the TOML file."""
 
 import difflib
-import reprlib
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -17,6 +16,7 @@ from peerd.protocol.decoding import decode_text
 from peerd.protocol.errors import SetupError
 from peerd.protocol.invite import Invite
 from peerd.protocol.model import Blocks
+from peerd.protocol.options import show
 
 _CONFIG_BYTES = 2**20
 _TOML_HINTS = {
@@ -131,7 +131,7 @@ def parse_values(given: Mapping[str, Any], source: Callable[[str], str]) -> dict
         try:
             parsed[name] = OPTIONS[name].parse(value)
         except ValueError as error:
-            shown = "" if name == "join" else f" cannot be {reprlib.repr(value)}"  # invites hold the key
+            shown = "" if name == "join" else f" cannot be {show(value)}"  # invites hold the key
             raise SetupError(f"{source(key)}{shown}: {str(error).rstrip('.')}.") from None
     return parsed
 

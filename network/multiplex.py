@@ -36,9 +36,9 @@ class MultiplexedLink:
             self._table.emit(Frame(Kind.CLOSE, self.number, reason.encode()[:_REASON_BYTES]))
 
     def fail(self, reason: str) -> None:
-        """Closes the link and tells both sides why."""
-        self.mailbox.offer(self, LinkLost(reason))
-        self.close(reason)
+        if self.number in self._table.links:
+            self.mailbox.offer(self, LinkLost(reason))
+            self.close(reason)
 
 
 # Gives the mailbox for a new link to a service, or None if this peer does not run that service.
@@ -86,7 +86,7 @@ class LinkTable:
         if len(self.links) > limits.LINKS_PER_CONNECTION:
             link.close(f"the connection already carries {limits.LINKS_PER_CONNECTION} links")
         elif (mailbox := self._accept(service, link)) is None:
-            link.close("the peer is starting or stopping")
+            link.close("the peer is starting, stopping or full")
         else:
             link.mailbox = mailbox
 

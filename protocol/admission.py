@@ -19,6 +19,10 @@ class Demand(NamedTuple):
         """The fewest tokens that the call must have room for."""
         return self.prompt_tokens + (1 if self.max_new_tokens is None else self.max_new_tokens)
 
+    @property
+    def open_ended(self) -> bool:
+        return self.max_length is None and self.max_new_tokens is None
+
     def __str__(self) -> str:
         if self.max_length is not None and self.least <= self.max_length:
             return f"a session with max_length {self.max_length}"
@@ -44,8 +48,7 @@ def check_length(demand: Demand, context: int, entry_limit: int) -> None:
 def length_ceiling(demand: Demand, holders: Sequence[Holder], blocks: int, limit: int) -> int:
     """The length that the session may reach. `holders` cover every block."""
     needed = demand.max_length or demand.least
-    open_ended = demand.max_length is None and demand.max_new_tokens is None
-    room = longest_session(holders, blocks, limit if open_ended else needed)
+    room = longest_session(holders, blocks, limit if demand.open_ended else needed)
     if room >= needed:
         return room
     if any(holder.span.max_length == room for holder in holders):
@@ -56,7 +59,7 @@ def length_ceiling(demand: Demand, holders: Sequence[Holder], blocks: int, limit
 
 
 def first_reservation(demand: Demand, ceiling: int) -> int:
-    if demand.max_length is None and demand.max_new_tokens is None:
+    if demand.open_ended:
         return min(ceiling, demand.prompt_tokens + limits.FIRST_RESERVATION_TOKENS)
     return ceiling
 

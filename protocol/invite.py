@@ -76,8 +76,8 @@ def explain_unreachable(invite: Invite, reason: str) -> str:
     message = f"cannot reach the peer that issued the invite: {reason.rstrip('.')}."
     if invite.is_loopback:
         message += (
-            " The invite holds only a loopback address, so it works only on that peer's machine. To reach"
-            f" it from another, restart that peer with `--listen 0.0.0.0:{invite.contact.addresses[0].port}`"
+            " If that peer is on another machine: its invite holds only a loopback address, so"
+            f" restart it with `--listen 0.0.0.0:{invite.contact.addresses[0].port}`"
             " and use the new invite."
         )
     return message

@@ -28,6 +28,9 @@ class Link(Protocol):
     def close(self, reason: str = "the link was closed") -> None:
         """The other side gets what was sent, then `LinkLost`. May be repeated."""
 
+    def fail(self, reason: str) -> None:
+        """Closes it, and also gives this side a `LinkLost`, after any messages that still wait."""
+
 
 class Mailbox:
     """A bounded queue with one reader. A link whose message finds it full is closed."""

@@ -42,8 +42,8 @@ class Manifest(msgspec.Struct, frozen=True):
         return f"{self.name} ({self.digest[:12]})"
 
 
-class Sampling(msgspec.Struct, frozen=True):
-    """Checked sampling parameters. The defaults filter nothing."""
+class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Checked sampling parameters. The defaults filter nothing, and an unknown one is refused."""
 
     temperature: float = 1.0
     top_k: int = 0

@@ -14,8 +14,8 @@ from peerd.protocol.errors import InvalidRequest, TooLong
 from peerd.protocol.model import ChatMessage, Sampling
 
 
-class Options(msgspec.Struct, frozen=True, omit_defaults=True):
-    """None stands for the checkpoint's default."""
+class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """None stands for the checkpoint's default. A later release's option is refused, never ignored."""
 
     max_new_tokens: int | None = None
     temperature: float | None = None
@@ -145,6 +145,8 @@ def check_prompt(prompt: Any) -> str | list[int]:
         _check_size("prompt", check_text("prompt", prompt), limits.PROMPT_BYTES, "bytes")
         return prompt
     _check_size("prompt", len(prompt), limits.PROMPT_TOKENS, "tokens")
+    if set(map(type, prompt)) == {int} and 0 <= min(prompt) <= max(prompt) < 2**31:
+        return list(prompt)  # the usual case, ten times as fast
     for token in prompt:
         if not isinstance(token, numbers.Integral) or isinstance(token, bool) or not 0 <= int(token) < 2**31:
             raise InvalidRequest(f"prompt holds {show(token)}, which is not a token id")

@@ -44,6 +44,7 @@ class PeerRecord(msgspec.Struct, frozen=True):
     sessions: Count | None = None  # None while the peer takes no requests
     tasks: Count = 0
     leaving: bool = False
+    wire: Positive = 1  # tells a later release which messages this peer understands
 
     @property
     def peer(self) -> str:

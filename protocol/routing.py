@@ -1,6 +1,7 @@
 """Chooses the legs that take a session through every block."""
 
 import bisect
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
@@ -132,7 +133,13 @@ def longest_session(holders: Sequence[Holder], total: int, at_most: int) -> int:
     """The most tokens, up to `at_most`, that some route of an idle swarm has room for."""
     if plan_route(holders, total, at_most):
         return at_most
-    return bisect.bisect_left(range(1, at_most), True, key=lambda n: plan_route(holders, total, n) is None)
+    return min(at_most, _capacity(tuple(holders), total))
+
+
+@functools.lru_cache(maxsize=4)  # it takes a dozen plans, and changes only with the swarm
+def _capacity(holders: tuple[Holder, ...], total: int) -> int:
+    lengths = range(1, 1 + max((holder.span.max_length for holder in holders), default=0))
+    return bisect.bisect_left(lengths, True, key=lambda n: plan_route(holders, total, n) is None)
 
 
 def upstream_precision(hops: Sequence[Hop]) -> str:

@@ -150,3 +150,29 @@ async def test_a_recovering_session_goes_before_those_that_were_already_waiting(
     await recovering.assert_reference()
     await waiting.assert_reference()
     assert recovering.ended < waiting.times[0]
+
+
+@simulated
+async def test_a_session_that_loses_its_only_roomy_holder_waits_for_it_and_does_not_blame_the_caller(swarm):
+    await swarm.add_peer((0, 6), tokens=50)
+    roomy = await swarm.add_peer((0, 6))
+    client = await swarm.add_client()
+    call = {"dialogue": await hold(client, 500), "fields": {"max_length": 500}, "max_new_tokens": 1}
+    roomy.kill()
+    await trio.sleep(0.1)
+    request = client.generate([2], **call)
+    await trio.sleep(2)
+    await roomy.start()
+    await request.assert_reference()
+
+
+@simulated
+async def test_a_request_without_a_limit_goes_on_in_a_smaller_spare(swarm):
+    await swarm.add_peer(None)
+    roomy = await swarm.add_peer((0, 6))
+    request = (await swarm.add_client()).generate([2])
+    await request.until(tokens=270)
+    await swarm.add_peer((0, 6), tokens=450)
+    roomy.kill()
+    await request.end()
+    assert (request.code, request.ids) == ("no_route", request.expected(450)[0])

@@ -11,7 +11,7 @@ from peerd.protocol import limits
 from peerd.protocol.contact import Contact
 from peerd.protocol.frames import Frame, FrameReader, Greeting, Kind
 from peerd.protocol.links import Mailbox
-from peerd.protocol.messages import SESSION_SERVICE, LegFailed, LegOpened, LinkLost, OpenLeg, Step
+from peerd.protocol.messages import SESSION_SERVICE, Cancel, LegFailed, LegOpened, LinkLost, OpenLeg, Step
 from peerd.protocol.model import Blocks, Sampling
 from tests.simulation.fake_model import MODEL, POISON
 from tests.simulation.fake_network import FakeTransport
@@ -46,6 +46,7 @@ async def test_the_entry_checks_what_a_client_did_not(swarm):
         ("adapter", [2], {"adapter": "none"}),
         ("prompt", "", {}),
         ("prompt", None, {}),
+        ("prompt", None, {"max_new_tokens": 0}),
         ("prompt", [MODEL.vocabulary], {}),
         ("prompt", [-1], {}),
     ]:
@@ -162,3 +163,31 @@ async def test_links_past_the_limit_are_refused(swarm, monkeypatch):
     for link in links:
         link.close()
     await assert_undisturbed(swarm, stream)
+
+
+@simulated
+async def test_an_opening_behind_a_stray_message_leaves_no_reservation(swarm):
+    peers, _, stream = await beside_a_stream(swarm)
+    link = peers[1].network.open(Contact(peers[1].name), peers[1].span.info.service, Mailbox())
+    link.send(Cancel())
+    link.send(OPENING)
+    await assert_undisturbed(swarm, stream)
+
+
+@simulated
+async def test_a_peer_whose_engine_always_raises_is_routed_round_and_then_avoided(swarm):
+    broken, _ = await swarm.add_peers((0, 6), (0, 6))
+    broken.engine.run = lambda batch: 1 / 0
+    client = await swarm.add_client()
+    first, second = [await client.generate([2], max_new_tokens=3).end() for _ in range(2)]
+    await first.assert_reference()
+    await second.assert_reference()
+    assert (len(first.routes), len(second.routes)) == (2, 1)
+
+
+@simulated
+async def test_a_request_that_makes_two_engines_raise_blames_neither(swarm):
+    peers = await swarm.add_peers((0, 6), (0, 6), (0, 6))
+    request = await (await swarm.add_client()).generate([POISON], max_new_tokens=3).end()
+    assert (request.code, len(request.routes)) == ("internal", 2)
+    assert set(peers[0].sessions.entry.penalties(()).values()) == {0}

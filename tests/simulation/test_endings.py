@@ -9,6 +9,7 @@ from peerd.protocol.errors import InvalidRequest, Unreachable
 from peerd.protocol.links import ask
 from peerd.protocol.messages import SESSION_SERVICE, CancelSession, Confirmed, ListSessions, Sessions
 from tests.simulation.swarm import simulated
+from tests.simulation.test_admission import hold
 from tests.simulation.test_failover import LONG, SILENCE, THIRDS, streaming
 
 
@@ -64,17 +65,19 @@ async def test_a_stopping_entry_ends_its_sessions_in_the_same_order(swarm):
 
 @simulated
 async def test_one_grace_covers_all_legs_that_are_slow_to_answer(swarm):
+    await swarm.add_peer(None)
     peers = await swarm.add_peers(*THIRDS)
     request = (await swarm.add_client()).generate(LONG, max_new_tokens=1)
     await request.until(progress=1)
     for peer in peers[1:]:
         peer.seconds = 1
+    swarm.internet.delays[peers[0].name] = 0.01
     await trio.sleep(0.3)
     request.dialogue.cancel()
     cancelled_at = trio.current_time()
     await request.end()
-    assert request.ended - cancelled_at == pytest.approx(limits.ENDING_GRACE_SECONDS, abs=0.1)
-    assert [leg.confirmed for leg in request.ending.closed][:2] == [False, False]
+    assert limits.ENDING_GRACE_SECONDS - 1 < request.ended - cancelled_at <= limits.ENDING_GRACE_SECONDS
+    assert [leg.confirmed for leg in request.ending.closed] == [False, False, True]
     await swarm.assert_clean(after=300)
 
 
@@ -146,3 +149,28 @@ async def test_tasks_links_and_caches_level_off_over_a_thousand_sessions(swarm):
         ]
 
     assert await level_after(50) == await level_after(950)
+
+
+@simulated
+async def test_releasing_a_session_under_a_running_call_cancels_that_call(swarm):
+    await swarm.add_peers(*THIRDS)
+    client = await swarm.add_client()
+    swarm.internet.delays[client.name] = 0.02
+    dialogue = await hold(client, 200)
+    request = client.generate([2], dialogue=dialogue, fields={"max_length": 200}, max_new_tokens=100)
+    await request.until(tokens=3)
+    await dialogue.release()
+    assert request.code == "cancelled"
+    assert request.ids == request.expected()[0][: len(request.ids)]
+    await swarm.assert_clean()
+
+
+@simulated
+async def test_the_next_call_hears_that_the_owner_cancelled_an_idle_session(swarm):
+    peer = await swarm.add_peer((0, 6))
+    client = await swarm.add_client()
+    dialogue = await hold(client, 20)
+    await owner_cancels(peer, "s0")
+    await swarm.assert_clean()
+    request = await client.generate([2], dialogue=dialogue, fields={"max_length": 20}).end()
+    assert request.code == "cancelled"

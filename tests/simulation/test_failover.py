@@ -174,6 +174,7 @@ async def test_a_peer_whose_engine_hangs_fails_its_own_legs(swarm):
     _, request = await streaming(swarm, [(0, 6), (0, 6)], prompt=[2])
     swarm.holder(request, 0).seconds = 100
     await request.assert_reference()
+    assert [peer.end for peer in (await swarm.clients[0].status()).peers] == [6, None, None]
     assert limits.ENGINE_STALL_SECONDS <= request.longest_pause < limits.ENGINE_STALL_SECONDS + 30
 
 
@@ -189,3 +190,14 @@ async def test_a_leg_does_not_reuse_a_cache_made_from_other_arithmetic(swarm):
     same.kill()
     await request.until(routes=3)
     assert (request.routes[-1].legs[1].peer, request.routes[-1].legs[1].cached) == (tail.name, 0)
+
+
+@simulated
+async def test_the_client_can_resume_at_a_peer_that_joined_during_its_stream(swarm):
+    first = await swarm.add_peer((0, 6))
+    request = (await swarm.add_client()).generate([2], max_new_tokens=100)
+    await request.until(tokens=1)
+    await swarm.add_peer((0, 6))
+    await request.until(tokens=20)
+    first.kill()
+    await request.assert_reference()

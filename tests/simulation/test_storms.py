@@ -38,7 +38,11 @@ def test_a_seed_replays_exactly():
 BUGS = {
     "a replacement starts at the wrong position": (Route.known.fget, "min(", "max("),
     "a lost entry leaks its reservations": (SpanActor._handle, "self._close(leg, keep=False)", "leg.halt()"),
-    "legs close from first to last": (Route.close, "reversed(self._legs)", "self._legs"),
+    "legs close from first to last": (
+        Route.close,
+        "reversed(list(enumerate(self._legs)))",
+        "enumerate(self._legs)",
+    ),
     "legs are not halted first": (Route.close, "leg.link.send(Halt())", "pass"),
     "the ending does not wait for the legs": (Route.close, "while leg.unanswered and", "while False and"),
     "a cache is freed under the engine": (SpanActor._handle, "if leg and leg.running", "if False"),

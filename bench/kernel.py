@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
@@ -122,13 +123,26 @@ def decode_speed(backend: Backend, prompt: State, context: int, sessions: int = 
     return sessions * DECODE_STEPS / (time.perf_counter() - began)
 
 
-def measure(model: str = MODEL, *, threads: int = 2, variant: str | None = None, rounds: int = 5) -> Figures:
+def measure(
+    model: str = MODEL,
+    *,
+    threads: int = 2,
+    variant: str | None = None,
+    rounds: int = 5,
+    quantize: native.Quantization = "none",
+    cache_dtype: native.CacheDtype = "auto",
+) -> Figures:
+    formats = native.Formats(quantize, cache_dtype)
     checkpoint = open_checkpoint(model, progress=lambda *_: None)
     weights, blocks = checkpoint.weights(lambda *_: None), Blocks(0, checkpoint.info.blocks)
     began = time.perf_counter()
-    backend = native.load(weights, blocks, threads=threads, progress=lambda *_: None, variant=variant)
+    backend = native.load(
+        weights, blocks, threads=threads, progress=lambda *_: None, variant=variant, formats=formats
+    )
     load_seconds = time.perf_counter() - began
-    footprint = native.footprint(weights.config, weights.describe("model.layers.0.mlp.up_proj.weight")[0])
+    footprint = native.footprint(
+        weights.config, weights.describe("model.layers.0.mlp.up_proj.weight")[0], formats
+    )
     token_bytes = sum(footprint.block_bytes) + footprint.head_bytes
 
     prompt = prefill(backend, LONG_CONTEXT)
@@ -163,6 +177,8 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--variant", choices=native.variants())
+    parser.add_argument("--quantize", choices=get_args(native.Quantization), default="none")
+    parser.add_argument("--cache-dtype", choices=get_args(native.CacheDtype), default="auto")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if options.rounds < 1:
@@ -172,6 +188,7 @@ def main() -> None:
     except SetupError as error:
         sys.exit(str(error))
     print(f"{options.model} on {figures.processor}, {figures.variant}, {options.threads} threads")
+    print(native.Formats(options.quantize, options.cache_dtype).precision)
     for label, value, unit in [
         ("Load", figures.load_seconds, "s"),
         ("Decode", figures.decode, "tokens/s"),

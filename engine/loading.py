@@ -20,11 +20,18 @@ log = structlog.get_logger()
 class EngineOptions:
     threads: int
     path: Literal["auto", "native", "transformers"] = "auto"
+    quantize: native.Quantization = "none"
+    cache_dtype: native.CacheDtype = "auto"  # auto: float16 for quantised weights, else float32
+
+    @property
+    def formats(self) -> native.Formats:
+        return native.Formats(self.quantize, self.cache_dtype)
 
 
 def choose_path(checkpoint: Checkpoint, options: EngineOptions) -> tuple[str, str | None]:
     """The path that the config allows, and why the native kernel declined, if it did."""
     if options.path == "transformers":
+        _allow_fallback(checkpoint, options, "the path transformers was chosen")
         return "transformers", None
     reason = native.declines(checkpoint.config)
     if reason is None:
@@ -37,7 +44,8 @@ def footprint(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
     """From the config alone."""
     config = checkpoint.config
     if choose_path(checkpoint, options)[0] == "native":
-        return native.footprint(config, config.get("dtype") or config.get("torch_dtype") or "float32")
+        dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
+        return native.footprint(config, dtype, options.formats)
     from peerd.engine.family import Family
 
     return Family(config).footprint()
@@ -59,7 +67,9 @@ def load_backend(
         weights = checkpoint.weights(progress)
         reason = native.declines_weights(weights, blocks)
         if reason is None:
-            return native.load(weights, blocks, threads=options.threads, progress=progress)
+            return native.load(
+                weights, blocks, threads=options.threads, progress=progress, formats=options.formats
+            )
         _allow_fallback(checkpoint, options, reason)
         log.warning("the native kernel declined these weights, so transformers runs them", reason=reason)
     from peerd.engine.family import Family
@@ -74,4 +84,11 @@ def _allow_fallback(checkpoint: Checkpoint, options: EngineOptions, reason: str)
         raise SetupError(
             f"The native kernel cannot run {checkpoint.info.manifest.name}: {reason}. "
             "Use the path auto or transformers."
+        )
+    formats = options.formats
+    if formats.quantize != "none" or formats.cache != "float32":
+        wanted = "A float16 cache" if formats.quantize == "none" else f"Quantising to {formats.quantize}"
+        raise SetupError(
+            f"{wanted} needs the native kernel, but {checkpoint.info.manifest.name} runs through "
+            f"transformers: {reason}. Leave that option out."
         )

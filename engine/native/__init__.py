@@ -2,7 +2,17 @@
 
 from peerd.engine.native.architecture import declines
 from peerd.engine.native.extension import variants
+from peerd.engine.native.formats import CacheDtype, Formats, Quantization
 from peerd.engine.native.layout import footprint
 from peerd.engine.native.loader import declines_weights, load
 
-__all__ = ["declines", "declines_weights", "footprint", "load", "variants"]
+__all__ = [
+    "CacheDtype",
+    "Formats",
+    "Quantization",
+    "declines",
+    "declines_weights",
+    "footprint",
+    "load",
+    "variants",
+]

@@ -17,13 +17,14 @@ _Block: TypeAlias = tuple[Floats | Matrix, ...]
 
 def variants() -> list[str]: ...
 def new_matrix(dtype: str, rows: int, columns: int, /) -> Matrix: ...
-def pack(matrix: Matrix, first: int, rows: NDArray[Any], /) -> None: ...
+def pack(matrix: Matrix, first: int, dtype: str, rows: NDArray[Any], variant: str, /) -> None: ...
 def new_model(
     shape: _Shape,
     blocks: tuple[_Block, ...],
     embedding: Matrix | None,
     head: Matrix | None,
     final_norm: Floats | None,
+    cache_dtype: str,
     variant: str,
     threads: int,
     /,

@@ -10,12 +10,10 @@ import numpy as np
 from peerd.engine.backend import Floats, Rows
 from peerd.engine.native import extension
 from peerd.engine.native.architecture import Architecture
+from peerd.engine.native.formats import Formats
 from peerd.engine.native.layout import cache_shape
 from peerd.protocol.engine import EngineInfo
 from peerd.protocol.model import Blocks
-
-# Peers that report the same precision give the same bits. Any change to the arithmetic needs a new one.
-PRECISION = "native-1-float32"
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,17 +23,19 @@ class NativeState:
 
 
 class NativeBackend:
-    def __init__(self, model: extension.kernel.Model, architecture: Architecture, blocks: Blocks) -> None:
+    def __init__(
+        self, model: extension.kernel.Model, architecture: Architecture, blocks: Blocks, formats: Formats
+    ) -> None:
         self._model = model
         self._vocabulary = architecture.vocabulary
         self.width = architecture.width
         self.info = EngineInfo(
             blocks=blocks,
             path="native",
-            quantization="none",
-            precision=PRECISION,
+            quantization=formats.quantize,
+            precision=formats.precision,
             rewinds=True,
-            cache=cache_shape(architecture),
+            cache=cache_shape(architecture, formats),
         )
 
     def new_state(self, blocks: Blocks) -> NativeState:

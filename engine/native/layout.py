@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from peerd.engine.native.architecture import Architecture
+from peerd.engine.native.formats import EXACT, Formats
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import CacheShape, Footprint
 
@@ -12,31 +13,41 @@ VALUE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _LANES = 16
 _PANEL_ROWS = 64
 _PAGE_POSITIONS = 64
+_GROUP_COLUMNS = 64
+_GROUP_BYTES = {"int8": 64 + 2, "int4": 32 + 2}  # the codes and their scale
+_FACTOR_BYTES = 4 + 4  # of a key and a value
 
 
-def footprint(config: Mapping[str, Any], dtype: str) -> Footprint:
+def footprint(config: Mapping[str, Any], dtype: str, formats: Formats = EXACT) -> Footprint:
     """For a checkpoint whose matrices are stored as `dtype`."""
     if dtype not in VALUE_BYTES:
         raise SetupError(f"the native kernel does not support weights in {dtype}")
     model = Architecture.of(config)
     norm = 4 * _round_up(model.width, _LANES)
-    block = 2 * norm + sum(_matrix_bytes(*shape, dtype) for shape in model.block_matrices().values())
-    table = _matrix_bytes(model.vocabulary, model.width, dtype)
+    block = 2 * norm + sum(
+        _matrix_bytes(*shape, formats.matrix(name, dtype)) for name, shape in model.block_matrices().items()
+    )
+    table = _matrix_bytes(model.vocabulary, model.width, formats.matrix("lm_head", dtype))
     return Footprint(
         block_bytes=(block,) * model.blocks,
         embedding_bytes=table,
         head_bytes=table + norm,
         shared_bytes=table if model.tied else 0,
-        cache=cache_shape(model),
+        cache=cache_shape(model, formats),
     )
 
 
-def cache_shape(model: Architecture) -> CacheShape:
-    floats = model.cache_heads * (model.head_size + _round_up(model.head_size, _LANES))
-    return CacheShape(block_bytes=4 * floats, output_bytes=4 * model.width, page=_PAGE_POSITIONS)
+def cache_shape(model: Architecture, formats: Formats) -> CacheShape:
+    numbers = model.head_size + _round_up(model.head_size, _LANES)
+    head_bytes = numbers * VALUE_BYTES[formats.cache] + (_FACTOR_BYTES if formats.cache == "float16" else 0)
+    return CacheShape(
+        block_bytes=model.cache_heads * head_bytes, output_bytes=4 * model.width, page=_PAGE_POSITIONS
+    )
 
 
 def _matrix_bytes(rows: int, columns: int, dtype: str) -> int:
+    if dtype in _GROUP_BYTES:
+        return _round_up(rows, _PANEL_ROWS) * -(-columns // _GROUP_COLUMNS) * _GROUP_BYTES[dtype]
     return _round_up(rows, _PANEL_ROWS) * _round_up(columns * VALUE_BYTES[dtype], 4)
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from peerd.engine.backend import Backend, Floats, Weights
 from peerd.engine.native import extension
 from peerd.engine.native.architecture import Architecture, declines
 from peerd.engine.native.backend import NativeBackend
+from peerd.engine.native.formats import EXACT, Formats
 from peerd.engine.native.layout import VALUE_BYTES
 from peerd.engine.weights import to_float32
 from peerd.protocol.engine import Progress
@@ -21,6 +24,7 @@ from peerd.protocol.model import Blocks
 
 # Small enough to be still in the processor's cache when it is repacked.
 SLICE_BYTES = 1 << 20
+_MOST_SLICES = 32
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
@@ -46,7 +50,13 @@ def declines_weights(weights: Weights, blocks: Blocks) -> str | None:
 
 
 def load(
-    weights: Weights, blocks: Blocks, *, threads: int, progress: Progress, variant: str | None = None
+    weights: Weights,
+    blocks: Blocks,
+    *,
+    threads: int,
+    progress: Progress,
+    variant: str | None = None,
+    formats: Formats = EXACT,
 ) -> Backend:
     """Loads `blocks`, with the embedding and the head if they lie at the model's ends."""
     if reason := declines_weights(weights, blocks):
@@ -67,7 +77,14 @@ def load(
 
     shapes = _span_shapes(model, blocks, embedding, head)
     norms = {name: to_float32(weights.read(name)) for name, shape in shapes.items() if len(shape) == 1}
-    matrices = _read_matrices(weights, {name: shapes[name] for name in shapes if name not in norms}, progress)
+    # Mapped all at once, they are neighbours in memory, and even the small ones get huge pages.
+    matrices = {
+        name: extension.kernel.new_matrix(formats.matrix(name, weights.describe(name)[0]), *shape)
+        for name, shape in shapes.items()
+        if name not in norms
+    }
+    variant = variant or runnable[0]
+    _fill(matrices, weights, variant, threads, progress)
     tensors: dict[str, Floats | extension.kernel.Matrix] = {**norms, **matrices}
     sizes = (model.width, model.inner, model.heads, model.cache_heads, model.head_size)
     loaded = extension.kernel.new_model(
@@ -79,10 +96,11 @@ def load(
         matrices[embedding] if embedding else None,
         matrices[head] if head else None,
         norms.get(_FINAL_NORM),
-        variant or runnable[0],
+        formats.cache,
+        variant,
         threads,
     )
-    return NativeBackend(loaded, model, blocks)
+    return NativeBackend(loaded, model, blocks, formats)
 
 
 def _end_names(weights: Weights, model: Architecture, blocks: Blocks) -> tuple[str | None, str | None]:
@@ -129,16 +147,26 @@ def _same_values(weights: Weights, one: str, other: str) -> bool:
     )
 
 
-def _read_matrices(
-    weights: Weights, shapes: Mapping[str, tuple[int, ...]], progress: Progress
-) -> dict[str, extension.kernel.Matrix]:
-    dtypes = {name: weights.describe(name)[0] for name in shapes}
-    # Mapped all at once, they are neighbours in memory, and even the small ones get huge pages.
-    matrices = {name: extension.kernel.new_matrix(dtypes[name], *shape) for name, shape in shapes.items()}
-    done, total = 0, sum(math.prod(shape) * VALUE_BYTES[dtypes[name]] for name, shape in shapes.items())
-    for name, matrix in matrices.items():
-        for first, rows in _slices(weights, name):
-            extension.kernel.pack(matrix, first, rows)
-            done += rows.nbytes
-            progress("Loading weights", done, total)
-    return matrices
+def _fill(
+    matrices: Mapping[str, extension.kernel.Matrix],
+    weights: Weights,
+    variant: str,
+    threads: int,
+    progress: Progress,
+) -> None:
+    """Reads slices on this thread while others pack them, with a few in memory at a time."""
+    described = {name: weights.describe(name) for name in matrices}
+    done, total = 0, sum(math.prod(shape) * VALUE_BYTES[dtype] for dtype, shape in described.values())
+    packing: deque[Future[None]] = deque()
+    with ThreadPoolExecutor(threads, "peerd-pack") as pool:
+        for name, matrix in matrices.items():
+            for first, rows in _slices(weights, name):
+                packing.append(
+                    pool.submit(extension.kernel.pack, matrix, first, described[name][0], rows, variant)
+                )
+                if len(packing) > min(2 * threads, _MOST_SLICES):
+                    packing.popleft().result()
+                done += rows.nbytes
+                progress("Loading weights", done, total)
+        for future in packing:
+            future.result()

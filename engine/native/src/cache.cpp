@@ -2,14 +2,35 @@
 
 #include <algorithm>
 
-namespace peerd {
+#include "halves.h"
 
-Cache::Cache(Index first_block, Index end_block, Index heads, Index head_size)
-    : first_block_(first_block), end_block_(end_block), heads_(heads), head_size_(head_size) {}
+namespace peerd {
+namespace {
+
+// Stores a vector's numbers `stride` apart, and returns the power of two by which it had to divide them.
+float store_float16(const float* vector, Index size, std::uint16_t* target, Index stride) {
+  constexpr std::int32_t kOne = 127, kLargestExponent = kOne + 14;  // leaves room for rounding up
+  std::int32_t exponent = kLargestExponent;
+  for (Index i = 0; i < size; ++i)
+    exponent = std::max<std::int32_t>(exponent, bits_of(vector[i]) >> 23 & 0xff);
+  const std::int32_t excess = exponent - kLargestExponent;
+  const float inverse = float_of((kOne - excess) << 23);
+  for (Index i = 0; i < size; ++i) target[i * stride] = narrow_float16(vector[i] * inverse);
+  return float_of((kOne + excess) << 23);
+}
+
+}  // namespace
+
+Cache::Cache(Format format, Index first_block, Index end_block, Index heads, Index head_size)
+    : format_(format),
+      first_block_(first_block),
+      end_block_(end_block),
+      heads_(heads),
+      head_size_(head_size) {}
 
 void Cache::reserve(Index length) {
   while (Index(pages_.size()) * kPagePositions < length) {
-    pages_.emplace_back(page_floats()).prefer_huge_pages();
+    pages_.emplace_back(page_bytes()).prefer_huge_pages();
   }
 }
 
@@ -26,15 +47,23 @@ void Cache::copy_prefix(const Cache& source, Index length) {
   require(0 <= length && length <= source.length_, "the prefix is longer than its source, or negative");
   resize(length);
   for (std::size_t page = 0; page < pages_.size(); ++page) {
-    std::copy_n(source.pages_[page].data(), page_floats(), pages_[page].data());
+    std::copy_n(source.pages_[page].data(), page_bytes(), pages_[page].data());
   }
 }
 
 void Cache::store(Index block, Index head, Index position, const float* key, const float* value) {
-  const Index page = position / kPagePositions, slot = position % kPagePositions;
-  float* column = keys(block, head, page) + slot;
+  const HeadPage page = head_page(block, head, position / kPagePositions);
+  const Index slot = position % kPagePositions;
+  if (format_ == Format::kFloat16) {
+    auto *keys = reinterpret_cast<std::uint16_t*>(page.keys),
+         *values = reinterpret_cast<std::uint16_t*>(page.values);
+    page.key_factors[slot] = store_float16(key, head_size_, keys + slot, kPagePositions);
+    page.value_factors[slot] = store_float16(value, head_size_, values + slot * value_size(), 1);
+    return;
+  }
+  float* column = reinterpret_cast<float*>(page.keys) + slot;
   for (Index i = 0; i < head_size_; ++i) column[i * kPagePositions] = key[i];
-  std::copy_n(value, head_size_, values(block, head, page) + slot * value_size());
+  std::copy_n(value, head_size_, reinterpret_cast<float*>(page.values) + slot * value_size());
 }
 
 }  // namespace peerd

@@ -3,17 +3,24 @@
 
 #include <vector>
 
-#include "mapping.h"
+#include "matrix.h"
 
 namespace peerd {
 
-// For each block and key-value head in turn, a page holds
-//   keys    [head_size][kPagePositions]   so that a lane of the scores is a position,
-//   values  [kPagePositions][value_size]  so that a lane of the result is a dimension.
+// One key-value head's part of a page.
+struct HeadPage {
+  std::byte* keys;    // [head_size][kPagePositions], so that a lane of the scores is a position
+  std::byte* values;  // [kPagePositions][value_size], so that a lane of the result is a dimension
+  // Only with float16: the power of two by which each position's vector was divided to fit its range.
+  float *key_factors, *value_factors;
+};
+
 class Cache {
  public:
-  Cache(Index first_block, Index end_block, Index heads, Index head_size);
+  Cache(Format format, Index first_block, Index end_block, Index heads, Index head_size);
 
+  Format format() const { return format_; }
+  Index number_bytes() const { return format_ == Format::kFloat16 ? 2 : 4; }
   Index first_block() const { return first_block_; }
   Index end_block() const { return end_block_; }
   Index length() const { return length_; }
@@ -26,20 +33,25 @@ class Cache {
   void copy_prefix(const Cache& source, Index length);
   void store(Index block, Index head, Index position, const float* key, const float* value);
 
-  float* keys(Index block, Index head, Index page) const {
-    return pages_[page].data() + ((block - first_block_) * heads_ + head) * head_floats();
-  }
-  float* values(Index block, Index head, Index page) const {
-    return keys(block, head, page) + head_size_ * kPagePositions;
+  HeadPage head_page(Index block, Index head, Index page) const {
+    std::byte* keys = pages_[page].data() + ((block - first_block_) * heads_ + head) * head_bytes();
+    std::byte* values = keys + head_size_ * kPagePositions * number_bytes();
+    if (format_ != Format::kFloat16) return {keys, values, nullptr, nullptr};
+    float* factors = reinterpret_cast<float*>(values + value_size() * kPagePositions * number_bytes());
+    return {keys, values, factors, factors + kPagePositions};
   }
 
  private:
-  Index head_floats() const { return (head_size_ + value_size()) * kPagePositions; }
-  Index page_floats() const { return (end_block_ - first_block_) * heads_ * head_floats(); }
+  Index head_bytes() const {
+    const Index factor_bytes = format_ == Format::kFloat16 ? 2 * sizeof(float) : 0;
+    return ((head_size_ + value_size()) * number_bytes() + factor_bytes) * kPagePositions;
+  }
+  Index page_bytes() const { return (end_block_ - first_block_) * heads_ * head_bytes(); }
 
+  Format format_;
   Index first_block_, end_block_, heads_, head_size_;
   Index length_ = 0;
-  std::vector<Mapping<float>> pages_;
+  std::vector<Mapping<std::byte>> pages_;
 };
 
 }  // namespace peerd

@@ -17,6 +17,8 @@ constexpr Index kPanelRows = kPanelTiles * kLanes;
 constexpr Index kPagePositions = 64;
 // Attention takes a softmax over each chunk of positions, then merges the chunks in order.
 constexpr Index kChunkPositions = 4 * kPagePositions;
+// A prompt chunk and some decoding sessions fit in one pass, and its activations stay near the cores.
+constexpr Index kPassTokens = 192;
 // Bounds every dimension and position, so that products cannot overflow and positions are exact floats.
 constexpr Index kLargestSize = Index{1} << 24;
 

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "mapping.h"
+#include "quantized.h"
 
 namespace peerd {
 
@@ -13,35 +14,58 @@ enum class Format {
   kFloat32,   // one column
   kFloat16,   // one column, then the next
   kBFloat16,  // two columns, as the low and high halves of each lane: a shift or a mask widens them
+  kInt8,      // four columns, as the bytes of each lane
+  kInt4,      // eight columns: four in the low halves of each lane's bytes, then four in the high halves
 };
 constexpr Index kStepBytes = 64;
 
 Format format_named(std::string_view dtype);
+
+constexpr Index value_bits(Format format) {
+  return format == Format::kFloat32 ? 32 : format == Format::kInt8 ? 8 : format == Format::kInt4 ? 4 : 16;
+}
+
+struct Variant;
 
 class Matrix {
  public:
   // All zeros, and so is the padding up to whole panels and whole steps.
   Matrix(Format format, Index rows, Index columns);
 
-  // Stores whole row-major rows of a checkpoint's values, from row `first` on.
-  void pack(Index first, const std::byte* values, Index bytes);
-  void read_row(Index row, float* out) const;
+  // Stores whole row-major rows of a checkpoint's values, from row `first` on. Their format must be the
+  // matrix's own, unless that is quantised. Threads may pack different rows at once.
+  void pack(Index first, Format source, const std::byte* values, Index bytes, const Variant& variant);
+  // Not for int4.
+  void read_row(Index row, float* out, const Variant& variant) const;
 
   Format format() const { return format_; }
+  bool quantized() const { return format_ == Format::kInt8 || format_ == Format::kInt4; }
   Index rows() const { return rows_; }
   Index columns() const { return columns_; }
   Index panels() const { return divide_up(rows_, kPanelRows); }
-  Index steps() const { return divide_up(columns_ * value_bytes(), 4); }
+  Index groups() const { return divide_up(columns_, kGroupColumns); }
+  Index steps() const {
+    return divide_up((quantized() ? groups() * kGroupColumns : columns_) * value_bits(format_), 32);
+  }
 
   // Each of a panel's tiles is followed in memory by the same tile of the next panel. A thread that
   // takes panels in order thus reads kPanelTiles distant, unbroken streams, which is faster than one.
   Index tile_bytes() const { return steps() * kStepBytes; }
   Index stream_bytes() const { return panels() * tile_bytes(); }
   const std::byte* panel(Index index) const { return memory_.data() + index * tile_bytes(); }
+  // A quantised matrix's scales follow its tiles, as [panel][group][row].
+  const std::byte* scales(Index panel) const { return scale_of(panel * kPanelRows, 0); }
 
  private:
-  Index value_bytes() const { return format_ == Format::kFloat32 ? 4 : 2; }
   std::byte* tile_of(Index row) const;
+  std::byte* scale_of(Index row, Index group) const { return memory_.data() + scale_offset(row, group); }
+  Index scale_offset(Index row, Index group) const {
+    const Index index = (row / kPanelRows * groups() + group) * kPanelRows + row % kPanelRows;
+    return kPanelTiles * stream_bytes() + index * sizeof(WeightGroup::scale);
+  }
+  void pack_exact(Index first, Index end, const std::byte* values);
+  void store_group(Index row, Index group, const WeightGroup& weights);
+  void read_quantized_row(Index row, float* out, const Variant& variant) const;
 
   Format format_;
   Index rows_, columns_;

@@ -1,23 +1,11 @@
 #include "model.h"
 
-#include <cfenv>
 #include <set>
+
+#include "arithmetic.h"
 
 namespace peerd {
 namespace {
-
-// Another library may have set the calling thread to flush subnormal numbers, which the workers do not.
-class DefaultArithmetic {
- public:
-  DefaultArithmetic() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultArithmetic() { std::fesetenv(&saved_); }
-
- private:
-  std::fenv_t saved_;
-};
 
 // The size of the next pass, such that the last is not left with a few tokens.
 Index next_pass(Index remaining) { return divide_up(remaining, divide_up(remaining, kPassTokens)); }
@@ -25,12 +13,12 @@ Index next_pass(Index remaining) { return divide_up(remaining, divide_up(remaini
 }  // namespace
 
 Model::Model(Span span, const Variant& variant, Index threads)
-    : span_(prepared(std::move(span))), pool_(threads), pass_(span_, variant, pool_) {}
+    : span_(prepared(std::move(span))), variant_(variant), pool_(threads), pass_(span_, variant, pool_) {}
 
 Cache Model::new_cache(Index first_block, Index end_block) const {
   require(0 <= first_block && first_block < end_block && end_block <= Index(span_.blocks.size()),
           "the blocks are not a part of the span");
-  return Cache(first_block, end_block, span_.shape.cache_heads, span_.shape.head_size);
+  return Cache(span_.cache_format, first_block, end_block, span_.shape.cache_heads, span_.shape.head_size);
 }
 
 void Model::copy_prefix(const Cache& source, Cache& target, Index length) {
@@ -50,7 +38,7 @@ void Model::embed(const std::vector<Index>& ids, Array<float> hidden) const {
   const DefaultArithmetic arithmetic;
   for (std::size_t row = 0; row < ids.size(); ++row) {
     require(0 <= ids[row] && ids[row] < span_.embedding->rows(), "a token id is outside the vocabulary");
-    span_.embedding->read_row(ids[row], hidden.data + row * span_.shape.width);
+    span_.embedding->read_row(ids[row], hidden.data + row * span_.shape.width, variant_);
   }
 }
 

@@ -39,6 +39,7 @@ class Model {
   void run_blocks(Index first_block, Index end_block, const std::vector<Token>& tokens);
 
   const Span span_;
+  const Variant& variant_;
   Pool pool_;
   Pass pass_;
   std::mutex turn_;

@@ -42,7 +42,8 @@ Block parse_block(PyObject* tuple) {
 }
 
 const Variant& variant_named(std::string_view name) {
-  for (const Variant* variant : runnable_variants()) {
+  static const std::vector<const Variant*> runnable = runnable_variants();  // slow in a virtual machine
+  for (const Variant* variant : runnable) {
     if (variant->name == name) return *variant;
   }
   throw std::invalid_argument("this processor cannot run that variant");
@@ -68,18 +69,23 @@ PyObject* new_matrix(PyObject* arguments) {
 PyObject* pack(PyObject* arguments) {
   PyObject *capsule, *rows;
   Index first;
-  parse(arguments, "OnO", &capsule, &first, &rows);
+  const char *dtype, *name;
+  parse(arguments, "OnsOs", &capsule, &first, &dtype, &rows, &name);
+  const Format source = format_named(dtype);
+  const Variant& variant = variant_named(name);
   Matrix& matrix = *unwrap<Matrix>(capsule);
   const Buffer values(rows);
-  return without_gil([&] { matrix.pack(first, values.bytes().data, values.bytes().size); });
+  return without_gil([&] { matrix.pack(first, source, values.bytes().data, values.bytes().size, variant); });
 }
 
 PyObject* new_model(PyObject* arguments) {
   PyObject *shape, *blocks, *embedding, *head, *final_norm;
-  const char* variant;
+  const char *cache_dtype, *variant;
   Index threads;
-  parse(arguments, "OOOOOsn", &shape, &blocks, &embedding, &head, &final_norm, &variant, &threads);
-  Span span{parse_shape(shape), {}, matrix_or_none(embedding), matrix_or_none(head), {}};
+  parse(arguments, "OOOOOssn", &shape, &blocks, &embedding, &head, &final_norm, &cache_dtype, &variant,
+        &threads);
+  Span span{parse_shape(shape),   {}, matrix_or_none(embedding),
+            matrix_or_none(head), {}, format_named(cache_dtype)};
   for (PyObject* block : items(blocks)) span.blocks.push_back(parse_block(block));
   if (span.head) span.final_norm = copy_floats(final_norm);
   return wrap(std::make_shared<Model>(std::move(span), variant_named(variant), threads));

@@ -9,19 +9,25 @@ Pass::Buffer::Buffer(Index rows, Index columns)
   data = memory.data();
 }
 
+Pass::Inputs::Inputs(Index columns)
+    : Buffer(kPassTokens, columns),
+      columns(columns),
+      groups(divide_up(columns, kGroupColumns) * kPassTokens) {}
+
 Pass::Pass(const Span& span, const Variant& variant, Pool& pool)
     : span_(span),
       shape_(span.shape),
       variant_(variant),
       pool_(pool),
+      quantized_(span.quantized()),
       residual_(kPassTokens, shape_.width),
-      normed_(kPassTokens, shape_.width),
       rotations_(kPassTokens, shape_.head_size),
       queries_(kPassTokens, shape_.heads * shape_.head_size),
       keys_(kPassTokens, shape_.cache_heads * shape_.head_size),
       values_(kPassTokens, shape_.cache_heads * shape_.head_size),
-      attended_(kPassTokens, shape_.heads * shape_.head_size),
-      expanded_(kPassTokens, shape_.inner),
+      normed_(shape_.width),
+      attended_(shape_.heads * shape_.head_size),
+      expanded_(shape_.inner),
       scratch_(pool.threads(),
                std::max(kPassTokens * kPanelRows, Attention::scratch_floats(shape_.head_size))) {
   ranges_.reserve(kPassTokens * shape_.heads / shape_.cache_heads);  // so that running cannot fail
@@ -41,6 +47,7 @@ void Pass::run_blocks(Index first_block, Index end_block, const Token* tokens, I
     project_attention(block);
     rotate_and_store(index);
     attend(index);
+    if (quantized_) for_each_token([&](Index token) { quantize(attended_, token); });
     add_to_residual(*block.output, attended_);
     normalize(block.mlp_norm);
     expand(block);
@@ -57,7 +64,7 @@ void Pass::run_head(const float* hidden, Index count, float* logits) {
   pool_.run(head.panels(), [&](Index panel, Index thread) {
     // The caller's rows have no room for the last panel's padding.
     const View out = panel_scratch(thread);
-    variant_.multiply(head, panel, normed_, count_, out, Write::kReplace);
+    multiply(head, panel, normed_, out, Write::kReplace);
     const Index first = panel * kPanelRows, columns = std::min(kPanelRows, head.rows() - first);
     for (Index token = 0; token < count_; ++token) {
       std::copy_n(out[token], columns, logits + token * head.rows() + first);
@@ -91,16 +98,28 @@ void Pass::plan_attention() {
   }
 }
 
+void Pass::quantize(const Inputs& inputs, Index token) const {
+  const Index padded = round_up(inputs.columns, kGroupColumns);
+  std::fill(inputs[token] + inputs.columns, inputs[token] + padded, 0.0f);
+  variant_.quantize_inputs(inputs[token], padded / kGroupColumns, inputs.groups.data() + token);
+}
+
+void Pass::multiply(const Matrix& matrix, Index panel, const Inputs& in, View out, Write write) const {
+  if (quantized_) return variant_.multiply_quantized(matrix, panel, in.groups.data(), count_, out, write);
+  variant_.multiply(matrix, panel, in, count_, out, write);
+}
+
 void Pass::normalize(const std::vector<float>& weight) {
   for_each_token([&](Index token) {
     variant_.normalize(residual_[token], weight.data(), shape_.width, shape_.epsilon, normed_[token]);
+    if (quantized_) quantize(normed_, token);
   });
 }
 
 void Pass::project_attention(const Block& block) {
   const Index query_panels = block.query->panels(), key_panels = block.key->panels();
   const auto project = [&](const Matrix& matrix, Index panel, View out) {
-    variant_.multiply(matrix, panel, normed_, count_, out.from_column(panel * kPanelRows), Write::kReplace);
+    multiply(matrix, panel, normed_, out.from_column(panel * kPanelRows), Write::kReplace);
   };
   pool_.run(query_panels + 2 * key_panels, [&](Index panel, Index) {
     if (panel < query_panels) return project(*block.query, panel, queries_);
@@ -144,15 +163,19 @@ void Pass::attend(Index block) {
 void Pass::expand(const Block& block) {
   pool_.run(block.gate->panels(), [&](Index panel, Index thread) {
     const View gate = expanded_.from_column(panel * kPanelRows), up = panel_scratch(thread);
-    variant_.multiply(*block.gate, panel, normed_, count_, gate, Write::kReplace);
-    variant_.multiply(*block.up, panel, normed_, count_, up, Write::kReplace);
+    multiply(*block.gate, panel, normed_, gate, Write::kReplace);
+    multiply(*block.up, panel, normed_, up, Write::kReplace);
     variant_.activate(gate, up, count_);
+    static_assert(kPanelRows == kGroupColumns, "a panel of results is a group of the next inputs");
+    for (Index token = 0; quantized_ && token < count_; ++token) {
+      variant_.quantize_inputs(gate[token], 1, expanded_.groups.data() + panel * kPassTokens + token);
+    }
   });
 }
 
-void Pass::add_to_residual(const Matrix& matrix, View in) {
+void Pass::add_to_residual(const Matrix& matrix, const Inputs& in) {
   pool_.run(matrix.panels(), [&](Index panel, Index) {
-    variant_.multiply(matrix, panel, in, count_, residual_.from_column(panel * kPanelRows), Write::kAdd);
+    multiply(matrix, panel, in, residual_.from_column(panel * kPanelRows), Write::kAdd);
   });
 }
 

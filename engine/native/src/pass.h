@@ -9,9 +9,6 @@
 
 namespace peerd {
 
-// A prompt chunk and some decoding sessions fit in one pass, and its activations stay near the cores.
-constexpr Index kPassTokens = 192;
-
 struct Token {
   Cache* cache;
   Index position;
@@ -33,6 +30,13 @@ class Pass {
     Mapping<float> memory;
   };
 
+  // What a matrix multiplies. Quantised matrices read only the groups, which lie [group][token].
+  struct Inputs : Buffer {
+    Inputs(Index columns);
+    Index columns;
+    Mapping<InputGroup> groups;
+  };
+
   // Queries of one sequence, for every key-value head. They count through a head's group, token by token.
   struct QueryRange {
     Index first, end;
@@ -42,22 +46,26 @@ class Pass {
   void for_each_token(const Task& task);
   void load_token(Index token, const float* hidden);
   void plan_attention();
+  void quantize(const Inputs& inputs, Index token) const;
+  void multiply(const Matrix& matrix, Index panel, const Inputs& in, View out, Write write) const;
   void normalize(const std::vector<float>& weight);
   void project_attention(const Block& block);
   void rotate_and_store(Index block);
   void attend(Index block);
   void expand(const Block& block);
-  void add_to_residual(const Matrix& matrix, View in);
+  void add_to_residual(const Matrix& matrix, const Inputs& in);
   View panel_scratch(Index thread) const;
 
   const Span& span_;
   const Shape& shape_;
   const Variant& variant_;
   Pool& pool_;
+  const bool quantized_;
   const Token* tokens_ = nullptr;
   Index count_ = 0;
   std::vector<QueryRange> ranges_;
-  Buffer residual_, normed_, rotations_, queries_, keys_, values_, attended_, expanded_;
+  Buffer residual_, rotations_, queries_, keys_, values_;
+  Inputs normed_, attended_, expanded_;
   Buffer scratch_;  // a row for each thread
 };
 

@@ -2,9 +2,24 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace peerd {
+
+#ifdef __x86_64__
+// The first processors with AVX-512 lack its integer dot product.
+static const Variant& avx512_without_vnni() {
+  static const Variant variant = [] {
+    Variant mixed = kAvx512Vnni;
+    mixed.name = "avx512";
+    mixed.multiply_quantized = kAvx2.multiply_quantized;
+    return mixed;
+  }();
+  return variant;
+}
+#endif
 
 std::vector<const Variant*> runnable_variants() {
   std::vector<const Variant*> variants;
@@ -13,8 +28,14 @@ std::vector<const Variant*> runnable_variants() {
   unsigned eax, ebx, ecx, edx;
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (avx2 && __builtin_cpu_supports("avx512f")) variants.push_back(&kAvx512);
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+  if (avx512 && __builtin_cpu_supports("avx512vnni")) variants.push_back(&kAvx512Vnni);
+  if (avx512) variants.push_back(&avx512_without_vnni());
   if (avx2) variants.push_back(&kAvx2);
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) variants.push_back(&kNeon);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  variants.push_back(&kNeon);
 #endif
   variants.push_back(&kPortable);
   return variants;

@@ -7,9 +7,11 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "cache.h"
+#include "halves.h"
 #include "matrix.h"
 
 namespace peerd {
@@ -50,6 +52,15 @@ struct Variant {
   const char* name;
   // Fills kPanelRows columns of `out`, for `rows` tokens.
   void (*multiply)(const Matrix& matrix, Index panel, View in, Index rows, View out, Write write);
+  // The same for a quantised matrix. The inputs lie [group][kPassTokens].
+  void (*multiply_quantized)(const Matrix& matrix, Index panel, const InputGroup* in, Index rows, View out,
+                             Write write);
+  // Takes whole groups of one token, and writes them kPassTokens apart.
+  void (*quantize_inputs)(const float* in, Index groups, InputGroup* out);
+  void (*quantize_int8)(const float* in, WeightGroup& out);
+  void (*quantize_int4)(const float* in, WeightGroup& out);
+  // Undoes the rotation of one group.
+  void (*rotate_back)(float* values);
   // RMS norm. All three arrays are padded with zeros to whole lanes.
   void (*normalize)(const float* in, const float* weight, Index size, float epsilon, float* out);
   // gate = silu(gate) * up, on kPanelRows columns.
@@ -57,7 +68,7 @@ struct Variant {
   void (*attend)(const Attention& attention);
 };
 
-extern const Variant kAvx512, kAvx2, kPortable;
+extern const Variant kAvx512Vnni, kAvx2, kNeon, kPortable;
 
 // Those that this processor can run, best first.
 std::vector<const Variant*> runnable_variants();

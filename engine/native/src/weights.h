@@ -27,6 +27,10 @@ struct Span {
   SharedMatrix embedding;  // only at the model's start
   SharedMatrix head;       // only at its end, like final_norm; it may be the embedding
   std::vector<float> final_norm;
+  Format cache_format;
+
+  // Either all its matrices are, or none.
+  bool quantized() const { return blocks.front().query->quantized(); }
 };
 
 // Checks every size against the shape, and pads the norms to whole lanes.

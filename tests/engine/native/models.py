@@ -20,6 +20,9 @@ CONFIG = {
     "tie_word_embeddings": False,
 }
 WHOLE = Blocks(0, 3)
+EXACT, INT8, INT4 = native.Formats(), native.Formats("int8"), native.Formats("int4")
+HALF_CACHE = native.Formats(cache_dtype="float16")
+FORMATS = {"exact": EXACT, "half cache": HALF_CACHE, "int8": INT8, "int4": INT4}
 
 
 class RandomWeights:
@@ -73,9 +76,11 @@ class RandomWeights:
         return values.astype(np.float32)
 
 
-def load(weights, blocks=None, threads=2, variant=None):
+def load(weights, blocks=None, threads=2, variant=None, formats=EXACT):
     blocks = blocks or Blocks(0, weights.config["num_hidden_layers"])
-    return native.load(weights, blocks, threads=threads, progress=lambda *_: None, variant=variant)
+    return native.load(
+        weights, blocks, threads=threads, progress=lambda *_: None, variant=variant, formats=formats
+    )
 
 
 def some_ids(count, seed=0):

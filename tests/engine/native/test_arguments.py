@@ -23,6 +23,10 @@ def fresh(backend, position=0, ids=(1,), hidden=None, blocks=WHOLE):
     return Rows(backend.new_state(blocks), position, ids, hidden)
 
 
+def pack(stored, first, dtype, rows):
+    kernel.pack(kernel.new_matrix(stored, 4, 4), first, dtype, rows, "portable")
+
+
 MISTAKES = {
     "gap": lambda b, s: after_a_rewind(b, s, fresh(b, position=1)),
     "negative or": lambda b, s: after_a_rewind(b, s, fresh(b, position=-1)),
@@ -43,8 +47,10 @@ MISTAKES = {
     "different blocks": lambda b, s: b.copy_prefix(s, b.new_state(Blocks(0, 2)), 1),
     "do not match": lambda b, s: kernel.forward(b._model, ((s.cache, 0, 2),), zeros(1, 78)),
     "float32": lambda b, s: kernel.forward(b._model, ((s.cache, 0, 2),), np.zeros((1, 78))),
-    "outside the matrix": lambda b, s: kernel.pack(kernel.new_matrix("float32", 4, 4), 3, zeros(2, 4)),
-    "whole rows": lambda b, s: kernel.pack(kernel.new_matrix("float32", 4, 4), 0, zeros(5)),
+    "outside the matrix": lambda b, s: pack("float32", 3, "float32", zeros(2, 4)),
+    "whole rows": lambda b, s: pack("int4", 0, "float32", zeros(5)),
+    "wrong dtype": lambda b, s: pack("float16", 0, "float32", zeros(1, 4)),
+    "values have the": lambda b, s: pack("int8", 0, "int4", zeros(1, 4)),
     "size is out": lambda b, s: kernel.new_matrix("float32", 1 << 40, 1 << 40),
 }
 

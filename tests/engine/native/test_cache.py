@@ -4,14 +4,28 @@ import psutil
 import pytest
 
 from peerd.protocol.model import Blocks
-from tests.engine.native.models import WHOLE, RandomWeights, assert_same_bits, load, some_ids, step
+from tests.engine.native.models import (
+    EXACT,
+    HALF_CACHE,
+    WHOLE,
+    RandomWeights,
+    assert_same_bits,
+    load,
+    some_ids,
+    step,
+)
 
 IDS, OTHER = some_ids(200), some_ids(200, seed=1)
 
 
+@pytest.fixture(scope="module", params=[EXACT, HALF_CACHE], ids=["float32", "float16"])
+def formats(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def backend():
-    return load(RandomWeights())
+def backend(formats):
+    return load(RandomWeights(), formats=formats)
 
 
 def filled(backend, ids):
@@ -48,8 +62,8 @@ def test_a_copy_goes_its_own_way(backend, length):
     assert_same_bits(step(backend, source, 199, IDS[199:]), original[199:])
 
 
-def test_memory_follows_the_length_as_reported():
-    backend = load(RandomWeights(num_hidden_layers=12, num_key_value_heads=6, head_dim=120))
+def test_memory_follows_the_length_as_reported(formats):
+    backend = load(RandomWeights(num_hidden_layers=12, num_key_value_heads=6, head_dim=120), formats=formats)
     shape, blocks = backend.info.cache, Blocks(0, 12)
     source = backend.new_state(blocks)
     step(backend, source, 0, some_ids(640))

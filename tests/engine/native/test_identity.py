@@ -9,30 +9,44 @@ import pytest
 from peerd.engine import native
 from peerd.engine.backend import Rows
 from peerd.protocol.model import Blocks
-from tests.engine.native.models import WHOLE, RandomWeights, assert_same_bits, load, logits_of, some_ids, step
+from tests.engine.native.models import (
+    FORMATS,
+    WHOLE,
+    RandomWeights,
+    assert_same_bits,
+    load,
+    logits_of,
+    some_ids,
+    step,
+)
 
 IDS = some_ids(530)  # past two chunks of attention
 WEIGHTS = RandomWeights()
 each_variant = pytest.mark.parametrize("variant", native.variants())
 
 
+@pytest.fixture(scope="module", params=FORMATS)
+def formats(request):
+    return FORMATS[request.param]
+
+
 @pytest.fixture(scope="module")
-def expected():
-    return logits_of(load(WEIGHTS, threads=1), IDS)
+def expected(formats):
+    return logits_of(load(WEIGHTS, threads=1, formats=formats), IDS)
 
 
 @each_variant
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_variants(variant, dtype):
+def test_variants(formats, variant, dtype):
     weights = RandomWeights(dtype)
-    actual = logits_of(load(weights, variant=variant), IDS)
-    assert_same_bits(actual, logits_of(load(weights, variant="portable", threads=1), IDS))
+    actual = logits_of(load(weights, variant=variant, formats=formats), IDS)
+    assert_same_bits(actual, logits_of(load(weights, variant="portable", threads=1, formats=formats), IDS))
 
 
 @each_variant
 @pytest.mark.parametrize("sizes", [[1], [2, 3, 4, 5, 6, 7, 8, 9, 13], [128]], ids=str)
-def test_chunks(expected, variant, sizes):
-    backend = load(WEIGHTS, variant=variant)
+def test_chunks(formats, expected, variant, sizes):
+    backend = load(WEIGHTS, variant=variant, formats=formats)
     state, logits = backend.new_state(WHOLE), []
     while len(logits) < len(IDS):
         for size in sizes:
@@ -42,21 +56,21 @@ def test_chunks(expected, variant, sizes):
 
 
 @pytest.mark.parametrize("threads", [2, 3, 16])
-def test_threads(expected, threads):
-    assert_same_bits(logits_of(load(WEIGHTS, threads=threads), IDS), expected)
+def test_threads(formats, expected, threads):
+    assert_same_bits(logits_of(load(WEIGHTS, threads=threads, formats=formats), IDS), expected)
 
 
 @pytest.mark.parametrize("boundaries", [(0, 1, 3), (0, 2, 3), (0, 1, 2, 3)], ids=str)
-def test_splits(expected, boundaries):
+def test_splits(formats, expected, boundaries):
     hidden = None
     for start, end in pairwise(boundaries):
-        backend = load(WEIGHTS, Blocks(start, end))
+        backend = load(WEIGHTS, Blocks(start, end), formats=formats)
         hidden = step(backend, backend.new_state(Blocks(start, end)), 0, IDS, hidden)
     assert_same_bits(backend.logits(hidden), expected)
 
 
-def test_a_ragged_batch_of_different_legs():
-    backend = load(WEIGHTS)
+def test_a_ragged_batch_of_different_legs(formats):
+    backend = load(WEIGHTS, formats=formats)
     legs = [(0, 3, 300, 1), (1, 2, 0, 200), (0, 2, 63, 2), (2, 3, 250, 9), (1, 3, 5, 1)]
     batch, alone = [], []
     for seed, (start, end, position, count) in enumerate(legs):
@@ -69,8 +83,8 @@ def test_a_ragged_batch_of_different_legs():
 
 
 @each_variant
-def test_a_sequence_that_is_not_finite_harms_no_other(expected, variant):
-    backend = load(WEIGHTS, variant=variant)
+def test_a_sequence_that_is_not_finite_harms_no_other(formats, expected, variant):
+    backend = load(WEIGHTS, variant=variant, formats=formats)
     broken = Rows(backend.new_state(WHOLE), 0, IDS[:5], np.full((5, backend.width), np.nan, np.float32))
     bad, good = backend.forward([broken, Rows(backend.new_state(WHOLE), 0, IDS[:9], None)])
     assert np.isnan(backend.logits(bad)).all()
@@ -78,8 +92,8 @@ def test_a_sequence_that_is_not_finite_harms_no_other(expected, variant):
     assert_same_bits(backend.logits(step(backend, broken.state, 0, IDS[:2])), expected[:2])
 
 
-def test_calls_from_several_threads(expected):
-    backend = load(WEIGHTS)
+def test_calls_from_several_threads(formats, expected):
+    backend = load(WEIGHTS, formats=formats)
     with ThreadPoolExecutor(4) as pool:
         for logits in pool.map(lambda _: logits_of(backend, IDS), range(8)):
             assert_same_bits(logits, expected)

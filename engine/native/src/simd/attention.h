@@ -12,9 +12,7 @@ inline Softmax weigh(float* scores, Index visible, Index count) {
   for (Index i = visible; i < padded; ++i) scores[i] = -INFINITY;
   Floats peaks = load(scores);
   for (Index i = kRegisterLanes; i < padded; i += kRegisterLanes) peaks = larger(peaks, load(scores + i));
-  float peak = peaks[0];
-  PEERD_UNROLL
-  for (Index lane = 1; lane < kRegisterLanes; ++lane) peak = peak > peaks[lane] ? peak : peaks[lane];
+  const float peak = fold_lanes<Larger>(peaks);
 
   Floats sums[kParts] = {};
   for (Index i = 0; i < padded; i += kLanes) {
@@ -40,32 +38,46 @@ inline void merge(Softmax& total, float* total_values, Softmax chunk, const floa
   }
 }
 
-inline const std::byte* bytes_of(const float* floats) { return reinterpret_cast<const std::byte*>(floats); }
+inline void multiply_cached(const Cache& cache, const Product& product) {
+  cache.format() == Format::kFloat16 ? compute<CachedFloat16Reader>(product)
+                                     : compute<Float32Reader>(product);
+}
+
+// Multiplies each of a page's positions by the factor that its key or value was stored without.
+inline void rescale(const float* factors, Index tiles, View view, Index rows) {
+  if (!factors) return;
+  for (Index i = 0; i < tiles * kLanes; i += kRegisterLanes) {
+    for (Index row = 0; row < rows; ++row) store(view[row] + i, load(view[row] + i) * load(factors + i));
+  }
+}
 
 // Scores the positions from `start` to `end`, and meanwhile fetches their values.
 inline void score_chunk(const Attention& task, Index start, Index end, View queries, Index rows,
                         View scores) {
+  const Index bytes = task.cache->number_bytes();
   for (Index position = start; position < end; position += kPagePositions) {
-    const Index page = position / kPagePositions;
+    const HeadPage page = task.cache->head_page(task.block, task.head, position / kPagePositions);
     const Index tiles = divide_up(std::min(end - position, Index{kPagePositions}), kLanes);
-    compute<Float32Reader>({bytes_of(task.cache->keys(task.block, task.head, page)), tiles, kStepBytes,
-                            task.head_size, kPagePositions * sizeof(float), queries, rows,
-                            scores.from_column(position - start), Write::kReplace,
-                            bytes_of(task.cache->values(task.block, task.head, page))});
+    const View out = scores.from_column(position - start);
+    multiply_cached(*task.cache, {page.keys, tiles, kLanes * bytes, task.head_size, kPagePositions * bytes,
+                                  queries, rows, out, Write::kReplace, page.values});
+    rescale(page.key_factors, tiles, out, rows);
   }
 }
 
 // Sums the weighted values from `start` to `end`, and meanwhile fetches the next chunk's keys.
 inline void mix_chunk(const Attention& task, Index start, Index end, View weights, Index rows, View mixed) {
-  const Index size = task.cache->value_size(), last = task.queries[task.count - 1].length - 1;
+  const Index size = task.cache->value_size(), bytes = task.cache->number_bytes();
+  const Index last = task.queries[task.count - 1].length - 1;
   for (Index position = start; position < end; position += kPagePositions) {
-    const Index page = position / kPagePositions;
+    const HeadPage page = task.cache->head_page(task.block, task.head, position / kPagePositions);
     const Index next_page = std::min(position + kChunkPositions, last) / kPagePositions;
-    compute<Float32Reader>({bytes_of(task.cache->values(task.block, task.head, page)), size / kLanes,
-                            kStepBytes, std::min(end - position, Index{kPagePositions}),
-                            size * Index{sizeof(float)}, weights.from_column(position - start), rows, mixed,
-                            position == start ? Write::kReplace : Write::kAdd,
-                            bytes_of(task.cache->keys(task.block, task.head, next_page))});
+    const Index count = std::min(end - position, Index{kPagePositions});
+    const View in = weights.from_column(position - start);
+    rescale(page.value_factors, divide_up(count, kLanes), in, rows);
+    multiply_cached(*task.cache, {page.values, size / kLanes, kLanes * bytes, count, size * bytes, in, rows,
+                                  mixed, position == start ? Write::kReplace : Write::kAdd,
+                                  task.cache->head_page(task.block, task.head, next_page).keys});
   }
 }
 

@@ -17,6 +17,9 @@ using Floats = float __attribute__((vector_size(32)));
 using Bits = std::uint32_t __attribute__((vector_size(32)));
 constexpr Index kAccumulators = 12;
 constexpr Index kMostRows = 6;
+constexpr Index kIntegerAccumulators = 8;
+constexpr Index kMostIntegerRows = 4;
+constexpr int kDotBias = 0;
 
 // Given the intrinsic, GCC moves each sum to another register and ends up spilling some.
 inline Floats fused(Floats a, Floats b, Floats c) {
@@ -26,6 +29,33 @@ inline Floats fused(Floats a, Floats b, Floats c) {
 
 inline Floats load_float16(const std::byte* source) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
+}
+
+inline Floats load_bfloat16(const std::byte* source) {
+  return Floats(Bits(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)))) << 16);
+}
+
+inline __m128i low_bytes(Bits values) {
+  const __m256i halves = _mm256_shuffle_epi8(__m256i(values), _mm256_set1_epi32(0x0c080400));
+  return _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+}
+
+inline Bits look_up(const std::uint8_t* table, Bits indices) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return Bits(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(indices)));
+}
+
+inline Bits dot_seven_bits(Bits sums, Bits weights, Bits inputs) {
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(inputs));
+  // Pinned like the fused multiply-add.
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+  return sums;
+}
+
+// Moving the weights' signs to the inputs leaves seven bits.
+inline Bits dot(Bits sums, Bits weights, Bits inputs) {
+  const __m256i values = __m256i(weights ^ 0x80808080);
+  return dot_seven_bits(sums, Bits(_mm256_abs_epi8(values)), Bits(_mm256_sign_epi8(__m256i(inputs), values)));
 }
 
 #include "operations.h"

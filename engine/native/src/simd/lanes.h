@@ -5,6 +5,10 @@
 constexpr Index kRegisterLanes = sizeof(Floats) / sizeof(float);
 // The registers that make up the kLanes logical lanes.
 constexpr Index kParts = kLanes / kRegisterLanes;
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+
+using Ints = std::int32_t __attribute__((vector_size(sizeof(Floats))));
+using EachLane = std::make_index_sequence<kRegisterLanes>;
 
 inline Floats load(const void* source) {
   Floats value;
@@ -20,21 +24,55 @@ inline Floats broadcast(float value) { return value - Floats{}; }
 inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 inline Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
 
+// Exchanges the lanes that are kDistance apart.
+template <Index kDistance, typename Register, std::size_t... kLane>
+inline Register exchanged(Register value, std::index_sequence<kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(value, value, (kLane ^ kDistance)...);
+#else
+  return __builtin_shuffle(value, Bits{(kLane ^ kDistance)...});
+#endif
+}
+
+struct Sum {
+  template <typename Register>
+  static Register of(Register a, Register b) {
+    return a + b;
+  }
+};
+
+struct Larger {
+  template <typename Register>
+  static Register of(Register a, Register b) {
+    return a > b ? a : b;
+  }
+};
+
+// Combines a register's halves, then the halves of that, down to one lane.
+template <typename Combination, Index kDistance = kRegisterLanes / 2, typename Register>
+[[gnu::always_inline]] inline auto fold_lanes(Register value) {
+  value = Combination::of(value, exchanged<kDistance>(value, EachLane()));
+  if constexpr (kDistance > 1) {
+    return fold_lanes<Combination, kDistance / 2>(value);
+  } else {
+    return value[0];
+  }
+}
+
 // Adds the logical lanes in one fixed order.
 inline float add_lanes(const Floats (&parts)[kParts]) {
-  float lanes[kLanes];
-  std::memcpy(lanes, parts, sizeof lanes);
+  Floats sums[kParts];
+  std::memcpy(sums, parts, sizeof sums);
   PEERD_UNROLL
-  for (Index half = kLanes / 2; half > 0; half /= 2) {
+  for (Index half = kParts / 2; half > 0; half /= 2) {
     PEERD_UNROLL
-    for (Index lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+    for (Index part = 0; part < half; ++part) sums[part] += sums[part + half];
   }
-  return lanes[0];
+  return fold_lanes<Sum>(sums[0]);
 }
 
 // e^x as 2^n * e^r, since libraries differ in the last bit. Exactly 0 below -87, and capped at e^88.
 inline Floats exponential(Floats x) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
   constexpr float kSeries[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2, 1.0f, 1.0f};
 

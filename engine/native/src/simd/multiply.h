@@ -1,5 +1,8 @@
-// The one product kernel, used for weights, keys and values. Each lane of each result is a single chain
+// The product in floats, used for exact weights, keys and values. Each lane of each result is a single chain
 // of fused multiply-adds over ascending columns, so no way of grouping tiles or tokens changes a bit.
+
+// Fetching this far ahead hides the memory's latency.
+constexpr Index kNearBytes = 2048;
 
 // A reader widens one register of one of the kColumns columns in a tile's step.
 struct Float32Reader {
@@ -12,6 +15,11 @@ struct Float16Reader {
   static Floats read(const std::byte* step, Index column, Index part) {
     return load_float16(step + (column * kLanes + part * kRegisterLanes) * 2);
   }
+};
+
+// For the cache, whose steps are single columns.
+struct CachedFloat16Reader : Float16Reader {
+  static constexpr Index kColumns = 1;
 };
 
 struct BFloat16Reader {
@@ -63,6 +71,24 @@ template <typename Reader, Index kRows, Index kWide>
   }
 }
 
+template <Index kRows, Index kWide>
+[[gnu::always_inline]] inline void write_sums(const Floats (&sums)[kRows][kWide], View out, Write write) {
+  PEERD_UNROLL
+  for (Index row = 0; row < kRows; ++row) {
+    PEERD_UNROLL
+    for (Index i = 0; i < kWide; ++i) {
+      float* target = out[row] + i * kRegisterLanes;
+      store(target, write == Write::kAdd ? load(target) + sums[row][i] : sums[row][i]);
+    }
+  }
+}
+
+// The most tiles, of a panel's four, whose sums for `rows` tokens fit in `registers`.
+constexpr Index tiles_within(Index registers, Index rows) {
+  const Index room = registers / (rows * kParts);
+  return room >= 4 ? 4 : room >= 2 ? 2 : 1;
+}
+
 // Keeps the sums of kTiles tiles and kRows tokens in registers.
 template <typename Reader, Index kTiles, Index kRows>
 [[gnu::noinline]] void multiply_in_registers(const Product& product, Index tile, Index next_stride) {
@@ -90,16 +116,7 @@ template <typename Reader, Index kTiles, Index kRows>
       asm volatile("" ::: "memory");
     }
   }
-  const View out = product.out.from_column(tile * kLanes);
-  const bool add = product.write == Write::kAdd;
-  PEERD_UNROLL
-  for (Index row = 0; row < kRows; ++row) {
-    PEERD_UNROLL
-    for (Index i = 0; i < kWide; ++i) {
-      float* target = out[row] + i * kRegisterLanes;
-      store(target, add ? load(target) + sums[row][i] : sums[row][i]);
-    }
-  }
+  write_sums(sums, product.out.from_column(tile * kLanes), product.write);
 }
 
 // Takes up to kMostRows tokens through all the tiles, as many at a time as the registers hold.
@@ -108,8 +125,7 @@ void multiply_group(const Product& group, Index next_stride) {
   if constexpr (kRows > 1) {
     if (group.rows < kRows) return multiply_group<Reader, kRows - 1>(group, next_stride);
   }
-  constexpr Index kRoom = kAccumulators / (kRows * kParts);
-  constexpr Index kTiles = kRoom >= 4 ? 4 : kRoom >= 2 ? 2 : 1;
+  constexpr Index kTiles = tiles_within(kAccumulators, kRows);
   Index tile = 0;
   for (; tile + kTiles <= group.tiles; tile += kTiles) {
     multiply_in_registers<Reader, kTiles, kRows>(group, tile, next_stride);
@@ -135,17 +151,11 @@ void compute(const Product& product) {
 
 inline void multiply(const Matrix& matrix, Index panel, View in, Index rows, View out, Write write) {
   // A single group only has to hide the memory's latency. Several have the time to fetch the next panel.
-  constexpr Index kNearBytes = 2048;
   const std::byte* tiles = matrix.panel(panel);
   const std::byte* next = tiles + (rows <= kMostRows ? kNearBytes : matrix.tile_bytes());
   const Product product{tiles, kPanelTiles, matrix.stream_bytes(), matrix.steps(), kStepBytes, in, rows, out,
                         write, next};
-  switch (matrix.format()) {
-    case Format::kFloat32:
-      return compute<Float32Reader>(product);
-    case Format::kFloat16:
-      return compute<Float16Reader>(product);
-    case Format::kBFloat16:
-      return compute<BFloat16Reader>(product);
-  }
+  if (matrix.format() == Format::kFloat32) return compute<Float32Reader>(product);
+  if (matrix.format() == Format::kFloat16) return compute<Float16Reader>(product);
+  compute<BFloat16Reader>(product);
 }

@@ -7,6 +7,9 @@ using Floats = float __attribute__((vector_size(16)));
 using Bits = std::uint32_t __attribute__((vector_size(16)));
 constexpr Index kAccumulators = 16;
 constexpr Index kMostRows = 4;
+constexpr Index kIntegerAccumulators = 8;
+constexpr Index kMostIntegerRows = 2;
+constexpr int kDotBias = 0;
 
 #if defined(__FP_FAST_FMAF) || defined(__FMA__) || defined(__aarch64__)
 inline Floats fused(Floats a, Floats b, Floats c) {
@@ -37,15 +40,44 @@ inline Floats fused(Floats a, Floats b, Floats c) {
 }
 #endif
 
-inline Floats load_float16(const std::byte* source) {
+inline Bits load_halves(const std::byte* source) {
   using Halves = std::uint16_t __attribute__((vector_size(8)));
-  Halves halves;
-  std::memcpy(&halves, source, sizeof halves);
-  const Bits bits = __builtin_convertvector(halves, Bits);
+  return __builtin_convertvector(read<Halves>(source), Bits);
+}
+
+inline Floats load_bfloat16(const std::byte* source) { return Floats(load_halves(source) << 16); }
+
+inline Floats load_float16(const std::byte* source) {
+  const Bits bits = load_halves(source);
   // The product moves the exponent to float32's bias, for subnormal values too.
   const Bits magnitude = Bits(Floats((bits & 0x7fff) << 13) * 0x1p112f);
   const Bits not_finite = Bits((bits & 0x7c00) == 0x7c00) & 0x7f800000;
   return Floats(magnitude | not_finite | (bits & 0x8000) << 16);
+}
+
+inline auto low_bytes(Bits values) {
+  using LowBytes = std::uint8_t __attribute__((vector_size(4)));
+  return __builtin_convertvector(values, LowBytes);
+}
+
+inline Bits look_up(const std::uint8_t* table, Bits indices) {
+  using Bytes = std::uint8_t __attribute__((vector_size(16)));
+  Bytes bytes = Bytes(indices);
+  for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
+  return Bits(bytes);
+}
+
+// Two products of signed bytes fit in 16 bits, which every vector unit can multiply.
+inline Bits dot_seven_bits(Bits sums, Bits weights, Bits inputs) {
+  using Shorts = std::int16_t __attribute__((vector_size(16)));
+  using Ints = std::int32_t __attribute__((vector_size(16)));
+  const Shorts even = (Shorts(weights << 8 & 0xff00ff00) >> 8) * (Shorts(inputs << 8 & 0xff00ff00) >> 8);
+  const Bits pairs = Bits(even + (Shorts(weights) >> 8) * (Shorts(inputs) >> 8));
+  return sums + Bits((Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16));
+}
+
+inline Bits dot(Bits sums, Bits weights, Bits inputs) {
+  return dot_seven_bits(sums, weights ^ 0x80808080, inputs);
 }
 
 #include "operations.h"

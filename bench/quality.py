@@ -1,0 +1,140 @@
+"""What each format costs in accuracy, beside llama.cpp's: `python -m bench.quality`.
+
+Every contender reads the same tokens, and is scored against the exact kernel, whose float32 logits the
+tests hold to those of transformers. llama.cpp's come from `llama-perplexity`, which saves only the second
+half of each context, so only those positions count for anyone.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.kernel import MODEL
+from bench.llama.build import gguf, tool
+from peerd.engine import native
+from peerd.engine.backend import Floats, Rows
+from peerd.engine.checkpoint import Checkpoint, open_checkpoint
+from peerd.protocol.errors import SetupError
+from peerd.protocol.model import Blocks
+
+MODELS = (MODEL, "HuggingFaceTB/SmolLM2-1.7B")
+CONTEXT = 512
+SCORED = slice(CONTEXT // 2, CONTEXT - 1)
+# llama.cpp saves logits no further than this below the largest, so all contenders are clipped alike.
+LOGIT_RANGE = 16
+OURS = {
+    "peerd, float16 cache": native.Formats(cache_dtype="float16"),
+    "peerd int8": native.Formats("int8"),
+    "peerd int4": native.Formats("int4"),
+}
+THEIRS = ("Q8_0", "Q4_0")
+
+# Prose and code from Python's reference manual, as `help` shows it.
+_TOPICS = ("execmodel", "objects", "exceptions", "function", "import", "class", "try", "calls")
+_MOST_CHARACTERS_PER_CONTEXT = 6 * CONTEXT
+
+Ids = NDArray[np.int32]  # [contexts, CONTEXT]
+
+
+@dataclass(frozen=True)
+class Quality:
+    name: str
+    weight_bytes: int
+    divergence: float  # the mean over positions of KL(float32, contender), in nats
+    divergence_error: float  # that mean's standard error, taking positions as independent
+    agreement: float  # the share of positions with the same likeliest token
+
+
+def sample_text(contexts: int) -> str:
+    text = "\n".join(topics[name] for name in _TOPICS)
+    if len(text) < contexts * _MOST_CHARACTERS_PER_CONTEXT:
+        raise SetupError(f"the text is too short for {contexts} contexts")
+    return text[: contexts * _MOST_CHARACTERS_PER_CONTEXT]
+
+
+def llama_logits(weights: Path, contexts: int, threads: int) -> tuple[Ids, Floats]:
+    """The tokens that llama.cpp read, and its logits at the scored positions."""
+    with tempfile.TemporaryDirectory() as folder:
+        text, saved = Path(folder, "text"), Path(folder, "logits")
+        text.write_text(sample_text(contexts), encoding="utf-8")
+        command = [tool("llama-perplexity"), "-m", weights, "-f", text, "--kl-divergence-base", saved]
+        sizes = ["-c", str(CONTEXT), "-b", str(CONTEXT), "--chunks", str(contexts), "-t", str(threads)]
+        ended = subprocess.run([*command, *sizes], capture_output=True, text=True, errors="replace")
+        if ended.returncode:
+            raise SetupError(f"llama-perplexity failed:\n{ended.stderr[-2000:]}")
+        with saved.open("rb") as file:
+            file.seek(len("_logits_"))
+            _, vocabulary, contexts = np.fromfile(file, np.int32, 3).tolist()
+            ids = np.fromfile(file, np.int32, contexts * CONTEXT).reshape(contexts, CONTEXT)
+            row = [("step", "f4"), ("lowest", "f4"), ("steps", "u2", vocabulary + vocabulary % 2)]
+            rows = np.fromfile(file, np.dtype(row))
+    return ids, rows["step"][:, None] * rows["steps"][:, :vocabulary]
+
+
+def kernel_logits(checkpoint: Checkpoint, formats: native.Formats, ids: Ids, threads: int) -> Floats:
+    weights, blocks = checkpoint.weights(lambda *_: None), Blocks(0, checkpoint.info.blocks)
+    backend = native.load(weights, blocks, threads=threads, progress=lambda *_: None, formats=formats)
+    hidden = [backend.forward([Rows(backend.new_state(blocks), 0, row.tolist(), None)])[0] for row in ids]
+    return backend.logits(np.concatenate([rows[SCORED] for rows in hidden]))
+
+
+def log_probabilities(logits: Floats) -> NDArray[np.float64]:
+    shifted = np.maximum(logits.astype(np.float64) - logits.max(), -LOGIT_RANGE)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
+
+
+def score(name: str, weight_bytes: int, logits: Floats, reference: Floats) -> Quality:
+    pairs = zip(map(log_probabilities, reference), map(log_probabilities, logits), strict=True)
+    divergences = np.array([(np.exp(exact) * (exact - other)).sum() for exact, other in pairs])
+    return Quality(
+        name,
+        weight_bytes,
+        divergence=float(divergences.mean()),
+        divergence_error=float(divergences.std() / np.sqrt(len(divergences))),
+        agreement=float(np.mean(logits.argmax(axis=1) == reference.argmax(axis=1))),
+    )
+
+
+def measure(model: str, *, contexts: int = 4, threads: int = 2) -> Iterator[Quality]:
+    checkpoint = open_checkpoint(model, progress=lambda *_: None)
+    files = {f"llama.cpp {name}": gguf(model, name) for name in THEIRS}
+    theirs = {name: llama_logits(file, contexts, threads) for name, file in files.items()}
+    ids, _ = next(iter(theirs.values()))
+    reference = kernel_logits(checkpoint, native.Formats(), ids, threads)
+    for name, (_, logits) in theirs.items():
+        yield score(name, files[name].stat().st_size, logits, reference)
+    dtype = checkpoint.weights(lambda *_: None).describe("model.layers.0.mlp.up_proj.weight")[0]
+    for name, formats in OURS.items():
+        size = native.footprint(checkpoint.config, dtype, formats).weights(Blocks(0, checkpoint.info.blocks))
+        yield score(name, size, kernel_logits(checkpoint, formats, ids, threads), reference)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--contexts", type=int, default=4, help=f"of {CONTEXT} tokens each")
+    parser.add_argument("--threads", type=int, default=2)
+    options = parser.parse_args()
+    if options.contexts < 2:
+        parser.error("llama-perplexity needs at least 2 contexts")
+    try:
+        for model in options.models:
+            print(f"{model}, {options.contexts * CONTEXT:,} tokens, against float32")
+            print(f"{'':<22}{'MB':>7}{'KL divergence':>22}{'Top-1':>9}")
+            for each in measure(model, contexts=options.contexts, threads=options.threads):
+                divergence = f"{each.divergence:.2e} ± {each.divergence_error:.0e}"
+                print(f"{each.name:<22}{each.weight_bytes / 1e6:7.0f}{divergence:>22}{each.agreement:9.1%}")
+    except SetupError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -116,7 +116,9 @@ class Admission:
                 if not missing:
                     raise NoRoute("the peers that had room for this session are gone; start them again")
                 ranges = " and ".join(map(str, missing))
-                raise NoRoute(f"no peer holds blocks {ranges}; start one with `--blocks {missing[0]}`")
+                lost = [hop.holder.peer for hop in self._previous if hop.holder not in holders]
+                cause = f" since {lost[0]} was lost" if lost else ""
+                raise NoRoute(f"no peer holds blocks {ranges}{cause}; start one with `--blocks {missing[0]}`")
             self.waiting_for = "blocks"
             await self._route.close(self._log)  # a waiting session holds nothing
             await entry.wait_for_peers()

@@ -100,6 +100,8 @@ class Call:
         request, entry, model = self.request, self._entry, self._entry.world.model
         self._log.info("session started", client=self._client.remote, resumed=request.resumed)
         check_request(request, model)
+        for peer in request.lost:  # or we might wait out the same silence again
+            entry.avoid(peer)
         self._scope.deadline = self._started + (request.options.timeout or math.inf)
         prompt = await tokenize(request, entry)
         demand = Demand(

@@ -6,11 +6,13 @@ import io
 import sys
 
 from peerd.cli.answering import answer, text_display
-from peerd.cli.signals import blocking_the_loop
+from peerd.cli.signals import Terminated, blocking_the_loop
 from peerd.cli.terminal import Interrupted, complain, note, print_json
 from peerd.client import Done, Swarm, SwarmError, TooLong
 from peerd.protocol.events import Error
 from peerd.protocol.options import OptionArguments
+
+_KEYS = "Ctrl-C stops an answer, /new starts afresh, Ctrl-D leaves."
 
 
 async def chat(swarm: Swarm, system: str | None, options: OptionArguments, *, as_json: bool) -> None:
@@ -20,11 +22,17 @@ async def chat(swarm: Swarm, system: str | None, options: OptionArguments, *, as
     _choose_input_encoding(interactive)
     if interactive:
         with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 - gives `input` its editing keys and history
-        note(f"Chatting with {swarm.model}. Ctrl-C stops an answer, /new starts afresh, Ctrl-D leaves.")
+            import readline  # gives `input` its editing keys and history
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # so that pasted lines are one turn
+        note(f"Chatting with {swarm.model}. {_KEYS}")
     while (line := _read_line("> " if interactive and not as_json else "")) not in (None, "/exit", "/quit"):
         if line == "/new":
             messages = list(opening)
+            if interactive:
+                note("The conversation is forgotten.")
+        elif line == "/help":
+            note(_KEYS)
         elif line:
             question = {"role": "user", "content": line}
             try:
@@ -54,6 +62,12 @@ def _read_line(prompt: str) -> str | None:
     except EOFError:
         print(end="\n" if prompt else "")
         return None
+    except KeyboardInterrupt as interrupt:
+        print(end="\n" if prompt else "")
+        if not prompt or isinstance(interrupt, Terminated):
+            raise
+        note("Ctrl-D leaves.")
+        return ""
 
 
 async def _reply(

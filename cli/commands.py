@@ -59,7 +59,7 @@ def run_command(arguments: list[str]) -> int:
         return exit.exit_code
     except click.UsageError as mistake:
         command = mistake.ctx.command_path if mistake.ctx else "swarmctl"
-        error = InvalidRequest(f"{mistake.format_message()} See `{command} --help`.")
+        error = InvalidRequest(f"{_with_hint(mistake)} See `{command} --help`.")
     except KeyboardInterrupt:
         error = Interrupted()
     except SetupError as failure:
@@ -71,6 +71,14 @@ def run_command(arguments: list[str]) -> int:
     elif not isinstance(error, Interrupted):
         complain("swarmctl", error.message)
     return 130 if isinstance(error, Interrupted) else 2 if error.callers_fault else 1
+
+
+def _with_hint(mistake: click.UsageError) -> str:
+    message = mistake.format_message()
+    message += "" if message.endswith((".", "?")) else "."
+    if isinstance(mistake, click.NoSuchOption) and mistake.ctx and mistake.ctx.parent is None:
+        return f"{message} Options come after the command's name."
+    return f"{message} Put text with spaces in quotes." if "extra argument" in message else message
 
 
 def _with_swarm(invites: list[str], use: Callable[["Swarm"], Awaitable[Result]]) -> Result:

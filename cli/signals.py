@@ -9,6 +9,10 @@ import trio
 _ENDING = (signal.SIGINT, signal.SIGTERM)
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which ends a command even where Ctrl-C would not."""
+
+
 @contextmanager
 def interruptible(*, resumable: bool = False) -> Iterator[trio.CancelScope]:
     """A signal cancels the innermost such block. Repeats are ignored for good, since the command is ending.
@@ -34,7 +38,11 @@ def interruptible(*, resumable: bool = False) -> Iterator[trio.CancelScope]:
 @contextmanager
 def blocking_the_loop() -> Iterator[None]:
     """No cancellation reaches a blocking call, so here a signal raises `KeyboardInterrupt`."""
-    previous = {number: signal.signal(number, signal.default_int_handler) for number in _ENDING}
+
+    def interrupt(number: int, _: object) -> None:
+        raise KeyboardInterrupt if number == signal.SIGINT else Terminated
+
+    previous = {number: signal.signal(number, interrupt) for number in _ENDING}
     try:
         yield
     finally:

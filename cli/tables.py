@@ -72,7 +72,7 @@ def print_status(status: Status) -> None:
 
 def print_sessions(sessions: Sequence[SessionInfo]) -> None:
     if not sessions:
-        console().print("No sessions have entered at this peer.")
+        console().print("This peer is the entry of no session now.")
         return
     table = Table(box=None, pad_edge=False)
     for heading in ("id", "state", "age", "prompt", "new", "reserved", "route"):

@@ -133,7 +133,8 @@ class Dialogue:
                 self._mailbox = Mailbox()
                 self._link = self._entries.network.open(contact, SESSION_SERVICE, self._mailbox)
             entry = self._link.remote
-            self._link.send(call.remaining())
+            lost = sorted(tried - {entry})[: limits.ENTRIES_OFFERED]
+            self._link.send(msgspec.structs.replace(call.remaining(), lost=lost))
             ending = await self._listen(call)
             if not isinstance(ending, LinkLost):
                 return ending

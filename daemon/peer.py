@@ -25,7 +25,7 @@ from peerd.daemon.state import Membership, StateFolder, open_state_folder
 from peerd.engine.checkpoint import Checkpoint
 from peerd.engine.text import load_text
 from peerd.network.switchboard import open_switchboard
-from peerd.protocol.contact import Contact
+from peerd.protocol.contact import Address, Contact
 from peerd.protocol.engine import Progress
 from peerd.protocol.errors import OtherModel, SetupError, SwarmError
 from peerd.protocol.invite import Invite, explain_unreachable
@@ -62,6 +62,7 @@ async def serve_peer(
             network = await start(open_switchboard(node))
 
             loader = Loader(settings, progress, log)
+            _refuse_own_address(settings.join if remembered is None else (), node.addresses)
             checkpoint = await _open_swarms_model(loader, network, folder, remembered)
             swarm = remembered or Membership(key, checkpoint.info.manifest, tuple(seeds))
             world = World(network, Contact(node.peer, node.addresses), checkpoint.info, random.Random(), log)
@@ -105,6 +106,12 @@ def _choose_swarm(settings: Settings, folder: StateFolder) -> tuple[bytes, Membe
         key = settings.join[0].key
         return key, remembered if remembered and remembered.key == key else None
     return remembered.key if remembered else secrets.token_bytes(32), remembered
+
+
+def _refuse_own_address(invites: Sequence[Invite], own: Sequence[Address]) -> None:
+    """A loopback invite from another machine often names the very port that this peer has just taken."""
+    if invites and all(set(invite.contact.addresses) <= set(own) for invite in invites):
+        raise SetupError(explain_unreachable(invites[0], f"nothing listens at {own[0]}"))
 
 
 async def _open_swarms_model(

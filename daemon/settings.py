@@ -170,6 +170,8 @@ def load_settings(
         | parse_values(variables, lambda name: f"PEERD_{name.upper()}")
         | parse_values(flags, flag_of)
     )
+    if "model" not in merged and merged.get("join"):
+        raise SetupError("no model was given. Name the swarm's model too: `peerd MODEL --join INVITE`.")
     if "model" not in merged:
         raise SetupError(
             "no model was given. Try `peerd HuggingFaceTB/SmolLM2-135M-Instruct`, or `peerd --help`."

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from peerd.protocol import limits
-from peerd.protocol.contact import Contact
+from peerd.protocol.contact import Contact, PeerId
 from peerd.protocol.events import Done, Error, Progress, Route, RouteLeg, Token
 from peerd.protocol.model import Blocks, ChatMessage, Count, Manifest, Positive, Sampling, Tensor
 from peerd.protocol.options import Options
@@ -43,6 +43,7 @@ class Generate(_Message, frozen=True):
     shown: Count = 0  # how many characters of those tokens' text the caller has
     max_length: Positive | None = None  # keep a reservation of this many tokens until `Release`
     resumed: bool = False
+    lost: Annotated[list[PeerId], msgspec.Meta(max_length=limits.ENTRIES_OFFERED)] = []  # earlier entries
 
 
 class Accepted(_Message, frozen=True):

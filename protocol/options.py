@@ -149,7 +149,8 @@ def check_prompt(prompt: Any) -> str | list[int]:
         return list(prompt)  # the usual case, ten times as fast
     for token in prompt:
         if not isinstance(token, numbers.Integral) or isinstance(token, bool) or not 0 <= int(token) < 2**31:
-            raise InvalidRequest(f"prompt holds {show(token)}, which is not a token id")
+            hint = "; pass a chat as messages=" if isinstance(token, Mapping) else ""
+            raise InvalidRequest(f"prompt holds {show(token)}, which is not a token id{hint}")
     return [int(token) for token in prompt]
 
 

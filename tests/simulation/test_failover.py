@@ -201,3 +201,14 @@ async def test_the_client_can_resume_at_a_peer_that_joined_during_its_stream(swa
     await request.until(tokens=20)
     first.kill()
     await request.assert_reference()
+
+
+@simulated
+async def test_a_frozen_entry_that_also_held_a_leg_costs_only_one_silence(swarm):
+    entry, _, _ = await swarm.add_peers((0, 3), (3, 6), (0, 3))
+    request = (await swarm.add_client(entry, swarm.peers[1])).generate([2], max_new_tokens=40)
+    await request.until(tokens=5)
+    assert swarm.holder(request, 0) is entry
+    entry.freeze()
+    await request.assert_reference()
+    assert request.longest_pause < SILENCE + 0.2

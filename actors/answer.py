@@ -16,25 +16,36 @@ class Answer:
         self._end_tokens = frozenset() if options.ignore_eos else end_tokens
         self._goes_on = request.max_length is not None
         self._max_new_tokens = options.max_new_tokens
+        self.ceiling = 0  # the length that the session may reach, once it has a route
         carried = (0, 0) if prompt else (request.unsettled, request.shown)
         self._stream = TextStream(text.decode, self.tokens, options.stop, *carried)
         self._pieces: list[str] = []
         self._flushed = False
+        self._guessed = self.accepted = 0
 
     @property
     def completion_tokens(self) -> int:
         return len(self.tokens) - self.prompt_tokens
 
-    def add(self, token: int, ceiling: int) -> Token:
+    @property
+    def limit(self) -> int:
+        """The length at which this call ends."""
+        return self.ceiling if self._max_new_tokens is None else self.prompt_tokens + self._max_new_tokens
+
+    def count_guesses(self, sent: int, accepted: int) -> None:
+        self._guessed += sent
+        self.accepted += accepted
+
+    def add(self, token: int) -> Token:
         self.tokens.append(token)
         ended = token in self._end_tokens
         text = "" if ended else self._stream.push(token)
         if ended or self._stream.stopped:
             self.finish = "stop"
-        elif self.completion_tokens == self._max_new_tokens or len(self.tokens) >= ceiling:
+        elif len(self.tokens) >= self.limit:
             self.finish = "length"
         # A session's next call may complete the character or the stop string.
-        may_go_on = self._goes_on and self.finish == "length" and len(self.tokens) < ceiling
+        may_go_on = self._goes_on and self.finish == "length" and len(self.tokens) < self.ceiling
         if self.finish and not may_go_on:
             text += self._stream.held_back
             self._flushed = True
@@ -56,4 +67,6 @@ class Answer:
             closed,
             cached_tokens,
             self._held_back,
+            self._guessed,
+            self.accepted,
         )

@@ -1,14 +1,16 @@
 """One request on its entry: validate, tokenize, route, drive, and end exactly once."""
 
 import math
-from collections import deque
+from contextlib import nullcontext
 
 import trio
 
 from peerd.actors.admit import Admission
 from peerd.actors.answer import Answer
 from peerd.actors.dht import entries_among
+from peerd.actors.drive import decode, read_tokens
 from peerd.actors.entry import Entry
+from peerd.actors.guessing import guessing
 from peerd.actors.prompt import check_request, tokenize
 from peerd.actors.route import Route, RouteFailed
 from peerd.protocol import events, limits
@@ -16,6 +18,7 @@ from peerd.protocol.admission import Demand, check_length
 from peerd.protocol.errors import ClosedLeg, DeadlineExceeded, Internal, NoRoute, SwarmError, Unreachable
 from peerd.protocol.links import Link
 from peerd.protocol.messages import Accepted, Generate, SessionInfo
+from peerd.protocol.model import Sampling
 from peerd.protocol.routing import Hop
 
 _BACKOFF_SECONDS = 0.05
@@ -94,7 +97,10 @@ class Call:
         self.ended.set()
         self._entry.wake_first()
         order = [leg.peer if leg.confirmed else f"{leg.peer} (unconfirmed)" for leg in closed]
-        self._log.info("session ended", ending=error.code if error else "done", closed=order)
+        guesses = (
+            {"accepted_guesses": self._answer.accepted} if self._answer and self._answer.accepted else {}
+        )
+        self._log.info("session ended", ending=error.code if error else "done", closed=order, **guesses)
 
     async def _generate(self) -> None:
         request, entry, model = self.request, self._entry, self._entry.world.model
@@ -124,7 +130,8 @@ class Call:
                 if announced != self._route.hops:
                     announced = self._route.hops
                     self._announce()
-                await self._drive(answer, admission)
+                answer.ceiling = admission.ceiling
+                await self._drive(answer, admission.room, sampling)
                 if answer.finish:
                     return
                 admission.grow()
@@ -151,34 +158,21 @@ class Call:
             raise NoRoute(f"{self._failures} routes in a row failed, the last at {failure}")
         await trio.sleep(self._entry.world.jitter(_BACKOFF_SECONDS * (self._failures - 1)))
 
-    async def _drive(self, answer: Answer, admission: Admission) -> None:
-        """Returns when the answer is finished, or has filled its reservation."""
-        tokens = answer.tokens
-        sampled = await self._read_prompt(tokens, samples=0 if answer.finish else 1)
-        while sampled:
-            token = answer.add(sampled[0], admission.ceiling)
-            goes_on = not answer.finish and len(tokens) < admission.room
-            if goes_on:
-                self._route.feed(len(tokens) - 1, [token.id], 1)  # first, since the ring is the slow path
-            self._client.send(token)
-            admission.note_token()
-            self._failures = 0
-            sampled = await self._route.acknowledged(len(tokens), 1) if goes_on else []
+    async def _drive(self, answer: Answer, room: int, sampling: Sampling) -> None:
+        route, tokens = self._route, answer.tokens
+        sampled = await read_tokens(route, tokens, 0 if answer.finish else 1, self._note_reached)
+        allowed = self.request.options.speculate and all(hop.holder.span.rewinds for hop in route.hops)
+        draft = self._entry.settings.draft
+        with guessing(tokens, room, sampling, draft, self._log) if allowed else nullcontext() as guesser:
+            await decode(route, answer, sampled, room, guesser, self._emit)
 
-    async def _read_prompt(self, tokens: list[int], samples: int) -> list[int]:
-        """Sends what any leg lacks, and always the last token, in a window of steps."""
-        total = len(tokens)
-        position = max(0, min(self._route.known, total - 1))
-        ends: deque[int] = deque()
-        sampled: list[int] = []
-        while position < total or ends:
-            while position < total and len(ends) < limits.WINDOW_STEPS:
-                ends.append(min(position + limits.STEP_TOKENS, total))
-                self._route.feed(position, tokens[position : ends[-1]], samples if ends[-1] == total else 0)
-                position = ends[-1]
-            end = ends.popleft()
-            sampled = await self._route.acknowledged(end, samples if end == total else 0)
-            if end > self._reached and self._answer and not self._answer.completion_tokens:
-                self._reached, self._failures = end, 0
-                self._client.send(events.Progress(end, total))
-        return sampled
+    def _note_reached(self, position: int) -> None:
+        if position > self._reached and self._answer and not self._answer.completion_tokens:
+            self._reached, self._failures = position, 0
+            self._client.send(events.Progress(position, self._answer.prompt_tokens))
+
+    def _emit(self, token: events.Token) -> None:
+        assert self._admission is not None
+        self._admission.note_token()
+        self._failures = 0
+        self._client.send(token)

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import trio
 
+from peerd.actors.draft import Draft
 from peerd.actors.world import Offload, World
 from peerd.protocol import limits, routing
 from peerd.protocol.admission import AdmissionQueue, Ticket
@@ -25,6 +26,7 @@ class EntrySettings:
     text: Text
     offload: Offload
     max_length: int
+    draft: Draft | None = None
 
 
 class Entry:

@@ -26,7 +26,7 @@ from peerd.protocol.messages import (
     StepDone,
 )
 from peerd.protocol.model import Sampling
-from peerd.protocol.routing import Hop, upstream_precision
+from peerd.protocol.routing import Hop, machines_of, upstream_precision
 
 # The part of an ending's grace that slow legs cannot use up, so that those before them still get to answer.
 _SAVED_SECONDS = 1.0
@@ -59,6 +59,8 @@ class Route:
         self._entry = entry
         self._mailbox = Mailbox()
         self._legs: list[_Leg] = []
+        self._counted: set[str] = set()
+        self.vocabulary = range(entry.world.model.vocabulary)
 
     @property
     def hops(self) -> list[Hop]:
@@ -69,6 +71,11 @@ class Route:
     def known(self) -> int:
         """The lowest position that any leg lacked when it opened."""
         return min(leg.known or 0 for leg in self._legs)
+
+    @property
+    def sharers(self) -> int:
+        """How many of this entry's sessions run on the busiest of these peers."""
+        return max(self._entry.legs_on[leg.hop.holder.peer] for leg in self._legs)
 
     def describe(self) -> list[RouteLeg]:
         return [
@@ -106,6 +113,7 @@ class Route:
                 upstream=upstream_precision(plan[:index]),
                 sampling=sampling,
                 next=self._next_of(leg),
+                machines=machines_of(plan),
             )
             leg.link.send(opening)
         while any(leg.known is None for leg in legs):
@@ -121,10 +129,9 @@ class Route:
     async def acknowledged(self, end: int, samples: int) -> list[int]:
         """Waits for the oldest step to leave the last leg, and returns what was sampled there."""
         leg, message = await self._receive()
-        vocabulary = range(self._entry.world.model.vocabulary)
         match message:
             case StepDone(sampled=sampled) if leg is self._legs[-1] and message.end == end:
-                if len(sampled) == samples and all(token in vocabulary for token in sampled):
+                if len(sampled) == samples and all(token in self.vocabulary for token in sampled):
                     return sampled
         raise self._blame(leg, f"it answered a step with a wrong {type(message).__name__}")
 
@@ -157,8 +164,9 @@ class Route:
         for leg in self._legs:
             if leg.link not in links:
                 leg.link.close()
-        self._entry.legs_on.subtract(leg.hop.holder.peer for leg in self._legs)
-        self._entry.legs_on.update(leg.hop.holder.peer for leg in legs)
+        self._entry.legs_on.subtract(self._counted)
+        self._counted = {leg.hop.holder.peer for leg in legs if not leg.kept}  # a reservation is no load
+        self._entry.legs_on.update(self._counted)
         self._legs = legs
 
     def _after(self, leg: _Leg) -> _Leg | None:

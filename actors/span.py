@@ -9,7 +9,7 @@ from peerd.actors.leg import Leg
 from peerd.actors.turn import run_turn
 from peerd.actors.world import Offload, World
 from peerd.protocol import limits
-from peerd.protocol.batching import Pace, share_turn
+from peerd.protocol.batching import Pace, share_turn, steps_per_turn
 from peerd.protocol.engine import Engine, Work
 from peerd.protocol.ledger import CacheKey, Chore, Ledger, Slot
 from peerd.protocol.links import Link, Mailbox
@@ -187,8 +187,9 @@ class SpanActor:
         if not waiting:
             return {}
         budget = self._pace.prompt_tokens(self.info.blocks.count, shared=len(self._open) > 1)
+        most = steps_per_turn(leg.opening.machines for leg in self._open.values())
         batch = {}
-        for index, share in share_turn([need for _, need in waiting], budget).items():
+        for index, share in share_turn([need for _, need in waiting], budget, most).items():
             leg, need = waiting[index]
             batch[leg] = leg.begin(need, share)
             self._open[leg.opening.leg] = self._open.pop(leg.opening.leg)

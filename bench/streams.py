@@ -10,7 +10,6 @@ from typing import Any
 import trio
 
 from peerd.client import Route, Status, Swarm, Token
-from peerd.protocol.options import Options
 
 _PLAIN_IDS = range(1000, 30000)  # clear of special tokens, and within any usual vocabulary
 
@@ -28,9 +27,7 @@ class Prompts:
 
 def request(tokens: int, *, speculate: bool = False, **options: Any) -> dict[str, Any]:
     """The options of a request for exactly `tokens` tokens, greedy unless told otherwise."""
-    if speculate or "speculate" in Options.__struct_fields__:  # a release without the option never speculates
-        options["speculate"] = speculate
-    return {"max_new_tokens": tokens, "ignore_eos": True, "temperature": 0} | options
+    return {"max_new_tokens": tokens, "ignore_eos": True, "temperature": 0, "speculate": speculate} | options
 
 
 @dataclass

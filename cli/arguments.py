@@ -90,6 +90,11 @@ def sampling_options(command: Command) -> Command:
         number("--seed", "N", "The same seed gives the same answer. Default: a random one."),
         click.option("--stop", multiple=True, metavar="TEXT", help="Stop before this text. Repeatable."),
         click.option("--ignore-eos", is_flag=True, help="Treat an end token as any other."),
+        click.option(
+            "--speculate/--no-speculate",
+            default=True,
+            help="Guess ahead where it pays. The answer is the same.",
+        ),
         click.option("--adapter", metavar="NAME", hidden=True),
         number("--timeout", "SECONDS", "Give up after this long, waiting included."),
     )(command)

@@ -1,9 +1,11 @@
 """Loads a peer's model off the loop: first what describes it, then the span that fits."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import cached_property
+from typing import NamedTuple, TypeVar
 
 import psutil
 import trio
@@ -13,7 +15,8 @@ from structlog.typing import FilteringBoundLogger
 from peerd.daemon.settings import Settings
 from peerd.engine.checkpoint import Checkpoint, open_checkpoint
 from peerd.engine.loading import EngineOptions, choose_path, footprint, load_engine
-from peerd.protocol.engine import Engine, Progress
+from peerd.engine.text import load_text
+from peerd.protocol.engine import Engine, Progress, Text
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks, Manifest
 from peerd.protocol.placement import cache_budget, choose_blocks
@@ -21,6 +24,14 @@ from peerd.protocol.placement import cache_budget, choose_blocks
 Result = TypeVar("Result")
 
 _SHARE_OF_FREE_MEMORY = 0.8
+_DRAFT_CACHE_TOKENS = 16384
+_TOKENIZER_PROBE = "The 3 naïve foxes didn't jump.\n\tdef f(x): return x**2  # 你好, мир 🙂"
+
+
+class Loaded(NamedTuple):
+    engine: Engine
+    cache_bytes: int
+    memory: int  # weights and cache
 
 
 def _cores() -> int:
@@ -58,32 +69,67 @@ class Loader:
     def max_length(self, checkpoint: Checkpoint) -> int:
         return min(self.settings.max_length or checkpoint.info.context, checkpoint.info.context)
 
-    async def span(self, checkpoint: Checkpoint, held: Sequence[Blocks]) -> tuple[Engine, int]:
-        """The engine, and its cache's budget. `held` are the other peers' spans."""
-        return await self.off_loop(lambda report: self._load_span(checkpoint, held, report))
+    @cached_property
+    def _memory(self) -> int:
+        """Taken once, before anything is loaded."""
+        return self.settings.memory or int(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY)
+
+    async def draft(self, model: str, text: Text, max_length: int) -> Loaded:
+        return await self.off_loop(lambda report: self._load_draft(model, text, max_length, report))
+
+    def _load_draft(self, model: str, text: Text, max_length: int, report: Progress) -> Loaded:
+        checkpoint = open_checkpoint(model, progress=report)
+        if load_text(checkpoint).encode(_TOKENIZER_PROBE, first=False) != text.encode(
+            _TOKENIZER_PROBE, first=False
+        ):
+            raise SetupError(
+                f"--draft {model} has another tokenizer than {self.settings.model}, so its guesses would "
+                "never be right. Use a small model of the same family."
+            )
+        options = EngineOptions(self.settings.threads or _cores())
+        if choose_path(checkpoint, options)[0] == "native":
+            options = dataclasses.replace(options, quantize="int8")  # a guess needs speed, not exactness
+        blocks, sizes = Blocks(0, checkpoint.info.blocks), footprint(checkpoint, options)
+        cache = sizes.cache.size(blocks.count, min(max_length, _DRAFT_CACHE_TOKENS))
+        if (memory := sizes.weights(blocks) + cache) > self._memory:
+            raise SetupError(
+                f"--draft {model} needs {format_size(memory)}, and this peer may use "
+                f"{format_size(self._memory)}. Use a smaller draft, or raise --memory."
+            )
+        self.log.info("loading the draft", model=model, memory=format_size(memory))
+        engine = load_engine(checkpoint, blocks, options, report)
+        if not engine.info.rewinds:
+            raise SetupError(f"--draft {model} cannot take back a wrong guess. Use a plain transformer.")
+        return Loaded(engine, cache, memory)
+
+    async def span(self, checkpoint: Checkpoint, held: Sequence[Blocks], spent: int = 0) -> Loaded:
+        """`held` are the other peers' spans, and `spent` is the memory that this peer already uses."""
+        return await self.off_loop(lambda report: self._load_span(checkpoint, held, spent, report))
 
     def _load_span(
-        self, checkpoint: Checkpoint, held: Sequence[Blocks], report: Progress
-    ) -> tuple[Engine, int]:
+        self, checkpoint: Checkpoint, held: Sequence[Blocks], spent: int, report: Progress
+    ) -> Loaded:
         settings = self.settings
-        options = EngineOptions(settings.threads or _cores(), settings.engine)
+        options = EngineOptions(
+            settings.threads or _cores(), settings.engine, settings.quantize, settings.cache_dtype
+        )
         path, declined = choose_path(checkpoint, options)
         if declined:
             self.log.warning("not using the native kernel, which is faster", reason=declined)
         sizes = footprint(checkpoint, options)
-        memory = settings.memory or int(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY)
-        room = (sizes, memory, settings.attn_cache_size, self.max_length(checkpoint))
+        room = (sizes, self._memory - spent, settings.attn_cache_size, self.max_length(checkpoint))
         blocks = settings.blocks if isinstance(settings.blocks, Blocks) else choose_blocks(held, *room)
         cache = cache_budget(blocks, *room)
         self.log.info(
             "loading",
             blocks=str(blocks),
             path=path,
+            quantization=settings.quantize,
             weights=format_size(sizes.weights(blocks)),
             cache=format_size(cache),
             threads=options.threads,
         )
-        return load_engine(checkpoint, blocks, options, report), cache
+        return Loaded(load_engine(checkpoint, blocks, options, report), cache, sizes.weights(blocks) + cache)
 
 
 def fetch_model(model: str, progress: Progress) -> int:

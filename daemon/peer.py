@@ -12,6 +12,7 @@ import trio
 from structlog.typing import FilteringBoundLogger
 
 from peerd.actors.dht import DhtActor
+from peerd.actors.draft import Draft
 from peerd.actors.entry import EntrySettings
 from peerd.actors.span import SpanActor
 from peerd.actors.tree import taking_requests
@@ -74,10 +75,13 @@ async def serve_peer(
             )
 
             text = await loader.off_loop(lambda _: load_text(checkpoint))
-            max_length, blocks = loader.max_length(checkpoint), None
+            max_length, blocks, draft, spent = loader.max_length(checkpoint), None, None, 0
+            if settings.draft is not None:
+                engine, cache_bytes, spent = await loader.draft(settings.draft, text, max_length)
+                draft = Draft(engine, services.enter_context(open_compute_thread()), cache_bytes=cache_bytes)
             if settings.blocks is not None:
                 held = await _held_by_others(world) if settings.blocks == "auto" else []
-                engine, cache_bytes = await loader.span(checkpoint, held)
+                engine, cache_bytes, _ = await loader.span(checkpoint, held, spent)
                 compute = services.enter_context(open_compute_thread())
                 span = SpanActor(world, engine, compute, cache_bytes=cache_bytes, max_length=max_length)
                 await start(running(span.run))
@@ -86,7 +90,7 @@ async def serve_peer(
             await start(running(partial(_remember_contacts, world, folder, node.port, swarm)))
             # Tokenizing holds nothing, so an ending need not wait for it.
             offload = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
-            await start(taking_requests(world, EntrySettings(text, offload, max_length)))
+            await start(taking_requests(world, EntrySettings(text, offload, max_length, draft)))
 
             log.info("serving", peer=node.peer, blocks=str(blocks or "none"), address=str(node.addresses[0]))
             if invite.is_loopback:

@@ -106,6 +106,26 @@ class Settings:
         "auto|native|transformers",
         "How to run the blocks. auto (the default) takes the native kernel wherever it applies.",
     )
+    quantize: Literal["none", "int8", "int4"] = _option(
+        "none",
+        values.choice("none", "int8", "int4"),
+        "none|int8|int4",
+        "Round the weights as they load. int8 halves their memory and nearly doubles the speed, with "
+        "almost the same answers; int4 halves it again, and answers are noticeably worse.",
+    )
+    cache_dtype: Literal["auto", "float32", "float16"] = _option(
+        "auto",
+        values.choice("auto", "float32", "float16"),
+        "auto|float32|float16",
+        "float16 halves the attention cache and is faster at long context. auto takes it with --quantize.",
+    )
+    draft: str | None = _option(
+        None,
+        values.text,
+        "MODEL",
+        "A small model with the same tokenizer. It guesses ahead for the requests that enter here, which "
+        "makes them faster and changes no answer.",
+    )
     log_level: str = _option(
         "info", values.choice("debug", "info", "warning", "error"), "LEVEL", "debug, info, warning or error."
     )

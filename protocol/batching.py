@@ -1,6 +1,7 @@
 """Shares one engine call among the steps that wait for it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from peerd.protocol import limits
@@ -13,15 +14,17 @@ _SHARED_SECONDS = 0.08
 _ALONE_SECONDS = 0.5
 
 
-def share_turn(needs: Sequence[int], prompt_tokens: int) -> dict[int, int]:
+def share_turn(needs: Sequence[int], prompt_tokens: int, most_steps: int | None = None) -> dict[int, int]:
     """How many of its tokens each waiting step computes, by its index. The longest waiter comes first.
 
-    Short steps run whole, and long ones share `prompt_tokens`.
+    Short steps run whole, and long ones share `prompt_tokens`. At most `most_steps` run.
     """
     shares: dict[int, int] = {}
     room = limits.TURN_TOKENS
     for index, need in enumerate(needs):
         share = need if need <= SHORT_STEP_TOKENS else min(need, prompt_tokens, room)
+        if len(shares) == most_steps:
+            break
         if share > room or (need and not share):
             continue
         shares[index] = share
@@ -29,6 +32,15 @@ def share_turn(needs: Sequence[int], prompt_tokens: int) -> dict[int, int]:
         if need > SHORT_STEP_TOKENS:
             prompt_tokens -= share
     return shares
+
+
+def steps_per_turn(machines: Iterable[int]) -> int:
+    """`machines` has the length of each open leg's route.
+
+    If all sessions moved as one batch, one machine would work while the others waited. Each takes its
+    share instead, so the batches follow one another round the ring.
+    """
+    return math.ceil(round(sum(1 / count for count in machines), 6))
 
 
 @dataclass

@@ -46,6 +46,8 @@ class Done(msgspec.Struct, frozen=True, tag="done", omit_defaults=True):
     closed: list[ClosedLeg]
     cached_tokens: int = 0  # prompt tokens that no leg had to compute
     held_back: str = ""  # only in a session: text that waits for the call that goes on
+    guessed_tokens: int = 0  # sent ahead as guesses
+    accepted_tokens: int = 0  # the guesses that were right
 
 
 class Error(msgspec.Struct, frozen=True, tag="error"):

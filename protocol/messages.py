@@ -111,6 +111,7 @@ class OpenLeg(_Message, frozen=True):
     upstream: str  # the precision of the blocks before this leg
     sampling: Sampling
     next: NextLeg | None
+    machines: Positive = 1  # how many the route spans, and so how many steps it can compute at once
 
 
 class LegOpened(_Message, frozen=True):

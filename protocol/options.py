@@ -28,6 +28,7 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     ignore_eos: bool = False
     adapter: str | None = None
     timeout: float | None = None
+    speculate: bool = True
 
     def sampling(self, defaults: Sampling) -> Sampling:
         given = {name: getattr(self, name) for name in Sampling.__struct_fields__}
@@ -48,6 +49,7 @@ class OptionArguments(TypedDict, total=False):
     ignore_eos: bool
     adapter: str | None
     timeout: float | None
+    speculate: bool
 
 
 _NUMBERS: dict[str, tuple[type, str, Callable[[Any], bool]]] = {

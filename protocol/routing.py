@@ -142,6 +142,12 @@ def _capacity(holders: tuple[Holder, ...], total: int) -> int:
     return bisect.bisect_left(lengths, True, key=lambda n: plan_route(holders, total, n) is None)
 
 
+def machines_of(hops: Sequence[Hop]) -> int:
+    """Peers at the same host share its cores and memory bus, so they gain nothing by working at once."""
+    contacts = (hop.holder.contact for hop in hops)
+    return len({contact.addresses[0].host if contact.addresses else contact.peer for contact in contacts})
+
+
 def upstream_precision(hops: Sequence[Hop]) -> str:
     """Names the arithmetic of these legs in a way that does not depend on where they are split."""
     runs: list[tuple[str, int]] = []

@@ -5,7 +5,7 @@ import weakref
 
 from peerd.protocol.engine import EngineInfo, Outcome
 from peerd.protocol.errors import InvalidRequest
-from peerd.protocol.model import CacheShape, Manifest, ModelInfo, Sampling, Tensor
+from peerd.protocol.model import Blocks, CacheShape, Manifest, ModelInfo, Sampling, Tensor
 
 BLOCKS = 6
 END = 0
@@ -130,3 +130,15 @@ class FakeEngine:
                 for last in range(end - work.samples, end)
             ],
         )
+
+
+class FakeDraft(FakeEngine):
+    """The whole model, but for a wrong token now and then, which may lie outside the vocabulary."""
+
+    def __init__(self, errors):
+        super().__init__(Blocks(0, BLOCKS))
+        self._errors = errors
+
+    def _run_one(self, work):
+        wrong = len(work.tokens) % self._errors == 0
+        return Outcome(sampled=[token + 2 * wrong for token in super()._run_one(work).sampled])

@@ -26,7 +26,13 @@ LETTER = 2  # ends a prompt on a whole character
 @contextlib.contextmanager
 def small_steps():
     """Lets short prompts fill windows, split over turns and outgrow reservations."""
-    small = {"STEP_TOKENS": 5, "WINDOW_STEPS": 3, "TURN_TOKENS": 8, "FIRST_RESERVATION_TOKENS": 2}
+    small = {
+        "STEP_TOKENS": 5,
+        "GUESSES": 3,
+        "WINDOW_STEPS": 3,
+        "TURN_TOKENS": 8,
+        "FIRST_RESERVATION_TOKENS": 2,
+    }
     with mock.patch.multiple(limits, **small), mock.patch.object(batching, "SHORT_STEP_TOKENS", 2):
         yield
 
@@ -87,9 +93,14 @@ class Storm:
             tokens = random.choice([MAX_LENGTH, 2 * MAX_LENGTH, 10 * MAX_LENGTH])
             seconds = random.choice([0.001, 0.004])
             peer = await swarm.add_peer(
-                blocks, tokens=tokens, max_length=MAX_LENGTH, seconds=seconds, rewinds=rewinds
+                blocks,
+                tokens=tokens,
+                max_length=MAX_LENGTH,
+                seconds=seconds,
+                rewinds=rewinds,
+                draft_errors=random.choice([None, None, 5]),
             )
-            swarm.internet.delays[peer.name] = random.choice([0, 0, 0.005])
+            swarm.internet.delays[peer.name] = random.choice([0, 0.005, 0.02])
         if len(swarm.peers) > len(spans) and random.random() < 0.5:
             self.safe = swarm.peers[: len(spans)]
         for _ in range(random.randint(1, 2)):
@@ -165,7 +176,8 @@ class Storm:
 
     def options(self):
         stop = self.random.choice([(), (), ("abd",), ("😀c", "dd")])
-        return {"seed": self.random.randrange(3), "stop": stop, "ignore_eos": self.random.random() < 0.7}
+        switches = {name: self.random.random() < 0.7 for name in ("ignore_eos", "speculate")}
+        return {"seed": self.random.randrange(3), "stop": stop, **switches}
 
     async def call(self, client, *, calm=False):
         random, prompt, options = self.random, self.prompt(), self.options()

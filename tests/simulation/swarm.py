@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import trio
 
 from peerd.actors.dht import DhtActor
+from peerd.actors.draft import Draft
 from peerd.actors.entry import EntrySettings
 from peerd.actors.tree import taking_requests
 from peerd.actors.world import World
@@ -22,7 +23,7 @@ from peerd.protocol.lifetime import running, ungrouped
 from peerd.protocol.messages import DHT_SERVICE, Generate, GetStatus, GetSwarm, StatusReport, SwarmInfo
 from peerd.protocol.model import Blocks
 from peerd.protocol.options import Options
-from tests.simulation.fake_model import MODEL, SHAPE, FakeEngine, FakeText, reference
+from tests.simulation.fake_model import BLOCKS, MODEL, SHAPE, FakeDraft, FakeEngine, FakeText, reference
 from tests.simulation.fake_network import FakeTransport, Internet
 from tests.simulation.observer import Observer, RecordingLog, WatchedSpan
 from tests.simulation.virtual_time import Freezer, current_machine, run_seeded
@@ -89,14 +90,30 @@ class Machine:
 
 class Peer(Machine):
     def __init__(
-        self, swarm, name, blocks, *, tokens=1000, max_length=MODEL.context, seconds=0.001, **engine
+        self,
+        swarm,
+        name,
+        blocks,
+        *,
+        tokens=1000,
+        max_length=MODEL.context,
+        seconds=0.001,
+        overhead=0,
+        draft_errors=None,
+        **engine,
     ):
-        """The cache has room for `tokens` on all its blocks, and each takes `seconds` for a token."""
+        """The cache has room for `tokens` on all its blocks, and each takes `seconds` for a token.
+
+        An engine call takes `overhead` more.
+        With `draft_errors`, it has a draft model that is wrong once in that many tokens.
+        """
         super().__init__(swarm, name)
         self.blocks = blocks and Blocks(*blocks)
         self.cache_bytes = SHAPE.size(self.blocks.count, tokens) if blocks else 0
         self.max_length, self.seconds = max_length, seconds
-        self.engine = self.span = self.sessions = None
+        self.engine = self.span = self.sessions = self.draft = None
+        self.overhead, self.busy_seconds = overhead, 0
+        self._draft_errors = draft_errors
         self._engine_options = engine
 
     async def boot(self, services):
@@ -112,17 +129,25 @@ class Peer(Machine):
             self.span = WatchedSpan(world, self.engine, self._compute, **limits)
             self.span.observer = swarm.observer
             await services.enter_async_context(running(self.span.run))
-        settings = EntrySettings(FakeText(), self._tokenize, self.max_length)
+        if self._draft_errors:
+            self.draft_engine = FakeDraft(self._draft_errors)
+            self.draft_engine.misuses = swarm.observer.violations
+            self.draft = Draft(
+                self.draft_engine, self._run_briefly, cache_bytes=SHAPE.size(BLOCKS, 2 * self.max_length)
+            )
+        settings = EntrySettings(FakeText(), self._run_briefly, self.max_length, self.draft)
         self.sessions = await services.enter_async_context(taking_requests(world, settings))
 
     async def _compute(self, function):
         await trio.lowlevel.checkpoint_if_cancelled()
         before, result = self.engine.computed, function()
+        seconds = self.overhead + self.seconds * (self.engine.computed - before)
+        self.busy_seconds += seconds
         with trio.CancelScope(shield=True):  # as a thread cannot be interrupted
-            await trio.sleep(self.seconds * (self.engine.computed - before))
+            await trio.sleep(seconds)
         return result
 
-    async def _tokenize(self, function):
+    async def _run_briefly(self, function):
         await trio.sleep(0.001)
         return function()
 
@@ -193,7 +218,7 @@ class Client(Machine):
 
     def generate(self, prompt, *, dialogue=None, fields=None, **options):
         """Without a `dialogue` to go on with, it closes its own."""
-        options = Options(**{"seed": 1, "ignore_eos": True} | options)
+        options = Options(**{"seed": 1, "ignore_eos": True, "speculate": False} | options)
         fields = {"session": f"s{next(self.swarm.numbers)}"} | (fields or {})
         message = Generate(options=options, prompt=prompt, **fields)
         request = Request(message, dialogue or Dialogue(self.entries), trio.current_time())
@@ -251,6 +276,7 @@ class Swarm:
                 "legs counted": +entry.legs_on,
                 "links": [link for link in peer.network.links() if link.service not in (None, DHT_SERVICE)],
             }
+            held["bytes reserved for drafts"] = peer.draft and peer.draft.ledger.reserved_bytes
             if peer.span:
                 ledger = peer.span.ledger
                 held |= {"legs": peer.span._legs, "reserved bytes": ledger.reserved_bytes}

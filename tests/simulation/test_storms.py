@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 from peerd.actors.call import Call
+from peerd.actors.drive import decode
 from peerd.actors.leg import Leg
 from peerd.actors.route import Route
 from peerd.actors.span import SpanActor
@@ -24,11 +25,14 @@ def test_storms_break_no_invariant():
     for seed in range(SEEDS):
         for _, _, event, fields in run_storm(seed):
             seen[fields.get("ending") or fields.get("fault") or event] += 1
+            seen["guessed"] += fields.get("accepted_guesses", 0)
             seen["resumed"] += fields.get("resumed", False)
             seen["unconfirmed"] += fields.get("confirmed") is False
     # Or the storms have grown too mild to prove anything.
     endings = ["done", "cancelled", "deadline_exceeded", "too_long", "no_route", "internal", "unreachable"]
-    assert all(seen[what] for what in [*endings, "route failed", "link", "resumed", "unconfirmed"]), seen
+    assert all(
+        seen[what] for what in [*endings, "route failed", "link", "guessed", "resumed", "unconfirmed"]
+    ), seen
 
 
 def test_a_seed_replays_exactly():
@@ -71,6 +75,8 @@ BUGS = {
         "admission.room, sampling)",
         "admission.room, type(sampling)(seed=sampling.seed + self._failures))",
     ),
+    "a guess is kept after a wrong one": (decode, "sampled[: accepted + 1]", "sampled[: accepted + 2]"),
+    "a leg keeps its rejected guesses": (Leg.begin, "del self.slot.ids[position:]", "pass"),
     "silence is never judged": (Connection._tick, 'self.fail("it fell silent")', "pass"),
 }
 

@@ -1,0 +1,66 @@
+"""Sends a session's tokens round one route: first those that the legs lack, then the new ones."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+
+import trio
+
+from peerd.actors.answer import Answer
+from peerd.actors.guessing import Guesser
+from peerd.actors.route import Route
+from peerd.protocol import limits
+from peerd.protocol.events import Token
+from peerd.protocol.ledger import common_prefix
+
+
+async def read_tokens(
+    route: Route, tokens: list[int], samples: int, reached: Callable[[int], None]
+) -> list[int]:
+    """Sends what any leg lacks, and always the last token, in a window of steps. Returns what was sampled."""
+    total = len(tokens)
+    position = max(0, min(route.known, total - 1))
+    ends: deque[int] = deque()
+    sampled: list[int] = []
+    while position < total or ends:
+        while position < total and len(ends) < limits.WINDOW_STEPS:
+            ends.append(min(position + limits.STEP_TOKENS, total))
+            route.feed(position, tokens[position : ends[-1]], samples if ends[-1] == total else 0)
+            position = ends[-1]
+        end = ends.popleft()
+        sampled = await route.acknowledged(end, samples if end == total else 0)
+        reached(end)
+    return sampled
+
+
+async def decode(
+    route: Route,
+    answer: Answer,
+    sampled: list[int],
+    room: int,
+    guesser: Guesser | None,
+    emit: Callable[[Token], None],
+) -> None:
+    """Returns when the answer is finished, or has filled its reservation.
+
+    A guess counts only if it is what the last leg sampled before it, so guessing never changes the answer.
+    """
+    tokens = answer.tokens
+    while sampled:
+        for token in sampled:
+            emit(answer.add(token))
+            if answer.finish or len(tokens) >= room:
+                return
+        most = min(limits.GUESSES, min(room, answer.limit) - len(tokens) - 1)
+        proposed = await guesser.propose(most, route.sharers) if guesser else []
+        guesses = list(itertools.takewhile(route.vocabulary.__contains__, proposed))
+        started = trio.current_time()
+        route.feed(len(tokens) - 1, [tokens[-1], *guesses], 1 + len(guesses))
+        if guesser:
+            await guesser.catch_up()
+        sampled = await route.acknowledged(len(tokens) + len(guesses), 1 + len(guesses))
+        accepted = common_prefix(guesses, sampled)
+        if guesser:
+            guesser.learn(len(guesses), accepted, trio.current_time() - started)
+        answer.count_guesses(len(guesses), accepted)
+        sampled = sampled[: accepted + 1]

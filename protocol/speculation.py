@@ -1,0 +1,123 @@
+"""Guesses the next tokens, and decides how many are worth sending. A wrong guess costs only time."""
+
+import bisect
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+# How many of the last tokens were seen before. The more, the likelier that what followed comes again.
+_MATCH_LENGTHS = (2, 3, 4, 8, 16)
+_MATCH_PRIORS = (0.25, 0.35, 0.5, 0.7, 0.85)
+_DRAFT_PRIOR = 0.7
+_SEARCHED_TOKENS = 32768
+_GUESS_COST_PRIOR = 0.1  # of a trip without guesses
+_LEAST_GAIN = 1.05
+
+
+@dataclass
+class Odds:
+    """How often a kind of guess has been right, lately."""
+
+    right: float
+    tried: float
+
+    @classmethod
+    def presumed(cls, chance: float) -> "Odds":
+        return cls(3 * chance, 3)
+
+    @property
+    def chance(self) -> float:
+        return self.right / self.tried
+
+    def score(self, right: float, weight: float = 1) -> None:
+        fade = 1 - 0.03 * weight
+        self.right = self.right * fade + right * weight
+        self.tried = self.tried * fade + weight
+
+
+class TextGuesser:
+    """Guesses that the text goes on as it did the last time that it ended this way."""
+
+    def __init__(self, tokens: Sequence[int]) -> None:
+        # A character for each token, because `str.rfind` searches at the speed of C.
+        self._text = "".join(map(chr, tokens[-_SEARCHED_TOKENS:]))
+        self._odds = [Odds.presumed(chance) for chance in _MATCH_PRIORS]
+        self._search()
+
+    def add(self, token: int) -> None:
+        """Scores the guess for this position whether or not it was sent, so learning costs nothing."""
+        if self._matched:
+            self._odds_after(self._matched).score(self._text[self._source] == chr(token))
+        self._text = self._text[-_SEARCHED_TOKENS:] + chr(token)
+        self._search()
+
+    def guess(self, most: int) -> tuple[list[int], list[float]]:
+        """The guesses, and each one's chance if those before it are right."""
+        if not self._matched:
+            return [], []
+        cycle = self._text[self._source : self._source + most]  # a repeating text runs into its own end
+        guesses = [ord(cycle[index % len(cycle)]) for index in range(most)]
+        return guesses, [self._odds_after(self._matched + index).chance for index in range(most)]
+
+    def _search(self) -> None:
+        self._matched = self._source = 0
+        for length in _MATCH_LENGTHS:
+            start = self._text.rfind(self._text[-length:], 0, -1)
+            if start < 0:
+                return
+            self._matched, self._source = length, start + length
+
+    def _odds_after(self, matched: int) -> Odds:
+        return self._odds[bisect.bisect_right(_MATCH_LENGTHS, matched) - 1]
+
+
+@dataclass
+class TripCost:
+    """Seconds for a trip round the ring: `plain`, and `per_guess` more for each guess that it carries."""
+
+    plain: float | None = None
+    per_guess: float = 0.0
+
+    def record(self, guesses: int, seconds: float) -> None:
+        if self.plain is None:
+            self.plain, self.per_guess = seconds, seconds * _GUESS_COST_PRIOR
+        elif guesses:
+            self.plain = min(self.plain, seconds)
+            self.per_guess += 0.2 * ((seconds - self.plain) / guesses - self.per_guess)
+        else:
+            self.plain += 0.2 * (seconds - self.plain)
+            # Drifts back, so that one slow trip does not end the guessing for good.
+            self.per_guess += 0.02 * (self.plain * _GUESS_COST_PRIOR - self.per_guess)
+
+    def best(self, chances: Iterable[float], sharers: int, making: float = 0) -> tuple[float, int]:
+        """The greatest expected speed-up, and the number of guesses that gives it: (1, 0) if none pays.
+
+        A guess delays all the `sharers` of the route, and takes `making` seconds to come up with.
+        """
+        best, survival, tokens = (_LEAST_GAIN, 0), 1.0, 1.0
+        for count, chance in enumerate(chances if self.plain else (), 1):
+            assert self.plain is not None
+            survival *= chance
+            tokens += survival
+            seconds = self.plain + count * (self.per_guess + making) * sharers
+            best = max(best, (tokens * self.plain / seconds, count))
+        return best if best[1] else (1, 0)
+
+
+@dataclass
+class DraftRecord:
+    """What a draft model's guesses have been worth."""
+
+    odds: Odds = field(default_factory=lambda: Odds.presumed(_DRAFT_PRIOR))
+    seconds: float = 0.0  # for one guess
+
+    def score(self, sent: int, accepted: int) -> None:
+        for index in range(min(sent, accepted + 1)):
+            self.odds.score(index < accepted)
+
+    def time(self, seconds: float) -> None:
+        self.seconds += (0.3 if self.seconds else 1) * (seconds - self.seconds)
+
+    def rest(self) -> None:
+        """An unused draft is not scored, so hope returns slowly, until it gets another try."""
+        self.odds.score(_DRAFT_PRIOR, weight=0.1)
+        self.seconds *= 0.998

@@ -1,5 +1,6 @@
 """Chooses how to run a span, says what it will cost, and loads it."""
 
+import importlib.util
 from dataclasses import dataclass
 from typing import Literal
 
@@ -22,14 +23,34 @@ class EngineOptions:
     path: Literal["auto", "native", "transformers"] = "auto"
     quantize: native.Quantization = "none"
     cache_dtype: native.CacheDtype = "auto"  # auto: float16 for quantised weights, else float32
+    device: str = "cpu"  # or "cuda:N" or "mps"
 
     @property
     def formats(self) -> native.Formats:
         return native.Formats(self.quantize, self.cache_dtype)
 
 
+def device_declines(options: EngineOptions) -> str | None:
+    """Why the device cannot honour the other options, and what to do instead."""
+    if options.device == "cpu":
+        return None
+    if options.path == "native":
+        return "the native kernel runs only on the CPU. Use the device cpu, or the path auto"
+    if options.cache_dtype == "float32":
+        return "a GPU keeps its cache in 16 bits. Use the device cpu, or leave the cache dtype out"
+    if options.quantize != "none" and options.device == "mps":
+        return f"MPS cannot run {options.quantize} weights. Use the device cpu, or do not quantise"
+    if options.quantize != "none" and importlib.util.find_spec("torchao") is None:
+        return "quantising on a GPU needs torchao. Install it with: pip install 'peerd[gpu]'"
+    return None
+
+
 def choose_path(checkpoint: Checkpoint, options: EngineOptions) -> tuple[str, str | None]:
     """The path that the config allows, and why the native kernel declined, if it did."""
+    if options.device != "cpu":
+        if reason := device_declines(options):
+            raise SetupError(f"{options.device} cannot run {checkpoint.info.manifest.name}: {reason}.")
+        return "transformers", None
     if options.path == "transformers":
         _allow_fallback(checkpoint, options, "the path transformers was chosen")
         return "transformers", None

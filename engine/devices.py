@@ -1,0 +1,100 @@
+"""Finds the devices that a peer may use. A machine with plainly no GPU is answered without importing torch."""
+
+import os
+import platform
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import structlog
+
+from peerd.engine.checkpoint import Checkpoint
+from peerd.engine.loading import EngineOptions, device_declines
+from peerd.protocol.errors import SetupError
+
+log = structlog.get_logger()
+
+DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA, WSL2, AMD
+
+# Left out of the plan, for activations, the libraries' workspaces and the allocator's waste.
+WORKING_BYTES = 1 << 30
+WORKING_FRACTION = 0.08
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str  # "cpu", "cuda:N" or "mps"
+    free_bytes: int | None  # what weights and cache may take; None for the CPU
+
+
+CPU = Device("cpu", None)
+
+
+def choose_devices(wanted: Sequence[str], checkpoint: Checkpoint, options: EngineOptions) -> list[Device]:
+    """Each device once, in the order asked for. "cuda" stands for every CUDA device."""
+    chosen: dict[str, Device] = {}
+    for name in wanted or ["auto"]:
+        devices = _best(options) if name == "auto" else _named(name)
+        for device in devices:
+            if reason := device_declines(replace(options, device=device.name)):
+                raise SetupError(f"{device.name} cannot run {checkpoint.info.manifest.name}: {reason}.")
+            chosen.setdefault(device.name, device)
+    return list(chosen.values())
+
+
+def _best(options: EngineOptions) -> list[Device]:
+    for kind, find in [("cuda", _cuda), ("mps", _mps)]:
+        if options.path != "native" and (devices := find()):
+            reason = device_declines(replace(options, device=devices[0].name))
+            if reason is None:
+                return devices
+            log.warning("a GPU is left unused", device=kind, reason=reason)
+    return [CPU]
+
+
+def _named(name: str) -> list[Device]:
+    if name == "cpu":
+        return [CPU]
+    if not re.fullmatch(r"mps|cuda(:\d+)?", name):
+        raise SetupError(f"There is no device {name!r}. Choose from auto, cpu, cuda, cuda:N and mps.")
+    present = _mps() if name == "mps" else _cuda()
+    if devices := [device for device in present if name in ("cuda", device.name)]:
+        return devices
+    if present:
+        names = ", ".join(device.name for device in present)
+        raise SetupError(f"This machine has no device {name}. Choose from {names} and cpu.")
+    needs = "a Mac with Apple silicon" if name == "mps" else "a GPU, its driver and a build of torch for it"
+    raise SetupError(f"This machine has no device {name}, which needs {needs}. Use the device cpu.")
+
+
+def _cuda() -> list[Device]:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not _has_gpu_driver():
+        return []
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [Device(f"cuda:{index}", _usable(torch.cuda.mem_get_info(index)[0])) for index in range(count)]
+
+
+def _has_gpu_driver() -> bool:
+    return any(Path(file).exists() for file in DRIVER_FILES)
+
+
+def _mps() -> list[Device]:
+    if (sys.platform, platform.machine()) != ("darwin", "arm64"):
+        return []
+    import psutil
+    import torch
+
+    if not torch.backends.mps.is_available():
+        return []
+    # The GPU shares the machine's memory with every other program.
+    return [
+        Device("mps", _usable(min(torch.mps.recommended_max_memory(), psutil.virtual_memory().available)))
+    ]
+
+
+def _usable(free_bytes: int) -> int:
+    return max(0, free_bytes - max(WORKING_BYTES, int(free_bytes * WORKING_FRACTION)))

@@ -1,4 +1,4 @@
-"""Loads a peer's model off the loop: first what describes it, then the span that fits."""
+"""Loads a peer's model off the loop: first what describes it, then the spans that fit."""
 
 import dataclasses
 import os
@@ -14,12 +14,13 @@ from structlog.typing import FilteringBoundLogger
 
 from peerd.daemon.settings import Settings
 from peerd.engine.checkpoint import Checkpoint, open_checkpoint
+from peerd.engine.devices import Device, choose_devices
 from peerd.engine.loading import EngineOptions, choose_path, footprint, load_engine
 from peerd.engine.text import load_text
 from peerd.protocol.engine import Engine, Progress, Text
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks, Manifest
-from peerd.protocol.placement import cache_budget, choose_blocks
+from peerd.protocol.placement import Room, cache_budget, spread_blocks
 
 Result = TypeVar("Result")
 
@@ -102,34 +103,62 @@ class Loader:
             raise SetupError(f"--draft {model} cannot take back a wrong guess. Use a plain transformer.")
         return Loaded(engine, cache, memory)
 
-    async def span(self, checkpoint: Checkpoint, held: Sequence[Blocks], spent: int = 0) -> Loaded:
-        """`held` are the other peers' spans, and `spent` is the memory that this peer already uses."""
-        return await self.off_loop(lambda report: self._load_span(checkpoint, held, spent, report))
+    async def spans(self, checkpoint: Checkpoint, held: Sequence[Blocks], spent: int = 0) -> list[Loaded]:
+        """One for each device that is needed. `held` are the other peers' spans, and `spent` is used RAM."""
+        return await self.off_loop(lambda report: self._load_spans(checkpoint, held, spent, report))
 
-    def _load_span(
+    def _load_spans(
         self, checkpoint: Checkpoint, held: Sequence[Blocks], spent: int, report: Progress
-    ) -> Loaded:
+    ) -> list[Loaded]:
         settings = self.settings
-        options = EngineOptions(
+        common = EngineOptions(
             settings.threads or _cores(), settings.engine, settings.quantize, settings.cache_dtype
         )
+        devices = choose_devices(settings.device, checkpoint, common)
+        options = [dataclasses.replace(common, device=device.name) for device in devices]
+        rooms = [
+            Room(footprint(checkpoint, each), self._memory_on(device, spent))
+            for device, each in zip(devices, options, strict=True)
+        ]
+        cache = (settings.attn_cache_size, self.max_length(checkpoint))
+        asked = settings.blocks if isinstance(settings.blocks, Blocks) else None
+        spans = spread_blocks(asked, held, rooms, *cache)
+        # All budgets come first, so that a refusal does not follow a download.
+        budgets = {index: cache_budget(blocks, *rooms[index], *cache) for index, blocks in spans.items()}
+        return [
+            self._load_span(checkpoint, blocks, options[index], rooms[index], budgets[index], report)
+            for index, blocks in spans.items()
+        ]
+
+    def _memory_on(self, device: Device, spent: int) -> int:
+        if device.free_bytes is None:
+            return self._memory - spent
+        return min(device.free_bytes, self.settings.memory or device.free_bytes)
+
+    def _load_span(
+        self,
+        checkpoint: Checkpoint,
+        blocks: Blocks,
+        options: EngineOptions,
+        room: Room,
+        cache: int,
+        report: Progress,
+    ) -> Loaded:
         path, declined = choose_path(checkpoint, options)
         if declined:
             self.log.warning("not using the native kernel, which is faster", reason=declined)
-        sizes = footprint(checkpoint, options)
-        room = (sizes, self._memory - spent, settings.attn_cache_size, self.max_length(checkpoint))
-        blocks = settings.blocks if isinstance(settings.blocks, Blocks) else choose_blocks(held, *room)
-        cache = cache_budget(blocks, *room)
+        weights = room.footprint.weights(blocks)
         self.log.info(
             "loading",
             blocks=str(blocks),
+            device=options.device,
             path=path,
-            quantization=settings.quantize,
-            weights=format_size(sizes.weights(blocks)),
+            quantization=options.quantize,
+            weights=format_size(weights),
             cache=format_size(cache),
             threads=options.threads,
         )
-        return Loaded(load_engine(checkpoint, blocks, options, report), cache, sizes.weights(blocks) + cache)
+        return Loaded(load_engine(checkpoint, blocks, options, report), cache, weights + cache)
 
 
 def fetch_model(model: str, progress: Progress) -> int:

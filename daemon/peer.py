@@ -74,23 +74,10 @@ async def serve_peer(
                 running(AdminServer(world, folder.path, invite.encode(), serving, lifetime.cancel).run)
             )
 
-            text = await loader.off_loop(lambda _: load_text(checkpoint))
-            max_length, blocks, draft, spent = loader.max_length(checkpoint), None, None, 0
-            if settings.draft is not None:
-                engine, cache_bytes, spent = await loader.draft(settings.draft, text, max_length)
-                draft = Draft(engine, services.enter_context(open_compute_thread()), cache_bytes=cache_bytes)
-            if settings.blocks is not None:
-                held = await _held_by_others(world) if settings.blocks == "auto" else []
-                engine, cache_bytes, _ = await loader.span(checkpoint, held, spent)
-                compute = services.enter_context(open_compute_thread())
-                span = SpanActor(world, engine, compute, cache_bytes=cache_bytes, max_length=max_length)
-                await start(running(span.run))
-                blocks = engine.info.blocks
+            entry, blocks = await _start_engines(world, loader, checkpoint, services)
             folder.save(port=node.port, swarm=swarm)
             await start(running(partial(_remember_contacts, world, folder, node.port, swarm)))
-            # Tokenizing holds nothing, so an ending need not wait for it.
-            offload = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
-            await start(taking_requests(world, EntrySettings(text, offload, max_length, draft)))
+            await start(taking_requests(world, entry))
 
             log.info("serving", peer=node.peer, blocks=str(blocks or "none"), address=str(node.addresses[0]))
             if invite.is_loopback:
@@ -101,6 +88,29 @@ async def serve_peer(
                 await trio.sleep_forever()
             finally:
                 log.info("stopping")
+
+
+async def _start_engines(
+    world: World, loader: Loader, checkpoint: Checkpoint, services: AsyncExitStack
+) -> tuple[EntrySettings, Blocks | None]:
+    """Loads the tokenizer, the draft and the spans, and starts an actor for each span."""
+    settings, max_length = loader.settings, loader.max_length(checkpoint)
+    text = await loader.off_loop(lambda _: load_text(checkpoint))
+    draft, spent, blocks = None, 0, None
+    if settings.draft is not None:
+        engine, cache_bytes, spent = await loader.draft(settings.draft, text, max_length)
+        draft = Draft(engine, services.enter_context(open_compute_thread()), cache_bytes=cache_bytes)
+    if settings.blocks is not None:
+        held = await _held_by_others(world) if settings.blocks == "auto" else []
+        spans = await loader.spans(checkpoint, held, spent)
+        for engine, cache_bytes, _ in spans:
+            compute = services.enter_context(open_compute_thread())
+            span = SpanActor(world, engine, compute, cache_bytes=cache_bytes, max_length=max_length)
+            await services.enter_async_context(running(span.run))
+        blocks = Blocks(spans[0].engine.info.blocks.start, spans[-1].engine.info.blocks.end)
+    # Tokenizing holds nothing, so an ending need not wait for it.
+    offload = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
+    return EntrySettings(text, offload, max_length, draft), blocks
 
 
 def _choose_swarm(settings: Settings, folder: StateFolder) -> tuple[bytes, Membership | None]:

@@ -82,7 +82,7 @@ class Settings:
         None,
         values.size,
         "SIZE",
-        "Bounds weights plus cache, like 6GB or 1.5GiB. Default: 80% of what is free.",
+        "Bounds weights plus cache on each device, like 6GB or 1.5GiB. Default: 80% of what is free.",
     )
     attn_cache_size: int | None = _option(
         None,
@@ -96,7 +96,13 @@ class Settings:
         "N",
         "The most tokens, prompt included, that one session may hold here. Default: the model's context.",
     )
-    device: str = _option("auto", values.choice("auto", "cpu"), "auto|cpu", "Where the blocks run.")
+    device: tuple[str, ...] = _option(
+        ("auto",),
+        values.devices,
+        "D[,D...]",
+        "Where the blocks run: auto (the default: every CUDA device, else Apple's MPS, else the CPU), cpu, "
+        "mps, cuda or cuda:N. Several fill in order, so cuda,cpu puts in RAM what the GPUs cannot hold.",
+    )
     threads: int | None = _option(
         None, values.count(256), "N", "Compute threads. Default: one for each core."
     )

@@ -58,6 +58,14 @@ def choice(*words: str) -> Callable[[Any], str]:
     return parse
 
 
+def devices(value: Any) -> tuple[str, ...]:
+    words = value if isinstance(value, list | tuple) else text(value).split(",")
+    names = tuple(text(word).lower() for word in words)
+    if not names or not all(re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", name) for name in names):
+        raise ValueError("it must be auto, cpu, mps, cuda or cuda:N, or several with commas between them")
+    return names
+
+
 def size(value: Any) -> int:
     # humanfriendly alone goes by a unit's first letter, so it would read "3 goats" as gigabytes.
     shape = re.fullmatch(

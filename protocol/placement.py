@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from humanfriendly import format_size
 
@@ -13,25 +14,62 @@ _LEAST_CACHE_TOKENS = 2048
 _USUAL_CACHE_TOKENS = 16384
 
 
+class Room(NamedTuple):
+    """One device: what the model costs there, and how much of it a peer may use."""
+
+    footprint: Footprint
+    memory: int
+
+
+def neediest_blocks(held: Sequence[Blocks], total: int) -> Blocks:
+    """The first run of blocks with the fewest holders: a gap, else one that has no spare."""
+    holders = [sum(span.start <= block < span.end for span in held) for block in range(total)]
+    start = holders.index(min(holders))
+    return Blocks(start, start + len(list(itertools.takewhile(holders[start].__eq__, holders[start:]))))
+
+
 def choose_blocks(
     held: Sequence[Blocks], footprint: Footprint, memory: int, cache: int | None, max_length: int
 ) -> Blocks:
-    """As much as fits of the first run of blocks with the fewest holders: a gap, else a spare."""
-    holders = [
-        sum(span.start <= block < span.end for span in held) for block in range(len(footprint.block_bytes))
-    ]
-    start = holders.index(min(holders))
-    run = len(list(itertools.takewhile(holders[start].__eq__, holders[start:])))
-    for end in range(start + run, start, -1):
-        blocks = Blocks(start, end)
-        least = cache or footprint.cache.size(blocks.count, min(max_length, _LEAST_CACHE_TOKENS))
-        if footprint.weights(blocks) + least <= memory:
-            return blocks
+    """As many of the neediest blocks as fit."""
+    wanted = neediest_blocks(held, len(footprint.block_bytes))
+    if blocks := _fitting(wanted, Room(footprint, memory), cache, max_length):
+        return blocks
+    weights = footprint.weights(Blocks(wanted.start, wanted.start + 1))
     raise SetupError(
-        f"not even block {start} fits: it needs {format_size(footprint.weights(blocks))} of weights and "
-        f"{format_size(least)} of cache, and this peer may use {format_size(memory)}. "
-        "Raise --memory, or use `--blocks none` to be only an entry."
+        f"not even block {wanted.start} fits: it needs {format_size(weights)} of weights and "
+        f"{format_size(_least_cache(1, footprint, cache, max_length))} of cache, and this peer may use "
+        f"{format_size(memory)}. Raise --memory, or use `--blocks none` to be only an entry."
     )
+
+
+def spread_blocks(
+    asked: Blocks | None, held: Sequence[Blocks], rooms: Sequence[Room], cache: int | None, max_length: int
+) -> dict[int, Blocks]:
+    """A span for some of the `rooms`, by index. They fill in order, with `asked` or the neediest blocks.
+
+    The last room gets all that is left of `asked`, even if `cache_budget` must then refuse it.
+    """
+    rest = asked or neediest_blocks(held, len(rooms[0].footprint.block_bytes))
+    spans: dict[int, Blocks] = {}
+    for index, room in enumerate(rooms):
+        last = asked is not None and index == len(rooms) - 1
+        if rest.count and (blocks := rest if last else _fitting(rest, room, cache, max_length)):
+            spans[index], rest = blocks, Blocks(blocks.end, rest.end)
+    return spans or {0: choose_blocks(held, *rooms[0], cache, max_length)}
+
+
+def _fitting(wanted: Blocks, room: Room, cache: int | None, max_length: int) -> Blocks | None:
+    for end in range(wanted.end, wanted.start, -1):
+        blocks = Blocks(wanted.start, end)
+        least = _least_cache(blocks.count, room.footprint, cache, max_length)
+        if room.footprint.weights(blocks) + least <= room.memory:
+            return blocks
+    return None
+
+
+def _least_cache(blocks: int, footprint: Footprint, cache: int | None, max_length: int) -> int:
+    return cache or footprint.cache.size(blocks, min(max_length, _LEAST_CACHE_TOKENS))
 
 
 def cache_budget(

@@ -101,7 +101,7 @@ def peer_status(record: PeerRecord) -> PeerStatus:
         max_length=min((span.max_length for span in spans), default=None),
         sessions=record.sessions or 0,
         tasks=record.tasks,
-        path=spans[0].path if spans else None,
+        path="+".join(dict.fromkeys(span.path for span in spans)) or None,
         quantization=spans[0].quantization if spans else None,
         tokens_per_second=round(1 / seconds, 1) if seconds else None,
         addresses=[str(address) for address in record.contact.addresses],

@@ -62,7 +62,7 @@ class TextGuesser:
         self._matched = self._source = 0
         for length in _MATCH_LENGTHS:
             start = self._text.rfind(self._text[-length:], 0, -1)
-            if start < 0:
+            if start < 0 or not self._text:
                 return
             self._matched, self._source = length, start + length
 

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 
@@ -45,6 +46,38 @@ def test_native_is_the_default_where_it_applies(tiny):
     assert path == "transformers" and reason
     with pytest.raises(SetupError, match="native kernel cannot run"):
         choose_path(gpt2, EngineOptions(1, "native"))
+
+
+def test_each_format_is_loaded_reported_and_predicted(tiny):
+    checkpoint, blocks = checkpoint_of(tiny), Blocks(0, 6)
+    infos, sizes = {}, {}
+    for choice in product(["none", "int8", "int4"], ["auto", "float32", "float16"]):
+        options = EngineOptions(1, "auto", *choice)
+        infos[choice] = info = load_engine(checkpoint, blocks, options, lambda *_: None).info
+        predicted = footprint(checkpoint, options)
+        assert (info.quantization, info.cache) == (options.quantize, predicted.cache)
+        sizes[options.quantize] = predicted.weights(blocks)
+    assert sizes["none"] > sizes["int8"] > sizes["int4"]
+    assert len({info.precision for info in infos.values()}) == 6
+    for quantize, default in [("none", "float32"), ("int8", "float16"), ("int4", "float16")]:
+        assert infos[quantize, "auto"] == infos[quantize, default]
+
+
+@pytest.mark.parametrize(
+    ("choice", "complaint"),
+    [
+        ({"quantize": "int4"}, "Quantising to int4 needs the native kernel"),
+        ({"cache_dtype": "float16"}, "float16 cache needs the native kernel"),
+        ({"quantize": "q4_0"}, "Choose from none, int8, int4"),
+    ],
+)
+def test_transformers_refuses_the_kernels_formats(tiny, choice, complaint):
+    for model, path in [(tiny, "transformers"), (GPT2_MODEL, "auto")]:
+        checkpoint, options = checkpoint_of(model), EngineOptions(1, path, **choice)
+        with pytest.raises(SetupError, match=complaint):
+            footprint(checkpoint, options)
+        with pytest.raises(SetupError, match=complaint):
+            load_engine(checkpoint, Blocks(0, 1), options, lambda *_: None)
 
 
 def test_the_native_path_imports_neither_torch_nor_transformers():

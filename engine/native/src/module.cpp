@@ -41,14 +41,6 @@ Block parse_block(PyObject* tuple) {
           unwrap<Matrix>(gate),        unwrap<Matrix>(up),    unwrap<Matrix>(down)};
 }
 
-const Variant& variant_named(std::string_view name) {
-  static const std::vector<const Variant*> runnable = runnable_variants();  // slow in a virtual machine
-  for (const Variant* variant : runnable) {
-    if (variant->name == name) return *variant;
-  }
-  throw std::invalid_argument("this processor cannot run that variant");
-}
-
 PyObject* variants(PyObject*) {
   const std::vector<const Variant*> runnable = runnable_variants();
   PyObject* names = PyList_New(runnable.size());

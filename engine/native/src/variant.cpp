@@ -41,4 +41,12 @@ std::vector<const Variant*> runnable_variants() {
   return variants;
 }
 
+const Variant& variant_named(std::string_view name) {
+  static const std::vector<const Variant*> runnable = runnable_variants();  // slow in a virtual machine
+  for (const Variant* variant : runnable) {
+    if (variant->name == name) return *variant;
+  }
+  throw std::invalid_argument("this processor cannot run that variant");
+}
+
 }  // namespace peerd

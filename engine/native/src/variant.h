@@ -72,5 +72,6 @@ extern const Variant kAvx512Vnni, kAvx2, kNeon, kPortable;
 
 // Those that this processor can run, best first.
 std::vector<const Variant*> runnable_variants();
+const Variant& variant_named(std::string_view name);
 
 }  // namespace peerd

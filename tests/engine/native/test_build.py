@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from peerd.engine import native
-from tests.engine.native.models import RandomWeights, assert_same_bits, load, logits_of, some_ids
+from tests.engine.native.models import FORMATS, RandomWeights, assert_same_bits, load, logits_of, some_ids
 
 ROOT = Path(__file__).parents[3]
 
@@ -23,7 +23,10 @@ import sys
 import numpy as np
 from tests.engine.native.models import *
 weights = RandomWeights("float16")
-logits = {name: logits_of(load(weights, variant=name), some_ids(300)) for name in native.variants()}
+logits = {
+    name: [logits_of(load(weights, variant=name, formats=each), some_ids(300)) for each in FORMATS.values()]
+    for name in native.variants()
+}
 np.savez("logits.npz", **logits)
 assert "torch" not in sys.modules and "transformers" not in sys.modules
 """
@@ -74,7 +77,8 @@ def run_installed(folder, script):
 def test_clang_builds_a_kernel_that_gives_the_same_bits(sdist, tmp_path):
     assert "clang++" in install(sdist, tmp_path, "clang++")
     run_installed(tmp_path, RUN_EACH_VARIANT)
-    expected = logits_of(load(RandomWeights("float16")), some_ids(300))
+    weights = RandomWeights("float16")
+    expected = np.array([logits_of(load(weights, formats=each), some_ids(300)) for each in FORMATS.values()])
     with np.load(tmp_path / "logits.npz") as results:
         assert list(results) == native.variants()
         for logits in results.values():

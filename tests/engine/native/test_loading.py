@@ -8,7 +8,15 @@ from peerd.engine import native
 from peerd.engine.native.loader import SLICE_BYTES
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
-from tests.engine.native.models import CONFIG, WHOLE, RandomWeights, assert_same_bits, load, logits_of
+from tests.engine.native.models import (
+    CONFIG,
+    FORMATS,
+    WHOLE,
+    RandomWeights,
+    assert_same_bits,
+    load,
+    logits_of,
+)
 
 EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.up_proj.weight"
 
@@ -91,18 +99,30 @@ def test_a_head_stored_in_a_tied_checkpoint_is_used():
     assert_same_bits(logits_of(load(weights), [1, 2]), expected)
 
 
-@pytest.mark.parametrize(("dtype", "tied"), [("bfloat16", True), ("float32", False)])
-def test_weights_arrive_in_slices_and_take_their_footprint(dtype, tied):
+@pytest.mark.parametrize(
+    ("dtype", "tied", "name"),
+    [
+        ("bfloat16", True, "exact"),
+        ("float32", False, "exact"),
+        ("bfloat16", False, "int8"),
+        ("bfloat16", True, "int4"),
+    ],
+)
+def test_weights_arrive_in_slices_and_take_their_footprint(dtype, tied, name):
+    formats = FORMATS[name]
     weights = RandomWeights(dtype, vocab_size=100_000, intermediate_size=10_000, tie_word_embeddings=tied)
     weights.tensors.setdefault(HEAD, weights.tensors[EMBEDDING].copy())
     reports = []
     before = psutil.Process().memory_info().rss
-    backend = native.load(weights, WHOLE, threads=1, progress=lambda *report: reports.append(report))
+    backend = native.load(
+        weights, WHOLE, threads=1, progress=lambda *report: reports.append(report), formats=formats
+    )
     grown = psutil.Process().memory_info().rss - before
 
-    footprint = native.footprint(weights.config, dtype)
+    footprint = native.footprint(weights.config, dtype, formats)
     assert grown == pytest.approx(footprint.weights(WHOLE), rel=0.1)
     assert footprint.cache == backend.info.cache
     assert max(size for _, size in weights.reads) <= SLICE_BYTES
     _, done, total = reports[-1]
-    assert 0.9 * footprint.weights(WHOLE) < done == total <= footprint.weights(WHOLE)
+    stored = native.footprint(weights.config, dtype).weights(WHOLE)
+    assert 0.9 * stored < done == total <= stored

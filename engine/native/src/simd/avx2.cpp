@@ -68,5 +68,5 @@ inline Bits dot(Bits sums, Bits weights, Bits inputs) {
 #pragma GCC pop_options
 #endif
 
-const peerd::Variant peerd::kAvx2 = avx2::variant_named("avx2");
+const peerd::Variant peerd::kAvx2 = avx2::make_variant("avx2");
 #endif

@@ -61,5 +61,5 @@ inline Bits dot_seven_bits(Bits sums, Bits weights, Bits inputs) { return dot(su
 #pragma GCC pop_options
 #endif
 
-const peerd::Variant peerd::kAvx512Vnni = avx512::variant_named("avx512vnni");
+const peerd::Variant peerd::kAvx512Vnni = avx512::make_variant("avx512vnni");
 #endif

@@ -47,5 +47,5 @@ inline Bits dot(Bits sums, Bits weights, Bits inputs) {
 
 }  // namespace peerd::neon
 
-const peerd::Variant peerd::kNeon = neon::variant_named("neon");
+const peerd::Variant peerd::kNeon = neon::make_variant("neon");
 #endif

@@ -19,7 +19,7 @@
 #include "attention.h"
 // clang-format on
 
-constexpr Variant variant_named(const char* name) {
+constexpr Variant make_variant(const char* name) {
   return {name,          multiply,    multiply_quantized, quantize_inputs, quantize_int8,
           quantize_int4, rotate_back, normalize,          activate,        attend};
 }

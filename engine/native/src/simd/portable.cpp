@@ -84,4 +84,4 @@ inline Bits dot(Bits sums, Bits weights, Bits inputs) {
 
 }  // namespace peerd::portable
 
-const peerd::Variant peerd::kPortable = portable::variant_named("portable");
+const peerd::Variant peerd::kPortable = portable::make_variant("portable");

@@ -1,0 +1,71 @@
+// Runs the kernel without Python, for processors that are only emulated.
+// Usage: driver VARIANT CACHE_DTYPE < job > logits. test_arm.py writes the job, in the order read here.
+#include <iostream>
+#include <string>
+
+#include "model.h"
+
+using namespace peerd;
+
+namespace {
+
+// Each array is preceded by its length in bytes.
+template <typename T>
+std::vector<T> next_array() {
+  std::int64_t bytes = 0;
+  std::cin.read(reinterpret_cast<char*>(&bytes), sizeof bytes);
+  std::vector<T> array(bytes / sizeof(T));
+  std::cin.read(reinterpret_cast<char*>(array.data()), bytes);
+  return array;
+}
+
+Format next_format() {
+  const std::vector<char> name = next_array<char>();
+  return format_named({name.data(), name.size()});
+}
+
+SharedMatrix next_matrix(const Variant& variant) {
+  const Format source = next_format(), format = next_format();
+  const std::vector<Index> shape = next_array<Index>();
+  const std::vector<std::byte> values = next_array<std::byte>();
+  const auto matrix = std::make_shared<Matrix>(format, shape[0], shape[1]);
+  matrix->pack(0, source, values.data(), values.size(), variant);
+  return matrix;
+}
+
+Span next_span(const Variant& variant, Format cache_format) {
+  const std::vector<Index> sizes = next_array<Index>();
+  const auto matrix = [&] { return next_matrix(variant); };
+  const auto floats = next_array<float>;
+  Span span{{sizes[1], sizes[2], sizes[3], sizes[4], sizes[5], floats()[0], floats()},
+            {},
+            matrix(),
+            matrix(),
+            floats(),
+            cache_format};
+  for (Index block = 0; block < sizes[0]; ++block) {
+    span.blocks.push_back(
+        {floats(), floats(), matrix(), matrix(), matrix(), matrix(), matrix(), matrix(), matrix()});
+  }
+  return span;
+}
+
+}  // namespace
+
+int main(int, char** arguments) try {
+  const Variant& variant = variant_named(arguments[1]);
+  const Span span = next_span(variant, format_named(arguments[2]));
+  Model model(span, variant, 2);
+  Cache cache = model.new_cache(0, span.blocks.size());
+  for (std::vector<Index> ids; !(ids = next_array<Index>()).empty();) {
+    const Index count = ids.size();
+    std::vector<float> hidden(count * span.shape.width), logits(count * span.head->rows());
+    model.embed(ids, {hidden.data(), Index(hidden.size())});
+    model.forward({{&cache, cache.length(), count}}, {hidden.data(), Index(hidden.size())});
+    model.logits({hidden.data(), Index(hidden.size())}, {logits.data(), Index(logits.size())});
+    std::cout.write(reinterpret_cast<const char*>(logits.data()), logits.size() * sizeof(float));
+  }
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,98 @@
+"""The kernel, cross-compiled for arm64 and emulated, gives the bits that it gives here."""
+
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from peerd.engine.native.architecture import Architecture
+from tests.engine.native.models import FORMATS, RandomWeights, assert_same_bits, load, logits_of, some_ids
+
+COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
+SOURCE = Path(__file__).parents[3] / "engine/native/src"
+FLAGS = ("-std=c++17", "-O1", "-pthread", "-ffp-contract=off", f"-I{SOURCE}")
+IDS = some_ids(270)  # past a chunk of attention
+WITH_DOT_PRODUCT, WITHOUT_DOT_PRODUCT = "cortex-a76", "cortex-a72"
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which(COMPILER) and shutil.which(EMULATOR)), reason=f"needs {COMPILER} and {EMULATOR}"
+)
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("arm")
+    variants = sorted(SOURCE.glob("simd/*.cpp"))
+    # As one unit, the rest reads the standard headers only once.
+    rest = [
+        *sorted(set(SOURCE.glob("*.cpp")) - {SOURCE / "module.cpp"}),
+        Path(__file__).with_name("driver.cpp"),
+    ]
+    (folder / "rest.cpp").write_text("".join(f'#include "{path}"\n' for path in rest))
+
+    def compile_with(*arguments):
+        subprocess.run([COMPILER, *FLAGS, *arguments], cwd=folder, check=True)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda source: compile_with("-c", source), ["rest.cpp", *variants]))
+    compile_with("-static", *folder.glob("*.o"), "-o", "driver")
+    return folder / "driver"
+
+
+def job(weights, formats):
+    model = Architecture.of(weights.config)
+    sizes = [model.blocks, model.width, model.inner, model.heads, model.cache_heads, model.head_size]
+    yield from (np.int64(sizes), np.float32(model.epsilon), model.frequencies())
+    parts = ["input_layernorm", "post_attention_layernorm", *model.block_matrices()]
+    names = ["model.embed_tokens", "lm_head", "model.norm"]
+    names += [f"model.layers.{block}.{part}" for block in range(model.blocks) for part in parts]
+    for name in (f"{name}.weight" for name in names):
+        dtype, shape = weights.describe(name)
+        if len(shape) == 1:
+            yield weights.as_float32(name)
+        else:
+            yield from (
+                dtype.encode(),
+                formats.matrix(name, dtype).encode(),
+                np.int64(shape),
+                weights.read(name),
+            )
+    yield from np.split(np.int64(IDS), np.cumsum([1, 2, 3, 4, 5]))
+
+
+def emulate(driver, processor, variant, weights, formats):
+    arrays = [memoryview(array).tobytes() for array in job(weights, formats)]
+    return subprocess.run(
+        [EMULATOR, "-cpu", processor, driver, variant, formats.cache],
+        input=b"".join(len(array).to_bytes(8, "little") + array for array in arrays),
+        capture_output=True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("processor", "variant"), [(WITH_DOT_PRODUCT, "neon"), (WITHOUT_DOT_PRODUCT, "portable")]
+)
+@pytest.mark.parametrize(
+    ("dtype", "name"),
+    [
+        ("float32", "exact"),
+        ("float16", "exact"),
+        ("bfloat16", "half cache"),
+        ("bfloat16", "int8"),
+        ("float16", "int4"),
+    ],
+)
+def test_arm_gives_the_same_bits(driver, processor, variant, dtype, name):
+    weights = RandomWeights(dtype, num_hidden_layers=1)
+    result = emulate(driver, processor, variant, weights, FORMATS[name])
+    assert result.returncode == 0, result.stderr
+    expected = logits_of(load(weights, formats=FORMATS[name]), IDS)
+    assert_same_bits(np.frombuffer(result.stdout, np.float32).reshape(expected.shape), expected)
+
+
+def test_neon_is_not_offered_without_the_dot_product(driver):
+    result = emulate(driver, WITHOUT_DOT_PRODUCT, "neon", RandomWeights(), FORMATS["int8"])
+    assert b"cannot run that variant" in result.stderr

@@ -3,6 +3,14 @@
 #include "rope.h"
 
 namespace peerd {
+namespace {
+
+// With this many tasks for each thread, a phase ends evenly.
+constexpr Index kEnoughTasks = 8;
+// Room for attention's partial results. Only the rows in use take memory.
+constexpr Index kPartialRows = 8192;
+
+}  // namespace
 
 Pass::Buffer::Buffer(Index rows, Index columns)
     : View{nullptr, round_up(columns, kPanelRows) + kLanes}, memory(rows * stride) {
@@ -25,6 +33,7 @@ Pass::Pass(const Span& span, const Variant& variant, Pool& pool)
       queries_(kPassTokens, shape_.heads * shape_.head_size),
       keys_(kPassTokens, shape_.cache_heads * shape_.head_size),
       values_(kPassTokens, shape_.cache_heads * shape_.head_size),
+      partials_(kPartialRows, Attention::partial_floats(shape_.head_size)),
       normed_(shape_.width),
       attended_(shape_.heads * shape_.head_size),
       expanded_(shape_.inner),
@@ -90,8 +99,11 @@ void Pass::load_token(Index token, const float* hidden) {
 void Pass::plan_attention() {
   const Index group = shape_.heads / shape_.cache_heads;
   ranges_.clear();
+  most_chunks_ = most_queries_ = 0;
   for (Index first = 0, end = 0; first < count_; first = end) {
     while (end < count_ && tokens_[end].cache == tokens_[first].cache) ++end;
+    most_chunks_ = std::max(most_chunks_, tokens_[end - 1].position / kChunkPositions + 1);
+    most_queries_ = std::max(most_queries_, std::min((end - first) * group, kMostQueries));
     for (Index query = first * group; query < end * group; query += kMostQueries) {
       ranges_.push_back({query, std::min(query + kMostQueries, end * group)});
     }
@@ -144,19 +156,36 @@ void Pass::rotate_and_store(Index block) {
   });
 }
 
+Attention Pass::attention_task(Index block, Index index, Index thread, Query* queries) const {
+  const Index size = shape_.head_size, group = shape_.heads / shape_.cache_heads;
+  const Index head = index / ranges_.size();
+  const auto [first, end] = ranges_[index % ranges_.size()];
+  for (Index query = first; query < end; ++query) {
+    const Index token = query / group, column = (head * group + query % group) * size;
+    queries[query - first] = {queries_[token] + column, attended_[token] + column,
+                              tokens_[token].position + 1};
+  }
+  return {tokens_[first / group].cache, block, head, size, queries, end - first, scratch_[thread]};
+}
+
 void Pass::attend(Index block) {
-  const Index size = shape_.head_size, group = shape_.heads / shape_.cache_heads, ranges = ranges_.size();
-  pool_.run(shape_.cache_heads * ranges, [&](Index index, Index thread) {
-    const Index head = index / ranges;
-    const auto [first, end] = ranges_[index % ranges];
+  const Index tasks = shape_.cache_heads * ranges_.size(), task_rows = most_chunks_ * most_queries_;
+  // A few long tasks would leave threads idle, so they are shared out by chunks.
+  const bool by_chunks =
+      most_chunks_ > 1 && tasks < kEnoughTasks * (pool_.threads() - 1) && tasks * task_rows <= kPartialRows;
+  if (by_chunks) {
+    pool_.run(tasks * most_chunks_, [&](Index index, Index thread) {
+      Query queries[kMostQueries];
+      const Index task = index / most_chunks_;
+      variant_.attend_chunk(attention_task(block, task, thread, queries), index % most_chunks_,
+                            partials_.from_row(task * task_rows));
+    });
+  }
+  pool_.run(tasks, [&](Index task, Index thread) {
     Query queries[kMostQueries];
-    for (Index query = first; query < end; ++query) {
-      const Index token = query / group, column = (head * group + query % group) * size;
-      queries[query - first] = {queries_[token] + column, attended_[token] + column,
-                                tokens_[token].position + 1};
-    }
-    variant_.attend(
-        {tokens_[first / group].cache, block, head, size, queries, end - first, scratch_[thread]});
+    const Attention attention = attention_task(block, task, thread, queries);
+    by_chunks ? variant_.merge_chunks(attention, partials_.from_row(task * task_rows))
+              : variant_.attend(attention);
   });
 }
 

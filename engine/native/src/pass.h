@@ -51,6 +51,7 @@ class Pass {
   void normalize(const std::vector<float>& weight);
   void project_attention(const Block& block);
   void rotate_and_store(Index block);
+  Attention attention_task(Index block, Index index, Index thread, Query* queries) const;
   void attend(Index block);
   void expand(const Block& block);
   void add_to_residual(const Matrix& matrix, const Inputs& in);
@@ -64,7 +65,8 @@ class Pass {
   const Token* tokens_ = nullptr;
   Index count_ = 0;
   std::vector<QueryRange> ranges_;
-  Buffer residual_, rotations_, queries_, keys_, values_;
+  Index most_chunks_ = 0, most_queries_ = 0;  // of any one range
+  Buffer residual_, rotations_, queries_, keys_, values_, partials_;
   Inputs normed_, attended_, expanded_;
   Buffer scratch_;  // a row for each thread
 };

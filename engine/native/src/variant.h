@@ -22,6 +22,7 @@ struct View {
   Index stride;
 
   float* operator[](Index row) const { return data + row * stride; }
+  View from_row(Index row) const { return {data + row * stride, stride}; }
   View from_column(Index column) const { return {data + column, stride}; }
 };
 
@@ -43,8 +44,17 @@ struct Attention {
   Index count;
   float* scratch;
 
+  Index longest() const { return queries[count - 1].length; }
+  Index first_to_see(Index position) const {
+    Index first = 0;
+    while (queries[first].length <= position) ++first;
+    return first;
+  }
+
+  // A query's partial result for one chunk: the weighted sum of values, then the terms of its softmax.
+  static constexpr Index partial_floats(Index head_size) { return round_up(head_size, kLanes) + kLanes; }
   static constexpr Index scratch_floats(Index head_size) {
-    return kMostQueries * (kChunkPositions + 3 * round_up(head_size, kLanes));
+    return kMostQueries * (kChunkPositions + 3 * partial_floats(head_size));
   }
 };
 
@@ -66,6 +76,9 @@ struct Variant {
   // gate = silu(gate) * up, on kPanelRows columns.
   void (*activate)(View gate, View up, Index rows);
   void (*attend)(const Attention& attention);
+  // The same in two phases, so that threads can share one sequence. Partial results lie [chunk][query].
+  void (*attend_chunk)(const Attention& attention, Index chunk, View partials);
+  void (*merge_chunks)(const Attention& attention, View partials);
 };
 
 extern const Variant kAvx512Vnni, kAvx2, kNeon, kPortable;

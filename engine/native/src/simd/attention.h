@@ -46,6 +46,9 @@ inline void multiply_cached(const Cache& cache, const Product& product) {
 // Multiplies each of a page's positions by the factor that its key or value was stored without.
 inline void rescale(const float* factors, Index tiles, View view, Index rows) {
   if (!factors) return;
+  Floats largest{};
+  for (Index i = 0; i < tiles * kLanes; i += kRegisterLanes) largest = larger(largest, load(factors + i));
+  if (fold_lanes<Larger>(largest) == 1) return;
   for (Index i = 0; i < tiles * kLanes; i += kRegisterLanes) {
     for (Index row = 0; row < rows; ++row) store(view[row] + i, load(view[row] + i) * load(factors + i));
   }
@@ -59,6 +62,7 @@ inline void score_chunk(const Attention& task, Index start, Index end, View quer
     const HeadPage page = task.cache->head_page(task.block, task.head, position / kPagePositions);
     const Index tiles = divide_up(std::min(end - position, Index{kPagePositions}), kLanes);
     const View out = scores.from_column(position - start);
+    if (page.key_factors) prefetch(page.key_factors, 2 * kPagePositions * sizeof(float));
     multiply_cached(*task.cache, {page.keys, tiles, kLanes * bytes, task.head_size, kPagePositions * bytes,
                                   queries, rows, out, Write::kReplace, page.values});
     rescale(page.key_factors, tiles, out, rows);
@@ -68,7 +72,7 @@ inline void score_chunk(const Attention& task, Index start, Index end, View quer
 // Sums the weighted values from `start` to `end`, and meanwhile fetches the next chunk's keys.
 inline void mix_chunk(const Attention& task, Index start, Index end, View weights, Index rows, View mixed) {
   const Index size = task.cache->value_size(), bytes = task.cache->number_bytes();
-  const Index last = task.queries[task.count - 1].length - 1;
+  const Index last = task.longest() - 1;
   for (Index position = start; position < end; position += kPagePositions) {
     const HeadPage page = task.cache->head_page(task.block, task.head, position / kPagePositions);
     const Index next_page = std::min(position + kChunkPositions, last) / kPagePositions;
@@ -81,34 +85,75 @@ inline void mix_chunk(const Attention& task, Index start, Index end, View weight
   }
 }
 
-inline void attend(const Attention& task) {
-  const Index size = task.cache->value_size(), longest = task.queries[task.count - 1].length;
-  const View scores{task.scratch, kChunkPositions};
-  const View queries{scores[kMostQueries], size};
-  const View mixed{queries[kMostQueries], size};
-  const View results{mixed[kMostQueries], size};
-  Softmax totals[kMostQueries], chunks[kMostQueries];
+// The parts of a task's scratch memory. Rows of `mixed` and `results` are partial results.
+struct Workspace {
+  explicit Workspace(const Attention& task)
+      : scores{task.scratch, kChunkPositions},
+        queries{scores[kMostQueries], Attention::partial_floats(task.head_size)},
+        mixed{queries[kMostQueries], queries.stride},
+        results{mixed[kMostQueries], queries.stride} {}
 
+  View scores, queries, mixed, results;
+};
+
+inline void scale_queries(const Attention& task) {
+  const View queries = Workspace(task).queries;
   const float scale = 1.0f / std::sqrt(float(task.head_size));
   for (Index row = 0; row < task.count; ++row) {
     for (Index i = 0; i < task.head_size; ++i) queries[row][i] = task.queries[row].vector[i] * scale;
+  }
+}
+
+// Gives a partial result to each query that sees any of the chunk.
+inline void weigh_chunk(const Attention& task, Index start, View partials) {
+  const Workspace space(task);
+  const Index end = std::min(start + kChunkPositions, task.longest()), first = task.first_to_see(start);
+  const Index rows = task.count - first;
+  score_chunk(task, start, end, space.queries.from_row(first), rows, space.scores.from_row(first));
+  for (Index row = first; row < task.count; ++row) {
+    const Softmax softmax =
+        weigh(space.scores[row], std::min(task.queries[row].length, end) - start, end - start);
+    std::memcpy(partials[row] + task.cache->value_size(), &softmax, sizeof softmax);
+  }
+  mix_chunk(task, start, end, space.scores.from_row(first), rows, partials.from_row(first));
+}
+
+// Merges each chunk's partial results in order, and writes out their sums.
+template <typename PartialsOf>
+void merge_all(const Attention& task, const PartialsOf& partials_of) {
+  const Index size = task.cache->value_size();
+  const View results = Workspace(task).results;
+  Softmax totals[kMostQueries];
+  for (Index row = 0; row < task.count; ++row) {
     std::memset(results[row], 0, size * sizeof(float));
     totals[row] = {-INFINITY, 0.0f};
   }
-  Index first = 0;  // the queries before it have seen all that they can
-  for (Index start = 0; start < longest; start += kChunkPositions) {
-    const Index end = std::min(start + kChunkPositions, longest);
-    while (task.queries[first].length <= start) ++first;
-    score_chunk(task, start, end, {queries[first], size}, task.count - first, {scores[first], scores.stride});
-    for (Index row = first; row < task.count; ++row) {
-      chunks[row] = weigh(scores[row], std::min(task.queries[row].length, end) - start, end - start);
-    }
-    mix_chunk(task, start, end, {scores[first], scores.stride}, task.count - first, {mixed[first], size});
-    for (Index row = first; row < task.count; ++row) {
-      merge(totals[row], results[row], chunks[row], mixed[row], size);
+  for (Index start = 0; start < task.longest(); start += kChunkPositions) {
+    const View partials = partials_of(start);
+    for (Index row = task.first_to_see(start); row < task.count; ++row) {
+      merge(totals[row], results[row], read<Softmax>(partials[row] + size), partials[row], size);
     }
   }
   for (Index row = 0; row < task.count; ++row) {
     for (Index i = 0; i < task.head_size; ++i) task.queries[row].out[i] = results[row][i] / totals[row].sum;
   }
+}
+
+inline void attend(const Attention& task) {
+  const View mixed = Workspace(task).mixed;
+  scale_queries(task);
+  merge_all(task, [&](Index start) {
+    weigh_chunk(task, start, mixed);
+    return mixed;
+  });
+}
+
+inline void attend_chunk(const Attention& task, Index chunk, View partials) {
+  if (chunk * kChunkPositions >= task.longest()) return;
+  scale_queries(task);
+  weigh_chunk(task, chunk * kChunkPositions, partials.from_row(chunk * task.count));
+}
+
+inline void merge_chunks(const Attention& task, View partials) {
+  merge_all(task, [&](Index start) { return partials.from_row(start / kChunkPositions * task.count); });
 }

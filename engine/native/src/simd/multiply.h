@@ -4,6 +4,11 @@
 // Fetching this far ahead hides the memory's latency.
 constexpr Index kNearBytes = 2048;
 
+inline void prefetch(const void* start, Index bytes) {
+  for (Index i = 0; i < bytes; i += kStepBytes)
+    __builtin_prefetch(static_cast<const std::byte*>(start) + i, 0, 2);
+}
+
 // A reader widens one register of one of the kColumns columns in a tile's step.
 struct Float32Reader {
   static constexpr Index kColumns = 1;

@@ -31,22 +31,28 @@ struct QuantizedProduct {
   Index next_stride;
 };
 
-// Adds the products of one step of kWide registers of weights and kRows tokens.
+// Adds the products of one step of kWide registers of weights and kRows tokens. Registers hold whichever
+// is the shorter.
 template <typename Reader, Index kRows, Index kWide>
 [[gnu::always_inline]] inline void add_step(Bits (&sums)[kRows][kWide], const std::byte* step,
                                             Index tile_stride, const InputGroup* in, Index column) {
+  constexpr Index kHeld = kRows < kWide ? 1 : kWide;
   PEERD_UNROLL
   for (Index quad = 0; quad < Reader::kQuads; ++quad, column += kLaneColumns) {
-    Bits weights[kWide];
     PEERD_UNROLL
-    for (Index i = 0; i < kWide; ++i) {
-      weights[i] = Reader::read(step + i / kParts * tile_stride + i % kParts * sizeof(Bits), quad);
-    }
-    PEERD_UNROLL
-    for (Index row = 0; row < kRows; ++row) {
-      const Bits inputs = Bits{} + read<std::uint32_t>(in[row].values + column);
+    for (Index first = 0; first < kWide; first += kHeld) {
+      Bits weights[kHeld];
       PEERD_UNROLL
-      for (Index i = 0; i < kWide; ++i) sums[row][i] = Reader::add(sums[row][i], weights[i], inputs);
+      for (Index i = first; i < first + kHeld; ++i) {
+        weights[i - first] = Reader::read(step + i / kParts * tile_stride + i % kParts * sizeof(Bits), quad);
+      }
+      PEERD_UNROLL
+      for (Index row = 0; row < kRows; ++row) {
+        const Bits inputs = Bits{} + read<std::uint32_t>(in[row].values + column);
+        PEERD_UNROLL
+        for (Index i = 0; i < kHeld; ++i)
+          sums[row][first + i] = Reader::add(sums[row][first + i], weights[i], inputs);
+      }
     }
     // Makes the next quad load its weights again. Holding them would push sums out of the registers.
     asm volatile("" ::: "memory");
@@ -121,16 +127,8 @@ inline void multiply_quantized(const Matrix& matrix, Index panel, const InputGro
   const std::byte* next = tiles + (shares == 1 ? kNearBytes : matrix.tile_bytes());
   for (Index share = 0, row = 0; share < shares; ++share, next += matrix.steps() * next_stride) {
     const Index count = divide_up(rows - row, shares - share);
-    run({tiles,
-         matrix.stream_bytes(),
-         matrix.scales(panel),
-         matrix.groups(),
-         in + row,
-         count,
-         {out[row], out.stride},
-         write,
-         next,
-         next_stride});
+    run({tiles, matrix.stream_bytes(), matrix.scales(panel), matrix.groups(), in + row, count,
+         out.from_row(row), write, next, next_stride});
     row += count;
   }
 }

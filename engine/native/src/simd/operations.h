@@ -20,6 +20,6 @@
 // clang-format on
 
 constexpr Variant make_variant(const char* name) {
-  return {name,          multiply,    multiply_quantized, quantize_inputs, quantize_int8,
-          quantize_int4, rotate_back, normalize,          activate,        attend};
+  return {name,        multiply,  multiply_quantized, quantize_inputs, quantize_int8, quantize_int4,
+          rotate_back, normalize, activate,           attend,          attend_chunk,  merge_chunks};
 }

@@ -53,13 +53,20 @@ void Pass::run_blocks(Index first_block, Index end_block, const Token* tokens, I
   for (Index index = first_block; index < end_block; ++index) {
     const Block& block = span_.blocks[index];
     normalize(block.attention_norm);
+    expect({block.output.get()});
     project_attention(block);
     rotate_and_store(index);
     attend(index);
     if (quantized_) for_each_token([&](Index token) { quantize(attended_, token); });
+    expect({block.gate.get()});
     add_to_residual(*block.output, attended_);
     normalize(block.mlp_norm);
+    expect({block.down.get()});
     expand(block);
+    if (index + 1 < end_block) {
+      const Block& next = span_.blocks[index + 1];
+      expect({next.query.get(), next.key.get(), next.value.get()});
+    }
     add_to_residual(*block.down, expanded_);
   }
   for_each_token([&](Index token) { std::copy_n(residual_[token], shape_.width, tokens[token].hidden); });
@@ -119,6 +126,18 @@ void Pass::quantize(const Inputs& inputs, Index token) const {
 void Pass::multiply(const Matrix& matrix, Index panel, const Inputs& in, View out, Write write) const {
   if (quantized_) return variant_.multiply_quantized(matrix, panel, in.groups.data(), count_, out, write);
   variant_.multiply(matrix, panel, in, count_, out, write);
+}
+
+// Tells each thread which panel it starts with in the product after the coming one.
+void Pass::expect(std::initializer_list<const Matrix*> matrices) {
+  Index total = 0, before = 0, thread = 0;
+  for (const Matrix* matrix : matrices) total += matrix->panels();
+  for (const Matrix* matrix : matrices) {
+    for (; pool_.first_task(total, thread) < before + matrix->panels(); ++thread) {
+      pool_.expect(thread, matrix->panel(pool_.first_task(total, thread) - before), matrix->stream_bytes());
+    }
+    before += matrix->panels();
+  }
 }
 
 void Pass::normalize(const std::vector<float>& weight) {

@@ -48,6 +48,7 @@ class Pass {
   void plan_attention();
   void quantize(const Inputs& inputs, Index token) const;
   void multiply(const Matrix& matrix, Index panel, const Inputs& in, View out, Write write) const;
+  void expect(std::initializer_list<const Matrix*> matrices);
   void normalize(const std::vector<float>& weight);
   void project_attention(const Block& block);
   void rotate_and_store(Index block);

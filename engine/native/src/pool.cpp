@@ -10,17 +10,16 @@ namespace {
 constexpr std::chrono::microseconds kLongestSpin{60};
 constexpr Index kMostThreads = 1024;
 
-template <typename Condition>
-void spin_briefly_until(const Condition& condition) {
-  if (condition()) return;
-  const auto deadline = std::chrono::steady_clock::now() + kLongestSpin;
-  while (!condition() && std::chrono::steady_clock::now() < deadline) {
+// Of each expected stream. Together they stay well within a core's second-level cache.
+constexpr Index kMostFetchedBytes = 32 << 10;
+constexpr Index kLineBytes = 64, kLinesPerTurn = 4;
+
+void relax() {
 #if defined(__x86_64__)
-    __builtin_ia32_pause();
+  __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    asm volatile("yield");
+  asm volatile("yield");
 #endif
-  }
 }
 
 Index require_threads(Index threads) {
@@ -51,6 +50,27 @@ void Pool::wake(std::condition_variable& sleepers) {
   sleepers.notify_all();
 }
 
+template <typename Condition>
+void Pool::spin_briefly_until(Index thread, const Condition& condition) {
+  if (condition()) return;
+  Share& share = shares_[thread];
+  if (share.fetching != share.expected) share.fetched = 0;
+  share.fetching = share.expected;
+  const Index stride = share.expected_stride;
+  const auto deadline = std::chrono::steady_clock::now() + kLongestSpin;
+  while (share.fetching && share.fetched < kMostFetchedBytes && !condition()) {
+    for (Index line = 0; line < kLinesPerTurn; ++line, share.fetched += kLineBytes) {
+      for (Index stream = 0; stream < kPanelTiles; ++stream) {
+        __builtin_prefetch(share.fetching + stream * stride + share.fetched, 0, 2);
+      }
+    }
+  }
+  while (!condition() && std::chrono::steady_clock::now() < deadline) {
+    // A worker offers its core to any other peer's thread. The caller, whom all wait for, keeps its own.
+    thread == 0 ? relax() : std::this_thread::yield();
+  }
+}
+
 void Pool::run(Index count, const void* task, Invoke invoke) {
   if (count == 1 || workers_.empty()) {
     for (Index index = 0; index < count; ++index) invoke(task, index, 0);
@@ -58,18 +78,17 @@ void Pool::run(Index count, const void* task, Invoke invoke) {
   }
   task_ = task;
   invoke_ = invoke;
-  unfinished_ = count;
+  unfinished_.store(count, std::memory_order_relaxed);
   for (Index thread = 0; thread < threads(); ++thread) {
-    const std::uint64_t first = divide_up(count * thread, threads());
-    const std::uint64_t end = divide_up(count * (thread + 1), threads());
-    shares_[thread].range = end << 32 | first;
+    const std::uint64_t first = first_task(count, thread), end = first_task(count, thread + 1);
+    shares_[thread].range.store(end << 32 | first, std::memory_order_release);
   }
   ++phase_;
   if (workers_asleep_ > 0) wake(started_);
   drain(0);
 
   const auto finished = [&] { return unfinished_ == 0; };
-  spin_briefly_until(finished);
+  spin_briefly_until(0, finished);
   if (finished()) return;
   // The last task's worker may have lost its core. Sleeping offers it this one.
   std::unique_lock lock(mutex_);
@@ -97,7 +116,7 @@ void Pool::serve(Index thread) {
   std::uint64_t seen = 0;
   const auto called = [&] { return phase_ != seen || stopping_; };
   while (!stopping_) {
-    spin_briefly_until([&] { return called() || !busy_; });
+    spin_briefly_until(thread, [&] { return called() || !busy_; });
     if (!called()) {
       std::unique_lock lock(mutex_);
       ++workers_asleep_;

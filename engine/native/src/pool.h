@@ -30,6 +30,15 @@ class Pool {
     Pool& pool_;
   };
 
+  // Where a thread starts, in a phase of `count` tasks.
+  Index first_task(Index count, Index thread) const { return divide_up(count * thread, threads()); }
+
+  // Names memory that `thread` reads soon, as kPanelTiles streams. It fetches that instead of just spinning.
+  void expect(Index thread, const std::byte* start, Index stride) {
+    shares_[thread].expected_stride.store(stride, std::memory_order_relaxed);
+    shares_[thread].expected.store(start, std::memory_order_relaxed);
+  }
+
   // One phase: calls `task(index, thread)` for each index below `count`. Tasks must not throw.
   // It returns when the tasks are done, and never waits for a worker that has not claimed one.
   template <typename Task>
@@ -46,9 +55,17 @@ class Pool {
   // Consecutive tasks read consecutive memory. A thread that runs out claims from the others.
   struct alignas(128) Share {
     std::atomic<std::uint64_t> range{0};
+    // Only ever prefetched, so a stale or mismatched pair does no harm.
+    std::atomic<const std::byte*> expected{nullptr};
+    std::atomic<Index> expected_stride{0};
+    // The thread's own record of how far it got.
+    alignas(128) const std::byte* fetching = nullptr;
+    Index fetched = 0;
   };
 
   void run(Index count, const void* task, Invoke invoke);
+  template <typename Condition>
+  void spin_briefly_until(Index thread, const Condition& condition);
   void drain(Index thread);
   void serve(Index thread);
   void wake(std::condition_variable& sleepers);

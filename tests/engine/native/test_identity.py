@@ -35,12 +35,14 @@ def expected(formats):
     return logits_of(load(WEIGHTS, threads=1, formats=formats), IDS)
 
 
-@each_variant
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_variants(formats, variant, dtype):
-    weights = RandomWeights(dtype)
-    actual = logits_of(load(weights, variant=variant, formats=formats), IDS)
-    assert_same_bits(actual, logits_of(load(weights, variant="portable", threads=1, formats=formats), IDS))
+@pytest.mark.parametrize("dtype", ["float16", "float32"])  # test_chunks covers bfloat16
+def test_variants(formats, dtype):
+    weights = RandomWeights(dtype, num_hidden_layers=1)
+    best, *others = (
+        logits_of(load(weights, variant=each, formats=formats), IDS) for each in native.variants()
+    )
+    for logits in others:
+        assert_same_bits(logits, best)
 
 
 @each_variant
@@ -67,6 +69,16 @@ def test_splits(formats, expected, boundaries):
         backend = load(WEIGHTS, Blocks(start, end), formats=formats)
         hidden = step(backend, backend.new_state(Blocks(start, end)), 0, IDS, hidden)
     assert_same_bits(backend.logits(hidden), expected)
+
+
+def test_sequences_of_unequal_length_share_threads_by_chunks(formats, expected):
+    backend = load(WEIGHTS, threads=3, formats=formats)
+    spans, batch = [(3, 4), (254, 259), (511, 530)], []
+    for start, end in spans:
+        batch.append(Rows(backend.new_state(WHOLE), start, IDS[start:end], None))
+        step(backend, batch[-1].state, 0, IDS[:start])
+    for hidden, (start, end) in zip(backend.forward(batch), spans, strict=True):
+        assert_same_bits(backend.logits(hidden), expected[start:end])
 
 
 def test_a_ragged_batch_of_different_legs(formats):

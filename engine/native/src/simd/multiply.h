@@ -2,11 +2,10 @@
 // of fused multiply-adds over ascending columns, so no way of grouping tiles or tokens changes a bit.
 
 // Fetching this far ahead hides the memory's latency.
-constexpr Index kNearBytes = 2048;
+constexpr Index kNearBytes = 1024;
 
 inline void prefetch(const void* start, Index bytes) {
-  for (Index i = 0; i < bytes; i += kStepBytes)
-    __builtin_prefetch(static_cast<const std::byte*>(start) + i, 0, 2);
+  for (Index i = 0; i < bytes; i += kStepBytes) __builtin_prefetch(static_cast<const std::byte*>(start) + i);
 }
 
 // A reader widens one register of one of the kColumns columns in a tile's step.
@@ -113,7 +112,7 @@ template <typename Reader, Index kTiles, Index kRows>
   }
   for (; in != in_end; in += Reader::kColumns, step += step_stride, next += next_stride) {
     PEERD_UNROLL
-    for (Index i = 0; i < kTiles; ++i) __builtin_prefetch(next + i * tile_stride, 0, 2);
+    for (Index i = 0; i < kTiles; ++i) __builtin_prefetch(next + i * tile_stride);
     PEERD_UNROLL
     for (Index column = 0; column < Reader::kColumns; ++column) {
       add_column<Reader>(sums, step, tile_stride, column, in + column, in_stride);

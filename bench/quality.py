@@ -65,9 +65,10 @@ def llama_logits(weights: Path, contexts: int, threads: int) -> tuple[Ids, Float
     with tempfile.TemporaryDirectory() as folder:
         text, saved = Path(folder, "text"), Path(folder, "logits")
         text.write_text(sample_text(contexts), encoding="utf-8")
-        command = [tool("llama-perplexity"), "-m", weights, "-f", text, "--kl-divergence-base", saved]
-        sizes = ["-c", str(CONTEXT), "-b", str(CONTEXT), "--chunks", str(contexts), "-t", str(threads)]
-        ended = subprocess.run([*command, *sizes], capture_output=True, text=True, errors="replace")
+        options = {"-m": weights, "-f": text, "--kl-divergence-base": saved, "-t": threads}
+        options |= {"-c": CONTEXT, "-b": CONTEXT, "--chunks": contexts}
+        command = [str(tool("llama-perplexity")), *(str(part) for pair in options.items() for part in pair)]
+        ended = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if ended.returncode:
             raise SetupError(f"llama-perplexity failed:\n{ended.stderr[-2000:]}")
         with saved.open("rb") as file:

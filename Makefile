@@ -1,5 +1,5 @@
 BIN := .venv/bin
-INPUTS := pyproject.toml setup.py constraints.txt scripts/setup.sh $(wildcard engine/native/src/*)
+INPUTS := pyproject.toml setup.py constraints.txt scripts/setup.sh $(shell find engine/native/src -type f)
 
 .PHONY: demo test lint setup clean
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from peerd.engine.facts import file_hash
 from peerd.engine.hub import HubModel, open_hub, remember_manifest
 from peerd.engine.model_config import GenerationConfig, describe_model
 from peerd.engine.sources import Folder, Source
+from peerd.engine.unusable import gguf_refusal, other_format
 from peerd.engine.weights import Header, Safetensors, damaged, read_header
 from peerd.protocol.engine import Progress
 from peerd.protocol.errors import OtherModel, SetupError
@@ -50,6 +52,10 @@ class Checkpoint:
     shards: Mapping[str, str] | None  # each tensor's file, unless there is only one
     source: Source
 
+    @property
+    def weight_files(self) -> list[str]:
+        return _weight_files(self.shards)
+
     def weights(self, progress: Progress) -> Safetensors:
         """Each file is fetched, and checked against the manifest, when one of its tensors is first needed."""
 
@@ -75,12 +81,12 @@ def open_checkpoint(model: str, *, expected: Manifest | None = None, progress: P
     """Fetches the small files but no weights. Refuses any model but the `expected` one."""
     with _readable():
         source = _open_source(model, expected, progress)
-        files = {file: source.fetch(file, progress) for file in _small_files(source.name, source.files)}
+        files = {file: source.fetch(file, progress) for file in _small_files(source)}
         config = read_json(files, CONFIG, dict[str, Any])
         generation = read_json(files, GENERATION, GenerationConfig)
         shards = read_json(files, INDEX, Index).weight_map if INDEX in files else None
         hashes = {file: hashlib.sha256(path.read_bytes()).hexdigest() for file, path in files.items()}
-        for file in sorted(set(shards.values())) if shards else [WEIGHTS]:
+        for file in _weight_files(shards):
             hashes[file] = source.weights_hash(file, progress)
     manifest = Manifest(source.name, source.revision, hashes)
     info = describe_model(manifest, config, generation)
@@ -93,6 +99,18 @@ def open_checkpoint(model: str, *, expected: Manifest | None = None, progress: P
             f"{', '.join(differing[:3])}{' and more' if differing[3:] else ''}. "
             f"Start it with {expected.name} or an exact copy."
         )
+    return Checkpoint(info, config, files, shards, source)
+
+
+def outline_checkpoint(model: str, progress: Progress) -> Checkpoint:
+    """Enough to size a model: its config and index. It has no hashes, so nothing can be loaded from it."""
+    with _readable():
+        source = _open_source(model, None, progress)
+        _check_format(source, needs_weights=isinstance(source, HubModel))
+        files = {file: source.fetch(file, progress) for file in (CONFIG, *_index(source.files))}
+        config = read_json(files, CONFIG, dict[str, Any])
+        shards = read_json(files, INDEX, Index).weight_map if INDEX in files else None
+    info = describe_model(Manifest(source.name, source.revision, {}), config, GenerationConfig())
     return Checkpoint(info, config, files, shards, source)
 
 
@@ -111,6 +129,8 @@ def _open_source(model: str, expected: Manifest | None, progress: Progress) -> S
         path = path.expanduser()
     if model and path.is_dir():
         return Folder(path.resolve(), str(path.resolve()), None, expected)
+    if re.search(r"\.gguf$|gguf:\w+$", model, re.IGNORECASE):  # a file, or llama.cpp's REPO:QUANT
+        raise gguf_refusal(model)
     if path.is_file():
         raise SetupError(f"{model} is a file. Give the folder that holds {CONFIG} and safetensors weights.")
     if path.is_absolute() or model.startswith((".", "~")) or model.count("/") > 1 or model.endswith("/"):
@@ -118,20 +138,36 @@ def _open_source(model: str, expected: Manifest | None, progress: Progress) -> S
     return open_hub(model, expected, progress)
 
 
-def _small_files(name: str, present: Collection[str]) -> list[str]:
-    """The files beside the weights that shape a model's answers."""
+def _check_format(source: Source, *, needs_weights: bool) -> None:
+    name, present = source.name, source.files
     if WEIGHTS not in present and INDEX not in present:
-        raise SetupError(
-            f"{name} has no {WEIGHTS} or {INDEX}. Use a copy of the model with safetensors weights: "
-            "peerd loads neither pickles nor GGUF."
-        )
+        if refusal := other_format(name, present, source.original):
+            raise refusal
+        if needs_weights:
+            raise SetupError(f"{name} has no {WEIGHTS} or {INDEX}. Use a model with safetensors weights.")
     if CONFIG not in present:
         raise SetupError(f"{name} has no {CONFIG}. Use a model in the transformers format.")
+
+
+def _index(present: Collection[str]) -> list[str]:
+    """As in transformers, a single file comes before shards."""
+    return [INDEX] if INDEX in present and WEIGHTS not in present else []
+
+
+def _weight_files(shards: Mapping[str, str] | None) -> list[str]:
+    return sorted(set(shards.values())) if shards else [WEIGHTS]
+
+
+def _small_files(source: Source) -> list[str]:
+    """The files beside the weights that shape a model's answers."""
+    _check_format(source, needs_weights=True)
+    name, present = source.name, source.files
     tokenizer = [TOKENIZER] if TOKENIZER in present else OLDER_TOKENIZER_FILES
     if not any(file in present for file in tokenizer):
         raise SetupError(f"{name} has no {TOKENIZER}. Save the model's tokenizer beside its weights.")
-    index = [] if WEIGHTS in present else [INDEX]
-    return [file for file in (CONFIG, GENERATION, *tokenizer, *TEXT_FILES, *index) if file in present]
+    return [
+        file for file in (CONFIG, GENERATION, *tokenizer, *TEXT_FILES, *_index(present)) if file in present
+    ]
 
 
 @contextlib.contextmanager

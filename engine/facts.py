@@ -36,7 +36,7 @@ def remember(key: str, value: object) -> None:
 def file_hash(path: Path, progress: Progress) -> str:
     """A large file's SHA-256, trusted from last time while its size and time of change stand."""
     status = path.stat()
-    key = f"sha256 {path.resolve()} {status.st_size} {status.st_mtime_ns}"
+    key = _hash_key(path)
     if known := recall(key, str):
         return known
     digest = hashlib.sha256()
@@ -46,6 +46,15 @@ def file_hash(path: Path, progress: Progress) -> str:
             progress(f"Checking {path.name}", file.tell(), status.st_size)
     remember(key, digest.hexdigest())
     return digest.hexdigest()
+
+
+def remember_hash(path: Path, digest: str) -> None:
+    remember(_hash_key(path), digest)
+
+
+def _hash_key(path: Path) -> str:
+    status = path.stat()
+    return f"sha256 {path.resolve()} {status.st_size} {status.st_mtime_ns}"
 
 
 def _path(key: str) -> Path:

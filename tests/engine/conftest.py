@@ -1,6 +1,8 @@
 import platformdirs
 import pytest
+from huggingface_hub import constants
 
+from tests.engine.mock_hub import serve_hub
 from tests.models import save_tiny_llama
 
 
@@ -16,3 +18,21 @@ def own_facts(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("facts")
     monkeypatch.setattr(platformdirs, "user_cache_path", lambda name: folder)
     return folder
+
+
+@pytest.fixture
+def hub_folder(tmp_path):
+    return save_tiny_llama(tmp_path / "model", blocks=4, sharded=True)
+
+
+@pytest.fixture
+def hub(hub_folder, tmp_path, monkeypatch, own_facts):
+    """Serves `hub_folder` to this process, which has an empty cache and no token."""
+    with serve_hub(hub_folder) as server:
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+        monkeypatch.setenv("HF_TOKEN", "")
+        yield server

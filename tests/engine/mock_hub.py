@@ -1,5 +1,9 @@
-"""A Hub on loopback that serves one folder, and can be told to fail."""
+"""A Hub on loopback that serves one folder, and can be told to fail.
 
+Like the real one, it redirects to another origin for weights.
+"""
+
+import contextlib
 import hashlib
 import json
 import threading
@@ -8,46 +12,65 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 NAME = "owner/tiny"
 
 
-class MockHub(ThreadingHTTPServer):
+class MockHub:
     def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions = {"a" * 40: folder}  # The last is the newest.
-        self.requests = []
+        self.card = {}
+        self.lists_hashes = True
+        self.honours_ranges = True
+        self.token = None  # If set, the model is gated.
         self.refusal = None  # a status and an error code
         self.stalls = lambda method, path: False
-        self.closing = threading.Event()
+        self.answers_instead = lambda method, path: None  # a status and headers
+        self.spoils = lambda body: body  # A shorter body is a cut connection.
+        self.pauses_after = None  # bytes of weights, until `resume` is set
+        self.resume = threading.Event()
+        self.requests = []
+        self.offsets = []  # where each request for weights began
+        self.storage_tokens = []
+
+    def environment(self, home):
+        """For a process that has its own caches under `home`, as on a machine of its own."""
+        return {
+            "HF_ENDPOINT": self.url,
+            "HF_HOME": str(home),
+            "HF_HUB_CACHE": str(home / "cache"),
+            "HF_TOKEN": "",
+            "XDG_CACHE_HOME": str(home),
+        }
 
     def downloaded_weights(self):
         paths = [path for method, path in self.requests if method == "GET" and path.endswith(".safetensors")]
         return sorted(path.rpartition("/")[2].removesuffix(".safetensors") for path in paths)
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub = self.server
-        path = self.path.partition("?")[0]
-        if NAME not in path:
-            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
-        hub.requests.append((self.command, path))
-        if hub.stalls(self.command, path):
-            hub.closing.wait()
-        if hub.refusal:
-            return self.answer(hub.refusal[0], {"X-Error-Code": hub.refusal[1]})
-        if path.startswith("/api/"):
-            revision, folder = list(hub.revisions.items())[-1]
-            files = [{"rfilename": file.name} for file in folder.iterdir()]
-            return self.answer(200, {}, json.dumps({"id": NAME, "sha": revision, "siblings": files}).encode())
-        revision, file = path.split("/")[-2:]
-        data = (hub.revisions[revision] / file).read_bytes()
-        etag = (hashlib.sha256 if file.endswith(".safetensors") else hashlib.sha1)(data).hexdigest()
-        return self.answer(200, {"X-Repo-Commit": revision, "ETag": f'"{etag}"'}, data)
+@contextlib.contextmanager
+def serve_hub(folder):
+    hub = MockHub(folder)
+    with _serve(hub, Front) as hub.url, _serve(hub, Storage) as hub.storage_url:
+        yield hub
 
-    do_HEAD = do_GET
+
+@contextlib.contextmanager
+def _serve(hub, handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.hub = hub
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            hub.resume.set()
+            server.shutdown()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def handle(self):
+        with contextlib.suppress(ConnectionError):
+            super().handle()
 
     def answer(self, status, headers, body=b""):
         self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
+        for name, value in ({"Content-Length": len(body)} | headers).items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
@@ -55,3 +78,59 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *arguments):
         pass
+
+
+class Front(Handler):
+    def do_GET(self):
+        hub = self.server.hub
+        path, _, query = self.path.partition("?")
+        if NAME not in path:
+            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
+        hub.requests.append((self.command, path))
+        if hub.stalls(self.command, path):
+            hub.resume.wait()
+        if hub.refusal:
+            return self.answer(hub.refusal[0], {"X-Error-Code": hub.refusal[1]})
+        if instead := hub.answers_instead(self.command, path):
+            return self.answer(*instead)
+        if path.startswith("/api/"):
+            return self.describe(hub, detailed=hub.lists_hashes and "blobs" in query)
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self.answer(403 if self.headers["Authorization"] else 401, {"X-Error-Code": "GatedRepo"})
+        revision, file = path.split("/")[-2:]
+        data = (hub.revisions[revision] / file).read_bytes()
+        headers = {"X-Repo-Commit": revision}
+        if not file.endswith(".safetensors"):
+            return self.answer(200, headers | {"ETag": f'"{hashlib.sha1(data).hexdigest()}"'}, data)
+        headers |= {"X-Linked-Etag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Linked-Size": len(data)}
+        return self.answer(302, headers | {"Location": f"{hub.storage_url}/{revision}/{file}"})
+
+    do_HEAD = do_GET
+
+    def describe(self, hub, detailed):
+        revision, folder = list(hub.revisions.items())[-1]
+        files = []
+        for path in folder.iterdir():
+            data = path.read_bytes()
+            files.append({"rfilename": path.name} | ({"size": len(data)} if detailed else {}))
+            if detailed and path.suffix == ".safetensors":
+                digest = hashlib.sha256(data).hexdigest()
+                files[-1]["lfs"] = {"size": len(data), "sha256": digest, "pointerSize": 130}
+        model = {"id": NAME, "sha": revision, "siblings": files, "cardData": hub.card}
+        self.answer(200, {}, json.dumps(model).encode())
+
+
+class Storage(Handler):
+    def do_GET(self):
+        hub = self.server.hub
+        revision, file = self.path.split("/")[-2:]
+        data = (hub.revisions[revision] / file).read_bytes()
+        wanted = self.headers["Range"] if hub.honours_ranges else None
+        first = int(wanted.removeprefix("bytes=").removesuffix("-")) if wanted else 0
+        hub.offsets.append(first)
+        hub.storage_tokens.append(self.headers["Authorization"])
+        body, pause = hub.spoils(data[first:]), hub.pauses_after
+        self.answer(206 if wanted else 200, {"Content-Length": len(data) - first}, body[:pause])
+        if pause is not None:
+            hub.resume.wait()
+            self.wfile.write(body[pause:])

@@ -99,7 +99,7 @@ def test_rows_are_read_as_safetensors_reads_them(folder, rows):
 @pytest.mark.parametrize(
     ("file", "spoil", "message"),
     [
-        ("model.safetensors", None, "loads neither pickles nor GGUF"),
+        ("model.safetensors", None, r"has no model\.safetensors"),
         ("model.safetensors", lambda data: data[:-1], r"model\.safetensors is cut short"),
         ("model.safetensors", lambda data: data[:20], "cut short"),
         ("model.safetensors", lambda data: b"", "cut short"),

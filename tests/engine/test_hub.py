@@ -1,47 +1,30 @@
 """Checkpoints on a mock Hub."""
 
 import shutil
-import threading
 
 import pytest
-from huggingface_hub import constants
 
-import peerd.engine.hub
+from peerd.engine import hub_requests
 from peerd.engine.checkpoint import open_checkpoint
 from peerd.engine.loading import EngineOptions, footprint
 from peerd.protocol.errors import SetupError
 from tests.engine.driving import PATHS, checkpoint_of, load, quiet
-from tests.engine.mock_hub import NAME, MockHub
+from tests.engine.mock_hub import NAME
 from tests.models import save_tiny_llama
 
 NORM = "model.norm.weight"
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return save_tiny_llama(tmp_path / "model", blocks=4, sharded=True)
-
-
-@pytest.fixture
-def hub(folder, tmp_path, monkeypatch, own_facts):
-    with MockHub(folder) as server:
-        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.closing.set()
-        server.shutdown()
-
-
-def test_a_hub_model_has_its_folders_digest_without_downloading_weights(hub, folder):
+@pytest.mark.parametrize("listed", [True, False])
+def test_a_hub_model_has_its_folders_digest_without_downloading_weights(hub, hub_folder, listed):
+    hub.lists_hashes = listed
     checkpoint = checkpoint_of(NAME)
     for path in PATHS:
         footprint(checkpoint, EngineOptions(1, path))
-    assert checkpoint.info.manifest.digest == checkpoint_of(folder).info.manifest.digest
+    assert checkpoint.info.manifest.digest == checkpoint_of(hub_folder).info.manifest.digest
     assert checkpoint.info.manifest.revision == "a" * 40
+    sizes = {path.name: path.stat().st_size for path in hub_folder.glob("*.safetensors")}
+    assert checkpoint_of(NAME).source.sizes(checkpoint.weight_files, quiet) == sizes
     assert hub.downloaded_weights() == []
 
 
@@ -51,10 +34,10 @@ def test_only_the_spans_shards_are_downloaded(hub, path):
     assert hub.downloaded_weights() == ["block-1", "block-2"]
 
 
-def test_downloads_report_through_progress_alone(hub, folder, capfd):
+def test_downloads_report_through_progress_alone(hub, hub_folder, capfd):
     reports = []
     checkpoint_of(NAME).weights(lambda *report: reports.append(report)).read(NORM)
-    size = (folder / "head.safetensors").stat().st_size
+    size = (hub_folder / "head.safetensors").stat().st_size
     assert ("Downloading head.safetensors", size, size) in reports
     assert capfd.readouterr() == ("", "")
 
@@ -68,13 +51,13 @@ def test_a_cached_model_starts_without_the_hub(hub):
     assert (again.info, hub.requests) == (first.info, [])
 
 
-def test_a_model_that_another_program_cached_starts_while_the_hub_is_down(hub, folder, tmp_path):
+def test_a_model_that_another_program_cached_starts_while_the_hub_is_down(hub, hub_folder, tmp_path):
     cache = tmp_path / "cache" / "models--owner--tiny"
-    shutil.copytree(folder, cache / "snapshots" / ("a" * 40))
+    shutil.copytree(hub_folder, cache / "snapshots" / ("a" * 40))
     (cache / "refs").mkdir()
     (cache / "refs" / "main").write_text("a" * 40)
     hub.refusal = (503, "")
-    assert checkpoint_of(NAME).info.manifest.digest == checkpoint_of(folder).info.manifest.digest
+    assert checkpoint_of(NAME).info.manifest.digest == checkpoint_of(hub_folder).info.manifest.digest
 
 
 def test_a_joiner_takes_the_swarms_revision(hub, tmp_path, own_facts):
@@ -86,9 +69,9 @@ def test_a_joiner_takes_the_swarms_revision(hub, tmp_path, own_facts):
     assert checkpoint_of(NAME, swarm).info.manifest == swarm
 
 
-def test_weights_that_differ_from_the_manifest_are_not_loaded(hub, folder):
+def test_weights_that_differ_from_the_manifest_are_not_loaded(hub, hub_folder):
     checkpoint = checkpoint_of(NAME)
-    save_tiny_llama(folder, blocks=4, sharded=True, seed=1)
+    save_tiny_llama(hub_folder, blocks=4, sharded=True, seed=1)
     with pytest.raises(SetupError, match=r"head\.safetensors does not have the hash"):
         checkpoint.weights(quiet).read(NORM)
 
@@ -109,18 +92,17 @@ def test_the_hubs_refusals_are_explained(hub, refusal, message):
 
 @pytest.mark.parametrize("silent_on", ["GET", "HEAD"])
 def test_a_silent_hub_is_given_up_on(hub, monkeypatch, silent_on):
-    monkeypatch.setattr(peerd.engine.hub, "ANSWER_SECONDS", 0.3)
+    monkeypatch.setattr(hub_requests, "ANSWER_SECONDS", 0.3)
     hub.stalls = lambda method, path: method == silent_on
     with pytest.raises(SetupError, match="cannot be reached"):
         checkpoint_of(NAME)
 
 
-def test_progress_can_abandon_a_stalled_download(hub, monkeypatch):
+def test_progress_can_abandon_a_stalled_download(hub):
     def interrupt(label, done, total):
         if ("GET", f"/{NAME}/resolve/{'a' * 40}/config.json") in hub.requests:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(peerd.engine.hub, "ABANDON_SECONDS", 0)
     hub.stalls = lambda method, path: method == "GET" and path.endswith("config.json")
     with pytest.raises(KeyboardInterrupt):
         open_checkpoint(NAME, progress=interrupt)

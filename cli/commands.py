@@ -228,3 +228,31 @@ def stop(join: Join, state_dir: str | None, as_json: bool) -> None:
             raise Unreachable(f"the peer is still stopping after {_STOP_SECONDS} s; see its log")
         time.sleep(0.02)
     print_json({"stopped": peer}) if as_json else print(f"stopped {peer}")
+
+
+@swarmctl.command()
+@click.argument("model")
+@click.option(
+    "--memory",
+    "memories",
+    metavar="SIZE",
+    multiple=True,
+    required=True,
+    help="What one machine can give to weights and cache, like 16GB. Repeat it for each machine.",
+)
+@click.option("--quantize", metavar="none|int8|int4", help="Plan for this alone. Default: each in turn.")
+@click.option("--device", type=click.Choice(["cpu", "cuda", "mps"]), default="cpu", help="Default: cpu.")
+@click.option("--max-length", metavar="N", help="The tokens to leave room for. Default: at least 2,048.")
+@json_option
+def plan(model: str, memories: tuple[str, ...], device: str, as_json: bool, **options: str | None) -> None:
+    """Say whether MODEL fits some machines, and print the command for each. No weights are downloaded.
+
+    \b
+    swarmctl plan Qwen/Qwen3-8B --memory 16GB --memory 8GB
+
+    The exit status is 0 if it fits at some quantisation, and 1 if not.
+    """
+    from peerd.cli.plan import show_plan
+
+    if not show_plan(model, memories, device, options, as_json=as_json):
+        raise click.exceptions.Exit(1)

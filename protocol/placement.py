@@ -10,7 +10,7 @@ from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks, Footprint
 
 # Unless told the cache's size, a peer leaves room for the first and takes up to the second.
-_LEAST_CACHE_TOKENS = 2048
+LEAST_CACHE_TOKENS = 2048
 _USUAL_CACHE_TOKENS = 16384
 
 
@@ -69,7 +69,7 @@ def _fitting(wanted: Blocks, room: Room, cache: int | None, max_length: int) -> 
 
 
 def _least_cache(blocks: int, footprint: Footprint, cache: int | None, max_length: int) -> int:
-    return cache or footprint.cache.size(blocks, min(max_length, _LEAST_CACHE_TOKENS))
+    return cache or footprint.cache.size(blocks, min(max_length, LEAST_CACHE_TOKENS))
 
 
 def cache_budget(

@@ -91,7 +91,7 @@ class Download:
         # What was kept may be what is damaged, so it earns a second try from the start.
         for _ in range(2 if self._partial.exists() else 1):
             self._complete_partial()
-            if not digest or file_hash(self._partial, self._progress) == digest:
+            if not digest or file_hash(self._partial, self._report_check) == digest:
                 break
             self._partial.unlink()
         else:
@@ -188,6 +188,9 @@ class Download:
 
     def _report(self, done: int) -> None:
         self._progress(f"Downloading {self._file}", done, self._size)
+
+    def _report_check(self, _label: str, done: int, total: int) -> None:
+        self._progress(f"Checking {self._file}", done, total)
 
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:

@@ -1,13 +1,17 @@
 BIN := .venv/bin
 INPUTS := pyproject.toml setup.py constraints.txt scripts/setup.sh $(shell find engine/native/src -type f)
 
-.PHONY: demo test lint setup clean
+.PHONY: demo test gpu lint setup clean
 
 demo: .venv/installed
 	$(BIN)/swarmctl demo
 
 test: setup
 	$(BIN)/pytest
+
+gpu: setup
+	REQUIRE_GPU=1 $(BIN)/pytest tests/gpu
+	$(BIN)/python -m bench.transformers_path --device auto
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Finds the devices that a peer may use. A machine with plainly no GPU is answered without importing torch."""
+"""Finds the devices that a peer may use. Where there is plainly no GPU, torch is not imported."""
 
 import os
 import platform
@@ -45,13 +45,16 @@ def choose_devices(wanted: Sequence[str], checkpoint: Checkpoint, options: Engin
 
 
 def _best(options: EngineOptions) -> list[Device]:
-    for kind, find in [("cuda", _cuda), ("mps", _mps)]:
-        if options.path != "native" and (devices := find()):
-            reason = device_declines(replace(options, device=devices[0].name))
-            if reason is None:
-                return devices
-            log.warning("a GPU is left unused", device=kind, reason=reason)
+    for find in () if options.path == "native" else (_cuda, _mps):
+        if able := [device for device in find() if _is_able(device, options)]:
+            return able
     return [CPU]
+
+
+def _is_able(device: Device, options: EngineOptions) -> bool:
+    if reason := device_declines(replace(options, device=device.name)):
+        log.warning("a GPU is left unused", device=device.name, reason=reason)
+    return reason is None
 
 
 def _named(name: str) -> list[Device]:

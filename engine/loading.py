@@ -42,6 +42,11 @@ def device_declines(options: EngineOptions) -> str | None:
         return f"MPS cannot run {options.quantize} weights. Use the device cpu, or do not quantise"
     if options.quantize != "none" and importlib.util.find_spec("torchao") is None:
         return "quantising on a GPU needs torchao. Install it with: pip install 'peerd[gpu]'"
+    if options.quantize == "int4":
+        from peerd.engine.family.numerics import has_bfloat16
+
+        if not has_bfloat16(options.device):
+            return "int4 needs a GPU of compute capability 8.0 or later. Use int8, or the device cpu"
     return None
 
 
@@ -67,9 +72,9 @@ def footprint(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
     if choose_path(checkpoint, options)[0] == "native":
         dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
         return native.footprint(config, dtype, options.formats)
-    from peerd.engine.family import Family
+    from peerd.engine import family
 
-    return Family(config).footprint()
+    return family.Family(config).footprint(family.Numerics.choose(options.device, options.quantize, config))
 
 
 def load_engine(checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, progress: Progress) -> Engine:
@@ -93,11 +98,11 @@ def load_backend(
             )
         _allow_fallback(checkpoint, options, reason)
         log.warning("the native kernel declined these weights, so transformers runs them", reason=reason)
-    from peerd.engine.family import Family
-    from peerd.engine.family_backend import FamilyBackend
+    from peerd.engine import family
 
-    family = Family(checkpoint.config)  # Refuses an unknown family before any download.
-    return FamilyBackend.load(family, checkpoint.weights(progress), blocks, options.threads, progress)
+    structure = family.Family(checkpoint.config)  # Refuses what cannot be split, before any download.
+    numerics = family.Numerics.choose(options.device, options.quantize, checkpoint.config)
+    return family.load(structure, checkpoint.weights(progress), blocks, numerics, options.threads, progress)
 
 
 def _allow_fallback(checkpoint: Checkpoint, options: EngineOptions, reason: str) -> None:

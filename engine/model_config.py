@@ -1,4 +1,4 @@
-"""What `config.json` and `generation_config.json` say, read without importing transformers."""
+"""What `config.json` and `generation_config.json` say, read without transformers wherever they suffice."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -9,6 +9,8 @@ from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Count, Manifest, ModelInfo, Positive, Sampling
 
 DEFAULT_CONTEXT = 2048  # for families such as BLOOM, whose configs name no limit
+UNPACKED_METHODS = ("fp8", "mxfp4")
+DEFAULTED = ("num_hidden_layers", "vocab_size", "max_position_embeddings")
 
 Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
 EndTokens = int | list[int] | None
@@ -35,12 +37,11 @@ class GenerationConfig(msgspec.Struct, frozen=True):
 
 
 def describe_model(manifest: Manifest, config: Mapping[str, Any], generation: GenerationConfig) -> ModelInfo:
-    if config.get("quantization_config"):
-        raise SetupError(f"{manifest.name} is already quantised. Use the model that it was made from.")
+    _check_packing(manifest.name, config)
     if config.get("is_encoder_decoder"):
         raise SetupError(f"{manifest.name} is an encoder-decoder model. Use a decoder-only language model.")
     try:
-        text = {**config, **msgspec.convert(config.get("text_config") or {}, dict[str, Any])}
+        text = _text_settings(config)
         blocks = _setting(text, Positive, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
         vocabulary = _setting(text, Positive, "vocab_size")
         context = _context(text)
@@ -56,13 +57,47 @@ def describe_model(manifest: Manifest, config: Mapping[str, Any], generation: Ge
     return ModelInfo(manifest, blocks, vocabulary, context, end_tokens, generation.sampling())
 
 
+def _check_packing(name: str, config: Mapping[str, Any]) -> None:
+    packing = config.get("quantization_config") or config.get("quantization")  # the second is MLX's
+    if not packing:
+        return
+    details = packing if isinstance(packing, dict) else {}
+    method = details.get("quant_method") or ("bitsandbytes" if "load_in_8bit" in details else None)
+    if method in UNPACKED_METHODS and "fp4" not in (details.get("expert_dtype"), config.get("expert_dtype")):
+        return
+    raise SetupError(
+        f"{name} is already quantised, in a format{f' ({method})' if method else ''} that peerd cannot load. "
+        "Use the 16-bit model that it was made from, which its model card names, "
+        "with --quantize int8 or int4 if memory is short."
+    )
+
+
+def _text_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A multimodal config may leave out whatever is its text family's default, as Gemma 3's does."""
+    nested = msgspec.convert(config.get("text_config") or {}, dict[str, Any])
+    text = {**config, **nested}
+    if not nested or text.keys() >= set(DEFAULTED):
+        return text
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+
+    kind = str(nested.get("model_type"))
+    defaults = CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else None  # noqa: SIM401 (its `get` finds nothing)
+    return {name: getattr(defaults, name, None) for name in DEFAULTED} | text
+
+
 def _context(config: Mapping[str, Any]) -> int:
     names = ["max_position_embeddings", "n_positions", "max_seq_len", "seq_length"]
     rope = _setting(config, dict[str, Any], "rope_parameters", "rope_scaling") or {}
-    if rope.get("rope_type", rope.get("type")) in ("longrope", "su"):
-        # Past the original context, these embeddings depend on how the prompt was cut into chunks.
-        names.insert(0, "original_max_position_embeddings")
-    return _setting({**rope, **config}, Count, *names) or DEFAULT_CONTEXT
+    # Dynamic scaling starts only past this limit.
+    limits = [_setting(config, Count, *names) or DEFAULT_CONTEXT]
+    for scaling in [rope, *(each for each in rope.values() if isinstance(each, dict))]:  # by kind of block
+        kind = scaling.get("rope_type", scaling.get("type"))
+        if kind in ("longrope", "su") or "long_factor" in scaling:
+            # Past the original context, these embeddings depend on how the prompt was cut into chunks.
+            limits += [
+                _setting(each, Count, "original_max_position_embeddings") for each in (scaling, config)
+            ]
+    return int(min(filter(None, limits)))
 
 
 def _setting(config: Mapping[str, Any], kind: Any, *names: str) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from peerd.engine.backend import Backend, Floats, Rows, State
 from peerd.engine.outputs import Outputs
 from peerd.engine.sampler import sample
-from peerd.engine.weights import STORAGE, to_float32
+from peerd.engine.weights import STORAGE, from_float32, to_float32
 from peerd.protocol.engine import Outcome, Work
 from peerd.protocol.model import Blocks, ModelInfo, Tensor
 
@@ -64,8 +64,8 @@ class Engine:
             end = len(work.tokens)
             hidden = None
             if work.outputs:
-                data = work.cache.outputs.read(end - work.outputs, end).tobytes()
-                hidden = Tensor("float32", (work.outputs, self._width), data)
+                rows = from_float32(work.cache.outputs.read(end - work.outputs, end), self.info.dtype)
+                hidden = Tensor(self.info.dtype, rows.shape, rows.tobytes())
             positions = range(end - work.samples + 1, end + 1)
             sampled = [sample(next(logits), work.sampling, work.tokens, position) for position in positions]
             outcomes.append(Outcome(hidden, sampled))

@@ -42,6 +42,12 @@ def to_float32(values: NDArray[Any]) -> Floats:
     return values.astype(np.float32, copy=False)
 
 
+def from_float32(values: Floats, dtype: str) -> NDArray[Any]:
+    """Undoes `to_float32`, for values that the `STORAGE` type holds exactly."""
+    narrowed: NDArray[Any] = values.view(np.uint32) >> 16 if dtype == "bfloat16" else values
+    return narrowed.astype(STORAGE[dtype], copy=False)
+
+
 def read_header(path: Path) -> Header:
     size = path.stat().st_size
     with path.open("rb") as file:
@@ -95,10 +101,20 @@ class Safetensors:
         return DTYPE_NAMES.get(entry.dtype, entry.dtype), entry.shape
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> NDArray[Any]:
-        header, entry = self._find(name)
+        _, entry = self._find(name)
         if entry.dtype not in DTYPE_NAMES:
             raise SetupError(f"{name} is stored as {entry.dtype}. Use the model's 16-bit or 32-bit weights.")
-        storage = STORAGE[DTYPE_NAMES[entry.dtype]]
+        return self._read(name, STORAGE[DTYPE_NAMES[entry.dtype]], start, end)
+
+    def read_bytes(self, name: str, start: int = 0, end: int | None = None) -> NDArray[np.uint8]:
+        """Rows of a tensor whose values take one byte each."""
+        header, entry = self._find(name)
+        if entry.data_offsets[1] - entry.data_offsets[0] != math.prod(entry.shape):
+            raise damaged(header.path, f"has a damaged header ({name} does not fit its shape)")
+        return self._read(name, np.dtype(np.uint8), start, end)
+
+    def _read(self, name: str, storage: np.dtype[Any], start: int, end: int | None) -> NDArray[Any]:
+        header, entry = self._find(name)
         rows = range(entry.shape[0] if entry.shape else 1)[start:end]
         values = np.empty((len(rows), *entry.shape[1:]), storage)
         row_bytes = math.prod(entry.shape[1:]) * storage.itemsize

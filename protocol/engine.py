@@ -43,6 +43,7 @@ class EngineInfo(msgspec.Struct, frozen=True):
     precision: str  # equal for two engines that give the same numbers
     rewinds: bool  # whether a cache can drop its last positions
     cache: CacheShape
+    dtype: str = "float32"  # of the hidden states that it computes and sends
 
 
 class Engine(Protocol):

@@ -68,10 +68,11 @@ class CacheShape(msgspec.Struct, frozen=True):
     block_bytes: Count  # per position and block: keys and values
     output_bytes: Positive  # per position: the leg's output
     page: Positive = 1
+    state_bytes: Count = 0  # per block, whatever the length: a recurrent state
 
     def size(self, blocks: int, tokens: int) -> int:
         pages = -(-tokens // self.page)
-        return pages * self.page * (blocks * self.block_bytes + self.output_bytes)
+        return pages * self.page * (blocks * self.block_bytes + self.output_bytes) + blocks * self.state_bytes
 
 
 class Footprint(msgspec.Struct, frozen=True):

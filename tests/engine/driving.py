@@ -6,6 +6,7 @@ import numpy as np
 
 from peerd.engine.checkpoint import open_checkpoint
 from peerd.engine.loading import EngineOptions, load_engine
+from peerd.engine.weights import STORAGE, to_float32
 from peerd.protocol.engine import Work
 from peerd.protocol.model import Blocks, Sampling
 
@@ -30,7 +31,7 @@ def split(model, boundaries, path):
 
 
 def values(tensor):
-    return np.frombuffer(tensor.data, np.float32).reshape(tensor.shape)
+    return to_float32(np.frombuffer(tensor.data, STORAGE[tensor.dtype])).reshape(tensor.shape)
 
 
 def greedy(engines, prompt, count):

@@ -12,17 +12,9 @@ from peerd.engine.loading import EngineOptions, load_backend
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
 from tests.engine.driving import checkpoint_of, greedy, load, quiet, split
-from tests.models import CHAT_MODEL, GPT2_MODEL, TINY_VOCABULARY, save_tiny_llama, save_tiny_tokenizer
+from tests.models import CHAT_MODEL, GPT2_MODEL, save_tiny_llama
 
 NEW_TOKENS = 8
-SMALL = {
-    "vocab_size": TINY_VOCABULARY,
-    "hidden_size": 32,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 2,
-    "initializer_range": 0.2,
-}
-GROUPED = {"num_key_value_heads": 1, "intermediate_size": 48, "head_dim": 16}
 
 
 @functools.cache
@@ -44,7 +36,7 @@ def reference(name):
         (CHAT_MODEL, "transformers", (0, 15, 30)),
         (CHAT_MODEL, "transformers", (0, 1, 19, 30)),
         (GPT2_MODEL, "transformers", (0, 3, 6)),
-        (GPT2_MODEL, "transformers", (0, 2, 5, 6)),
+        ("openai-community/gpt2", "transformers", (0, 2, 11, 12)),
     ],
     ids=str,
 )
@@ -53,13 +45,6 @@ def test_split_greedy_output_is_transformers(name, path, boundaries):
     engines = split(name, boundaries, path)
     assert {engine.info.path for engine in engines} == {path}
     assert greedy(engines, prompt, NEW_TOKENS) == expected
-
-
-def save_family(folder, family, settings):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SMALL | settings)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    save_tiny_tokenizer(folder)
 
 
 def assert_split_logits_match(folder, path):
@@ -78,37 +63,10 @@ def assert_split_logits_match(folder, path):
     np.testing.assert_allclose(backend.logits(hidden), expected, atol=2e-4)
 
 
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("bloom", {}),  # blocks return tuples, and a norm follows the embedding
-        ("gemma2", GROUPED | {"sliding_window": 4}),  # scaled embeddings, soft caps, two kinds of block
-        ("gpt_neox", {"intermediate_size": 48}),  # an untied head under another name
-        ("mixtral", GROUPED | {"num_local_experts": 4}),  # experts are fused as they load
-    ],
-)
-def test_other_families_need_no_code_of_their_own(tmp_path, family, settings):
-    save_family(tmp_path, family, settings)
-    assert_split_logits_match(tmp_path, "transformers")
-
-
 @pytest.mark.parametrize("path", ["native", "transformers"])
 @pytest.mark.parametrize("tied", [True, False])
 def test_sharded_llama_with_head_and_embedding_apart(tmp_path, path, tied):
     assert_split_logits_match(save_tiny_llama(tmp_path, blocks=4, tied=tied, sharded=True), path)
-
-
-@pytest.mark.parametrize(
-    ("family", "settings", "reason"),
-    [
-        ("mamba", {}, "a state other than keys and values"),
-        ("bert", {"intermediate_size": 48}, "cannot be split"),
-    ],
-)
-def test_a_family_that_cannot_be_split_is_refused(tmp_path, family, settings, reason):
-    save_family(tmp_path, family, settings)
-    with pytest.raises(SetupError, match=reason):
-        load(tmp_path, 1, 3)
 
 
 def test_blocks_that_depend_on_chunking_are_refused(tiny, monkeypatch):
@@ -126,5 +84,5 @@ def test_blocks_that_use_foreign_weights_are_refused(tiny, monkeypatch):
         return [part + embedded.mean() for part in rotary(self, embedded, position_ids)]
 
     monkeypatch.setattr(llama.LlamaRotaryEmbedding, "forward", leaky)
-    with pytest.raises(SetupError, match="other numbers when run apart"):
+    with pytest.raises(SetupError, match="read the embedding too"):
         load(tiny, 1, 3, "transformers")

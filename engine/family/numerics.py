@@ -1,0 +1,92 @@
+"""Where a span's weights live and in what format. This is all that differs between the CPU and a GPU."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+CPU_PAGE = 32
+GPU_PAGE = 256
+
+INT8_ROW_BYTES = 5  # a scale and a zero point
+INT4_GROUP = 32
+INT4_ROW_PADDING = 1024  # the CUDA kernel's tiles
+INT4_TILE_ROWS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Numerics:
+    device: str = "cpu"
+    dtype: torch.dtype = torch.float32
+    quantize: str = "none"
+
+    @classmethod
+    def choose(cls, device: str, quantize: str, config: Mapping[str, Any]) -> "Numerics":
+        if device == "cpu":
+            return cls(device, torch.float32, quantize)
+        stored = config.get("dtype") or config.get("torch_dtype")
+        # bfloat16 has the range that most models were trained with, and the int4 kernel takes nothing else.
+        half = (stored == "float16" and quantize != "int4") or not has_bfloat16(device)
+        return cls(device, torch.float16 if half else torch.bfloat16, quantize)
+
+    @property
+    def page(self) -> int:
+        """How many positions a cache allocates ahead."""
+        return CPU_PAGE if self.device == "cpu" else GPU_PAGE
+
+    @property
+    def precision(self) -> str:
+        weights = [] if self.quantize == "none" else [self.quantize]
+        return "-".join(["transformers", *weights, dtype_name(self.dtype)])
+
+    def plain_bytes(self, parameters: Iterable[torch.Tensor]) -> int:
+        return self.dtype.itemsize * sum(parameter.numel() for parameter in parameters)
+
+    def block_bytes(self, block: nn.Module) -> int:
+        packed = [module.get_parameter("weight") for module in filter(self._quantises, block.modules())]
+        return self.plain_bytes(set(block.parameters()) - set(packed)) + sum(map(self._packed_bytes, packed))
+
+    def place_block(self, block: nn.Module) -> None:
+        if self.quantize != "none":
+            from torchao.quantization import quantize_
+
+            # One matrix at a time, so that the device never holds a whole block unquantised.
+            for module in filter(self._quantises, block.modules()):
+                quantize_(module.to(self.device), self._torchao_config())
+        block.to(self.device)
+
+    def _quantises(self, module: nn.Module) -> bool:
+        # A subclass may multiply in a way that torchao's tensors lack. Narrow matrices are gates and routers.
+        if self.quantize == "none" or type(module) is not nn.Linear:
+            return False
+        return module.in_features % INT4_GROUP == 0 and module.out_features >= INT4_GROUP
+
+    def _packed_bytes(self, weight: torch.Tensor) -> int:
+        rows, columns = weight.shape
+        if self.quantize == "int8":
+            return rows * (columns + INT8_ROW_BYTES)
+        count = (rows + -rows % INT4_TILE_ROWS) * (columns + -columns % INT4_ROW_PADDING)
+        return count // 2 + count // INT4_GROUP * 2 * self.dtype.itemsize
+
+    def _torchao_config(self) -> Any:
+        from torchao.quantization import Int4WeightOnlyConfig, Int8WeightOnlyConfig
+        from torchao.quantization.quantize_.workflows import Int4PackingFormat
+
+        # Its inductor settings would lower the precision of float32 products for the whole process.
+        if self.quantize == "int8":
+            return Int8WeightOnlyConfig(set_inductor_config=False)
+        packing = Int4PackingFormat.TILE_PACKED_TO_4D
+        return Int4WeightOnlyConfig(INT4_GROUP, set_inductor_config=False, int4_packing_format=packing)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def has_bfloat16(device: str) -> bool:
+    """An absent GPU, which is only being planned for, counts as a recent one."""
+    if device == "mps":
+        return not torch.backends.mps.is_available() or torch.backends.mps.is_macos_or_newer(14, 0)
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)

@@ -1,4 +1,6 @@
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +15,21 @@ def _away_from_the_users_own_peer(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("PEERD_")]:
             patch.delenv(name)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _away_from_the_users_own_cache(tmp_path_factory):
+    """Only peerd's folder starts empty. Those of the Hub, pip and the rest are links to the real ones."""
+    real = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    (real / "huggingface").mkdir(parents=True, exist_ok=True)
+    folder = tmp_path_factory.mktemp("cache")
+    for entry in real.iterdir():
+        if entry.name != "peerd":
+            (folder / entry.name).symlink_to(entry)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder))
+        yield
+    shutil.rmtree(folder / "peerd" / "quantized", ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

@@ -90,6 +90,16 @@ def load_backend(
     checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, progress: Progress
 ) -> Backend:
     if choose_path(checkpoint, options)[0] == "native":
+        if options.quantize != "none":
+            return native.load_kept(
+                checkpoint.config,
+                checkpoint.info.manifest.digest,
+                lambda: checkpoint.weights(progress),
+                blocks,
+                threads=options.threads,
+                progress=progress,
+                formats=options.formats,
+            )
         weights = checkpoint.weights(progress)
         reason = native.declines_weights(weights, blocks)
         if reason is None:

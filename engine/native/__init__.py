@@ -4,7 +4,7 @@ from peerd.engine.native.architecture import declines
 from peerd.engine.native.extension import variants
 from peerd.engine.native.formats import CacheDtype, Formats, Quantization
 from peerd.engine.native.layout import footprint
-from peerd.engine.native.loader import declines_weights, load
+from peerd.engine.native.loader import declines_weights, load, load_kept
 
 __all__ = [
     "CacheDtype",
@@ -14,5 +14,6 @@ __all__ = [
     "declines_weights",
     "footprint",
     "load",
+    "load_kept",
     "variants",
 ]

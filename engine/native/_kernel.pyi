@@ -10,14 +10,18 @@ Matrix = NewType("Matrix", object)
 Model = NewType("Model", object)
 Cache = NewType("Cache", object)
 
-# Width, inner width, heads, key-value heads, head size, the norms' epsilon, RoPE's frequencies.
-_Shape: TypeAlias = tuple[int, int, int, int, int, float, Floats]
-# The attention and MLP norms, then the query, key, value, output, gate, up and down matrices.
-_Block: TypeAlias = tuple[Floats | Matrix, ...]
+# Width, inner width, heads, key-value heads, head size, the norms' epsilon, RoPE's frequencies and scale.
+_Shape: TypeAlias = tuple[int, int, int, int, int, float, Floats, float]
+# The window; the attention, MLP, query and key norms; then a matrix and a bias for each of query, key, value,
+# output, gate, up and down. The last two norms and the biases may be None.
+_Block: TypeAlias = tuple[object, ...]
 
 def variants() -> list[str]: ...
 def new_matrix(dtype: str, rows: int, columns: int, /) -> Matrix: ...
 def pack(matrix: Matrix, first: int, dtype: str, rows: NDArray[Any], variant: str, /) -> None: ...
+def packed_bytes(matrix: Matrix, /) -> int: ...
+def read_packed(matrix: Matrix, offset: int, out: bytearray, /) -> None: ...
+def write_packed(matrix: Matrix, offset: int, packed: bytes, /) -> None: ...
 def new_model(
     shape: _Shape,
     blocks: tuple[_Block, ...],

@@ -1,54 +1,19 @@
 """Reads `config.json`, and declines whatever the kernel might compute differently from transformers."""
 
-import json
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
-from peerd.engine.backend import Floats
-from peerd.engine.native import extension
+from peerd.engine.native import extension, families
+from peerd.engine.native.config import LARGEST_SIZE, Config, flag, positive, size, unsupported
+from peerd.engine.native.rope import Rope
 from peerd.protocol.errors import SetupError
 
-_LARGEST_SIZE = 1 << 24
-
-# Keys that `Architecture` reads.
-_READ = {
-    *("model_type", "num_hidden_layers", "vocab_size", "hidden_size", "intermediate_size"),
-    *("num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps", "tie_word_embeddings"),
-    *("rope_theta", "rope_scaling", "rope_parameters"),
+# In the order that the kernel takes them.
+NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
+_BIAS_SWITCHES = {
+    "attention_bias": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"),
+    "mlp_bias": ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
 }
-
-# Keys that leave a forward pass in float32 as it is, whatever their value.
-_HARMLESS = {
-    *("_name_or_path", "_commit_hash", "_attn_implementation_autoset", "_from_model_config"),
-    *("transformers_version", "transformers.js_config", "unsloth_version", "unsloth_fixed"),
-    *("dtype", "torch_dtype", "is_llama_config", "max_position_embeddings", "max_sequence_length"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "unk_token_id", "tokenizer_class"),
-    *("attention_dropout", "initializer_range", "pretraining_tp", "gradient_checkpointing"),
-    *("use_cache", "return_dict", "output_attentions", "output_hidden_states", "chunk_size_feed_forward"),
-    *("id2label", "label2id", "problem_type"),
-}
-
-# Keys of which the kernel implements only these values.
-_FIXED: dict[str, tuple[Any, ...]] = {
-    "architectures": (None, ["LlamaForCausalLM"], ["LLaMAForCausalLM"]),
-    "hidden_act": ("silu", "swish"),
-    "attention_bias": (False, None),
-    "mlp_bias": (False, None),
-    "rope_interleaved": (False, None),
-    "partial_rotary_factor": (1, None),
-    "sliding_window": (None,),
-    "quantization_config": (None,),
-    "is_encoder_decoder": (False,),
-}
-_FIXED_IN_ROPE: dict[str, tuple[Any, ...]] = {
-    "rope_type": ("default",),
-    "type": ("default",),
-    "partial_rotary_factor": (1, None),
-}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,36 +26,41 @@ class Architecture:
     cache_heads: int
     head_size: int
     epsilon: float
-    rope_theta: float
+    rope: Rope
     tied: bool
+    biased: tuple[str, ...]  # the matrices of a block that have a bias
+    head_norms: bool
+    windows: tuple[int, ...]  # how many positions a query sees in each block, its own included
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "Architecture":
+    def of(cls, config: Config) -> "Architecture":
         """Raises `SetupError` with the reason if the kernel cannot run the model."""
-        if config.get("model_type") != "llama":
-            raise _unsupported("model_type", config.get("model_type"))
-        _check_keys(config, _READ | _HARMLESS, _FIXED)
-        width, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
-        cache_heads = _size(config, "num_key_value_heads", default=heads)
-        head_size = _size(config, "head_dim", default=width // heads)
-        tied = config.get("tie_word_embeddings", False)
+        family, config = families.complete(config)
+        blocks = size(config, "num_hidden_layers")
+        width, heads = size(config, "hidden_size"), size(config, "num_attention_heads")
+        cache_heads = size(config, "num_key_value_heads", default=heads)
+        head_size = size(config, "head_dim", default=width // heads)
         if heads % cache_heads:
-            raise _unsupported("num_key_value_heads", cache_heads)
+            raise unsupported("num_key_value_heads", cache_heads)
         if head_size % 2:
-            raise _unsupported("head_dim", head_size)
-        if not isinstance(tied, bool):
-            raise _unsupported("tie_word_embeddings", tied)
+            raise unsupported("head_dim", head_size)
+        switched = [
+            name for key, names in _BIAS_SWITCHES.items() if flag(config, key, False) for name in names
+        ]
         return cls(
-            blocks=_size(config, "num_hidden_layers"),
-            vocabulary=_size(config, "vocab_size"),
+            blocks=blocks,
+            vocabulary=size(config, "vocab_size"),
             width=width,
-            inner=_size(config, "intermediate_size"),
+            inner=size(config, "intermediate_size"),
             heads=heads,
             cache_heads=cache_heads,
             head_size=head_size,
-            epsilon=_positive("rms_norm_eps", config.get("rms_norm_eps", 1e-6)),
-            rope_theta=_rope_theta(config),
-            tied=tied,
+            epsilon=positive(config, "rms_norm_eps"),
+            rope=Rope.of(config, head_size),
+            tied=flag(config, "tie_word_embeddings"),
+            biased=(*family.biased, *switched),
+            head_norms=family.head_norms,
+            windows=_windows(config, blocks),
         )
 
     def block_matrices(self) -> dict[str, tuple[int, int]]:
@@ -106,13 +76,20 @@ class Architecture:
             "mlp.down_proj": (self.width, self.inner),
         }
 
-    def frequencies(self) -> Floats:
-        """RoPE's, rounded as in transformers. Powers are taken in float64, as float32's vary by machine."""
-        exponents = np.arange(0, self.head_size, 2, dtype=np.float32) / np.float32(self.head_size)
-        return np.reciprocal(np.array([self.rope_theta**power for power in exponents.tolist()], np.float32))
+    def block_tensors(self) -> dict[str, tuple[int, ...]]:
+        """Every norm, matrix and bias of a block, as the checkpoint names it within the block."""
+        norms = dict.fromkeys(NORMS[:2], self.width)
+        if self.head_norms:
+            norms |= dict.fromkeys(NORMS[2:], self.head_size)
+        matrices = self.block_matrices()
+        return {
+            **{f"{name}.weight": (length,) for name, length in norms.items()},
+            **{f"{name}.weight": shape for name, shape in matrices.items()},
+            **{f"{name}.bias": matrices[name][:1] for name in self.biased},
+        }
 
 
-def declines(config: Mapping[str, Any]) -> str | None:
+def declines(config: Config) -> str | None:
     """Why the kernel cannot run this model here, or None if it can."""
     try:
         Architecture.of(config)
@@ -121,38 +98,16 @@ def declines(config: Mapping[str, Any]) -> str | None:
     return extension.unavailable
 
 
-def _unsupported(key: str, value: Any) -> SetupError:
-    shown = json.dumps(value, default=str)
-    return SetupError(f"the native kernel does not support {key} = {shown} in config.json")
-
-
-def _check_keys(config: Mapping[str, Any], free: set[str], fixed: Mapping[str, tuple[Any, ...]]) -> None:
-    for key, value in config.items():
-        if key not in free and value not in fixed.get(key, ()):
-            raise _unsupported(key, value)
-
-
-def _size(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
-    value = default if config.get(key) is None else config[key]
-    if type(value) is not int or not 0 < value <= _LARGEST_SIZE:
-        raise _unsupported(key, value)
-    return value
-
-
-def _positive(key: str, value: Any) -> float:
-    if type(value) not in (int, float) or not 0 < value < math.inf:
-        raise _unsupported(key, value)
-    return float(value)
-
-
-def _rope_theta(config: Mapping[str, Any]) -> float:
-    """transformers 5 writes `rope_parameters`. Earlier releases wrote `rope_theta` and `rope_scaling`."""
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    rope = config.get(key) or {}
-    if not isinstance(rope, Mapping):
-        raise _unsupported(key, rope)
-    try:
-        _check_keys(rope, {"rope_theta"}, _FIXED_IN_ROPE)
-    except SetupError:
-        raise _unsupported(key, rope) from None
-    return _positive("rope_theta", rope.get("rope_theta", config.get("rope_theta", 10_000)))
+def _windows(config: Config, blocks: int) -> tuple[int, ...]:
+    """Qwen's window has a switch, and spares the first `max_window_layers`. Mistral's has neither."""
+    slides = config.get("sliding_window") is not None
+    if "use_sliding_window" in config:
+        slides &= flag(config, "use_sliding_window", False)
+    kinds = config.get("layer_types")
+    if kinds is None:
+        spared = size(config, "max_window_layers", least=0) if slides and "max_window_layers" in config else 0
+        kinds = [_SLIDING if slides and block >= spared else _FULL for block in range(blocks)]
+    known = (_FULL, _SLIDING) if slides else (_FULL,)
+    if not isinstance(kinds, list) or len(kinds) != blocks or any(kind not in known for kind in kinds):
+        raise unsupported("layer_types", kinds)
+    return tuple(size(config, "sliding_window") if kind == _SLIDING else LARGEST_SIZE for kind in kinds)

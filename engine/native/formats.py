@@ -11,6 +11,9 @@ CacheDtype = Literal["auto", "float32", "float16"]
 # Peers that report the same precision give the same bits. Any change to the arithmetic needs a new number.
 _ARITHMETIC = "native-1"
 
+# Names the files of kept weights. Any change to their bytes, or to the order of those, needs a new number.
+_PACKING = 1
+
 # Under int4 these keep eight bits, because their errors cost the most for their size.
 _SENSITIVE = ("embed_tokens", "lm_head", "v_proj")
 
@@ -38,6 +41,10 @@ class Formats:
     def precision(self) -> str:
         weights = [] if self.quantize == "none" else [self.quantize]
         return "-".join([_ARITHMETIC, *weights, self.cache])
+
+    @property
+    def packing(self) -> str:
+        return f"{self.quantize}-{_ARITHMETIC}.{_PACKING}"
 
     def matrix(self, name: str, stored: str) -> str:
         """The format in memory of the matrix `name`, whose dtype in the checkpoint is `stored`."""

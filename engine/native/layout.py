@@ -23,15 +23,17 @@ def footprint(config: Mapping[str, Any], dtype: str, formats: Formats = EXACT) -
     if dtype not in VALUE_BYTES:
         raise SetupError(f"the native kernel does not support weights in {dtype}")
     model = Architecture.of(config)
-    norm = 4 * _round_up(model.width, _LANES)
-    block = 2 * norm + sum(
-        _matrix_bytes(*shape, formats.matrix(name, dtype)) for name, shape in model.block_matrices().items()
+    block = sum(
+        _vector_bytes(*shape)
+        if len(shape) == 1
+        else _matrix_bytes(shape[0], shape[1], formats.matrix(name, dtype))
+        for name, shape in model.block_tensors().items()
     )
     table = _matrix_bytes(model.vocabulary, model.width, formats.matrix("lm_head", dtype))
     return Footprint(
         block_bytes=(block,) * model.blocks,
         embedding_bytes=table,
-        head_bytes=table + norm,
+        head_bytes=table + _vector_bytes(model.width),
         shared_bytes=table if model.tied else 0,
         cache=cache_shape(model, formats),
     )
@@ -43,6 +45,10 @@ def cache_shape(model: Architecture, formats: Formats) -> CacheShape:
     return CacheShape(
         block_bytes=model.cache_heads * head_bytes, output_bytes=4 * model.width, page=_PAGE_POSITIONS
     )
+
+
+def _vector_bytes(length: int) -> int:
+    return 4 * _round_up(length, _LANES)
 
 
 def _matrix_bytes(rows: int, columns: int, dtype: str) -> int:

@@ -56,7 +56,7 @@ class Buffer {
   Buffer(const Buffer&) = delete;
   ~Buffer() { PyBuffer_Release(&view_); }
 
-  Array<const std::byte> bytes() const { return {static_cast<const std::byte*>(view_.buf), view_.len}; }
+  Array<std::byte> bytes() const { return {static_cast<std::byte*>(view_.buf), view_.len}; }
 
   Array<float> floats() const {
     require(view_.format && std::string_view(view_.format) == "f", "expected an aligned array of float32");

@@ -39,10 +39,7 @@ Format format_named(std::string_view dtype) {
 }
 
 Matrix::Matrix(Format format, Index rows, Index columns)
-    : format_(format),
-      rows_(require_size(rows)),
-      columns_(require_size(columns)),
-      memory_(scale_offset(quantized() ? panels() * kPanelRows : 0, 0)) {
+    : format_(format), rows_(require_size(rows)), columns_(require_size(columns)), memory_(packed_bytes()) {
   memory_.prefer_huge_pages();
 }
 

@@ -38,6 +38,13 @@ class Matrix {
   // Not for int4.
   void read_row(Index row, float* out, const Variant& variant) const;
 
+  // The matrix as it lies in memory, which is the same on every machine.
+  Index packed_bytes() const { return scale_offset(quantized() ? panels() * kPanelRows : 0, 0); }
+  std::byte* packed(Index offset, Index bytes) {
+    require(0 <= offset && offset <= packed_bytes() - bytes, "the bytes lie outside the packed matrix");
+    return memory_.data() + offset;
+  }
+
   Format format() const { return format_; }
   bool quantized() const { return format_ == Format::kInt8 || format_ == Format::kInt4; }
   Index rows() const { return rows_; }

@@ -22,23 +22,45 @@ std::vector<float> copy_floats(PyObject* array) {
   return {floats.data, floats.data + floats.size};
 }
 
+std::vector<float> floats_or_none(PyObject* object) {
+  return object == Py_None ? std::vector<float>() : copy_floats(object);
+}
+
 SharedMatrix matrix_or_none(PyObject* object) { return object == Py_None ? nullptr : unwrap<Matrix>(object); }
 
 Shape parse_shape(PyObject* tuple) {
   Shape shape;
   PyObject* frequencies;
-  parse(tuple, "nnnnnfO", &shape.width, &shape.inner, &shape.heads, &shape.cache_heads, &shape.head_size,
-        &shape.epsilon, &frequencies);
+  parse(tuple, "nnnnnfOf", &shape.width, &shape.inner, &shape.heads, &shape.cache_heads, &shape.head_size,
+        &shape.epsilon, &frequencies, &shape.rotation_scale);
   shape.frequencies = copy_floats(frequencies);
   return shape;
 }
 
+Linear parse_linear(PyObject* tuple) {
+  PyObject *matrix, *bias;
+  parse(tuple, "OO", &matrix, &bias);
+  return {unwrap<Matrix>(matrix), floats_or_none(bias)};
+}
+
 Block parse_block(PyObject* tuple) {
-  PyObject *attention_norm, *mlp_norm, *query, *key, *value, *output, *gate, *up, *down;
-  parse(tuple, "OOOOOOOOO", &attention_norm, &mlp_norm, &query, &key, &value, &output, &gate, &up, &down);
-  return {copy_floats(attention_norm), copy_floats(mlp_norm), unwrap<Matrix>(query),
-          unwrap<Matrix>(key),         unwrap<Matrix>(value), unwrap<Matrix>(output),
-          unwrap<Matrix>(gate),        unwrap<Matrix>(up),    unwrap<Matrix>(down)};
+  Index window;
+  PyObject *attention_norm, *mlp_norm, *query_norm, *key_norm;
+  PyObject *query, *key, *value, *output, *gate, *up, *down;
+  parse(tuple, "nOOOOOOOOOOO", &window, &attention_norm, &mlp_norm, &query_norm, &key_norm, &query, &key,
+        &value, &output, &gate, &up, &down);
+  return {window,
+          copy_floats(attention_norm),
+          copy_floats(mlp_norm),
+          floats_or_none(query_norm),
+          floats_or_none(key_norm),
+          parse_linear(query),
+          parse_linear(key),
+          parse_linear(value),
+          parse_linear(output),
+          parse_linear(gate),
+          parse_linear(up),
+          parse_linear(down)};
 }
 
 PyObject* variants(PyObject*) {
@@ -68,6 +90,30 @@ PyObject* pack(PyObject* arguments) {
   Matrix& matrix = *unwrap<Matrix>(capsule);
   const Buffer values(rows);
   return without_gil([&] { matrix.pack(first, source, values.bytes().data, values.bytes().size, variant); });
+}
+
+PyObject* packed_bytes(PyObject* arguments) {
+  PyObject* capsule;
+  parse(arguments, "O", &capsule);
+  return PyLong_FromSsize_t(unwrap<Matrix>(capsule)->packed_bytes());
+}
+
+PyObject* read_packed(PyObject* arguments) {
+  PyObject *capsule, *array;
+  Index offset;
+  parse(arguments, "OnO", &capsule, &offset, &array);
+  const Buffer out(array, PyBUF_WRITABLE);
+  const std::byte* source = unwrap<Matrix>(capsule)->packed(offset, out.bytes().size);
+  return without_gil([&] { std::copy_n(source, out.bytes().size, out.bytes().data); });
+}
+
+PyObject* write_packed(PyObject* arguments) {
+  PyObject *capsule, *array;
+  Index offset;
+  parse(arguments, "OnO", &capsule, &offset, &array);
+  const Buffer in(array);
+  std::byte* target = unwrap<Matrix>(capsule)->packed(offset, in.bytes().size);
+  return without_gil([&] { std::copy_n(in.bytes().data, in.bytes().size, target); });
 }
 
 PyObject* new_model(PyObject* arguments) {
@@ -149,6 +195,9 @@ PyMethodDef functions[] = {
     {"variants", exported<variants>, METH_NOARGS, nullptr},
     {"new_matrix", exported<new_matrix>, METH_VARARGS, nullptr},
     {"pack", exported<pack>, METH_VARARGS, nullptr},
+    {"packed_bytes", exported<packed_bytes>, METH_VARARGS, nullptr},
+    {"read_packed", exported<read_packed>, METH_VARARGS, nullptr},
+    {"write_packed", exported<write_packed>, METH_VARARGS, nullptr},
     {"new_model", exported<new_model>, METH_VARARGS, nullptr},
     {"new_cache", exported<new_cache>, METH_VARARGS, nullptr},
     {"copy_prefix", exported<copy_prefix>, METH_VARARGS, nullptr},

@@ -48,26 +48,26 @@ void Pass::run_blocks(Index first_block, Index end_block, const Token* tokens, I
   plan_attention();
   for_each_token([&](Index token) {
     load_token(token, tokens[token].hidden);
-    rotation_at(tokens[token].position, shape_.frequencies, rotations_[token]);
+    rotation_at(tokens[token].position, shape_.frequencies, shape_.rotation_scale, rotations_[token]);
   });
   for (Index index = first_block; index < end_block; ++index) {
     const Block& block = span_.blocks[index];
     normalize(block.attention_norm);
-    expect({block.output.get()});
+    expect({block.output.matrix.get()});
     project_attention(block);
     rotate_and_store(index);
     attend(index);
     if (quantized_) for_each_token([&](Index token) { quantize(attended_, token); });
-    expect({block.gate.get()});
-    add_to_residual(*block.output, attended_);
+    expect({block.gate.matrix.get()});
+    add_to_residual(block.output, attended_);
     normalize(block.mlp_norm);
-    expect({block.down.get()});
+    expect({block.down.matrix.get()});
     expand(block);
     if (index + 1 < end_block) {
       const Block& next = span_.blocks[index + 1];
-      expect({next.query.get(), next.key.get(), next.value.get()});
+      expect({next.query.matrix.get(), next.key.matrix.get(), next.value.matrix.get()});
     }
-    add_to_residual(*block.down, expanded_);
+    add_to_residual(block.down, expanded_);
   }
   for_each_token([&](Index token) { std::copy_n(residual_[token], shape_.width, tokens[token].hidden); });
 }
@@ -128,6 +128,15 @@ void Pass::multiply(const Matrix& matrix, Index panel, const Inputs& in, View ou
   variant_.multiply(matrix, panel, in, count_, out, write);
 }
 
+void Pass::apply(const Linear& linear, Index panel, const Inputs& in, View out, Write write) const {
+  multiply(*linear.matrix, panel, in, out, write);
+  if (linear.bias.empty()) return;
+  const Index first = panel * kPanelRows, columns = std::min(kPanelRows, linear.matrix->rows() - first);
+  for (Index token = 0; token < count_; ++token) {
+    for (Index i = 0; i < columns; ++i) out[token][i] += linear.bias[first + i];
+  }
+}
+
 // Tells each thread which panel it starts with in the product after the coming one.
 void Pass::expect(std::initializer_list<const Matrix*> matrices) {
   Index total = 0, before = 0, thread = 0;
@@ -148,29 +157,45 @@ void Pass::normalize(const std::vector<float>& weight) {
 }
 
 void Pass::project_attention(const Block& block) {
-  const Index query_panels = block.query->panels(), key_panels = block.key->panels();
-  const auto project = [&](const Matrix& matrix, Index panel, View out) {
-    multiply(matrix, panel, normed_, out.from_column(panel * kPanelRows), Write::kReplace);
+  const Index query_panels = block.query.matrix->panels(), key_panels = block.key.matrix->panels();
+  const auto project = [&](const Linear& linear, Index panel, View out) {
+    apply(linear, panel, normed_, out.from_column(panel * kPanelRows), Write::kReplace);
   };
   pool_.run(query_panels + 2 * key_panels, [&](Index panel, Index) {
-    if (panel < query_panels) return project(*block.query, panel, queries_);
+    if (panel < query_panels) return project(block.query, panel, queries_);
     panel -= query_panels;
-    if (panel < key_panels) return project(*block.key, panel, keys_);
-    project(*block.value, panel - key_panels, values_);
+    if (panel < key_panels) return project(block.key, panel, keys_);
+    project(block.value, panel - key_panels, values_);
   });
 }
 
-void Pass::rotate_and_store(Index block) {
+// Normalises a query or a key, if the block has a norm for it, and turns it to its token's position.
+void Pass::prepare_head(float* head, const std::vector<float>& norm, Index token, Index thread) const {
+  const Index size = shape_.head_size;
+  if (!norm.empty()) {
+    float* padded = scratch_[thread];
+    std::fill(std::copy_n(head, size, padded), padded + norm.size(), 0.0f);
+    variant_.normalize(padded, norm.data(), size, shape_.epsilon, padded);
+    std::copy_n(padded, size, head);
+  }
+  rotate(head, rotations_[token], size / 2);
+}
+
+void Pass::rotate_and_store(Index index) {
+  const Block& block = span_.blocks[index];
   const Index size = shape_.head_size, group = shape_.heads / shape_.cache_heads;
   // By head, because the keys of neighbouring tokens share cache lines.
-  pool_.run(shape_.cache_heads, [&](Index head, Index) {
+  pool_.run(shape_.cache_heads, [&](Index head, Index thread) {
     for (Index token = 0; token < count_; ++token) {
       for (Index query = head * group; query < (head + 1) * group; ++query) {
-        rotate(queries_[token] + query * size, rotations_[token], size / 2);
+        prepare_head(queries_[token] + query * size, block.query_norm, token, thread);
       }
       float* key = keys_[token] + head * size;
-      rotate(key, rotations_[token], size / 2);
-      tokens_[token].cache->store(block, head, tokens_[token].position, key, values_[token] + head * size);
+      prepare_head(key, block.key_norm, token, thread);
+      if (!block.key_offset.empty()) {
+        for (Index i = 0; i < size; ++i) key[i] -= block.key_offset[head * size + i];
+      }
+      tokens_[token].cache->store(index, head, tokens_[token].position, key, values_[token] + head * size);
     }
   });
 }
@@ -181,22 +206,26 @@ Attention Pass::attention_task(Index block, Index index, Index thread, Query* qu
   const auto [first, end] = ranges_[index % ranges_.size()];
   for (Index query = first; query < end; ++query) {
     const Index token = query / group, column = (head * group + query % group) * size;
+    const Index length = tokens_[token].position + 1;
     queries[query - first] = {queries_[token] + column, attended_[token] + column,
-                              tokens_[token].position + 1};
+                              std::max<Index>(0, length - span_.blocks[block].window), length};
   }
   return {tokens_[first / group].cache, block, head, size, queries, end - first, scratch_[thread]};
 }
 
 void Pass::attend(Index block) {
-  const Index tasks = shape_.cache_heads * ranges_.size(), task_rows = most_chunks_ * most_queries_;
+  // The windows of a task's queries overlap, and the first may begin anywhere in a chunk.
+  const Index window_chunks = divide_up(span_.blocks[block].window + kMostQueries, kChunkPositions) + 1;
+  const Index chunks = std::min(most_chunks_, window_chunks);
+  const Index tasks = shape_.cache_heads * ranges_.size(), task_rows = chunks * most_queries_;
   // A few long tasks would leave threads idle, so they are shared out by chunks.
   const bool by_chunks =
-      most_chunks_ > 1 && tasks < kEnoughTasks * (pool_.threads() - 1) && tasks * task_rows <= kPartialRows;
+      chunks > 1 && tasks < kEnoughTasks * (pool_.threads() - 1) && tasks * task_rows <= kPartialRows;
   if (by_chunks) {
-    pool_.run(tasks * most_chunks_, [&](Index index, Index thread) {
+    pool_.run(tasks * chunks, [&](Index index, Index thread) {
       Query queries[kMostQueries];
-      const Index task = index / most_chunks_;
-      variant_.attend_chunk(attention_task(block, task, thread, queries), index % most_chunks_,
+      const Index task = index / chunks;
+      variant_.attend_chunk(attention_task(block, task, thread, queries), index % chunks,
                             partials_.from_row(task * task_rows));
     });
   }
@@ -209,10 +238,10 @@ void Pass::attend(Index block) {
 }
 
 void Pass::expand(const Block& block) {
-  pool_.run(block.gate->panels(), [&](Index panel, Index thread) {
+  pool_.run(block.gate.matrix->panels(), [&](Index panel, Index thread) {
     const View gate = expanded_.from_column(panel * kPanelRows), up = panel_scratch(thread);
-    multiply(*block.gate, panel, normed_, gate, Write::kReplace);
-    multiply(*block.up, panel, normed_, up, Write::kReplace);
+    apply(block.gate, panel, normed_, gate, Write::kReplace);
+    apply(block.up, panel, normed_, up, Write::kReplace);
     variant_.activate(gate, up, count_);
     static_assert(kPanelRows == kGroupColumns, "a panel of results is a group of the next inputs");
     for (Index token = 0; quantized_ && token < count_; ++token) {
@@ -221,9 +250,9 @@ void Pass::expand(const Block& block) {
   });
 }
 
-void Pass::add_to_residual(const Matrix& matrix, const Inputs& in) {
-  pool_.run(matrix.panels(), [&](Index panel, Index) {
-    multiply(matrix, panel, in, residual_.from_column(panel * kPanelRows), Write::kAdd);
+void Pass::add_to_residual(const Linear& linear, const Inputs& in) {
+  pool_.run(linear.matrix->panels(), [&](Index panel, Index) {
+    apply(linear, panel, in, residual_.from_column(panel * kPanelRows), Write::kAdd);
   });
 }
 

@@ -48,14 +48,16 @@ class Pass {
   void plan_attention();
   void quantize(const Inputs& inputs, Index token) const;
   void multiply(const Matrix& matrix, Index panel, const Inputs& in, View out, Write write) const;
+  void apply(const Linear& linear, Index panel, const Inputs& in, View out, Write write) const;
   void expect(std::initializer_list<const Matrix*> matrices);
   void normalize(const std::vector<float>& weight);
   void project_attention(const Block& block);
-  void rotate_and_store(Index block);
+  void prepare_head(float* head, const std::vector<float>& norm, Index token, Index thread) const;
+  void rotate_and_store(Index index);
   Attention attention_task(Index block, Index index, Index thread, Query* queries) const;
   void attend(Index block);
   void expand(const Block& block);
-  void add_to_residual(const Matrix& matrix, const Inputs& in);
+  void add_to_residual(const Linear& linear, const Inputs& in);
   View panel_scratch(Index thread) const;
 
   const Span& span_;

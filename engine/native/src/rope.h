@@ -10,7 +10,7 @@ namespace peerd {
 
 // Writes a cosine for each frequency, then a sine for each. They come from series, since libraries differ
 // in the last bit. The angle is rounded to float32 first, as transformers rounds it.
-inline void rotation_at(Index position, const std::vector<float>& frequencies, float* rotation) {
+inline void rotation_at(Index position, const std::vector<float>& frequencies, float scale, float* rotation) {
   constexpr double kTurn = 6.283185307179586;
   const Index pairs = frequencies.size();
   for (Index i = 0; i < pairs; ++i) {
@@ -22,8 +22,8 @@ inline void rotation_at(Index position, const std::vector<float>& frequencies, f
       cosine = 1 - cosine * (x * x * (1.0 / (n * (n - 1))));
       sine = 1 - sine * (x * x * (1.0 / (n * (n + 1))));
     }
-    rotation[i] = float(cosine);
-    rotation[pairs + i] = float(sine * x);
+    rotation[i] = float(cosine) * scale;
+    rotation[pairs + i] = float(sine * x) * scale;
   }
 }
 

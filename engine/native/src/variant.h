@@ -31,12 +31,16 @@ enum class Write { kReplace, kAdd };
 struct Query {
   const float* vector;
   float* out;
-  Index length;  // it sees the positions below this
+  Index start, end;  // the positions that it sees
+};
+
+struct RowRange {
+  Index first, end;
 };
 
 constexpr Index kMostQueries = 48;
 
-// Queries that share one read of a key-value head, shortest first.
+// Queries that share one read of a key-value head, in the order of their positions.
 struct Attention {
   const Cache* cache;
   Index block, head, head_size;
@@ -44,11 +48,15 @@ struct Attention {
   Index count;
   float* scratch;
 
-  Index longest() const { return queries[count - 1].length; }
-  Index first_to_see(Index position) const {
-    Index first = 0;
-    while (queries[first].length <= position) ++first;
-    return first;
+  // Where the first chunk that any query sees begins, and where the last query's view ends.
+  Index start() const { return queries[0].start / kChunkPositions * kChunkPositions; }
+  Index end() const { return queries[count - 1].end; }
+  // The queries that see any of the chunk that begins at `position`.
+  RowRange seeing(Index position) const {
+    RowRange rows{0, count};
+    while (queries[rows.first].end <= position) ++rows.first;
+    while (queries[rows.end - 1].start >= position + kChunkPositions) --rows.end;
+    return rows;
   }
 
   // A query's partial result for one chunk: the weighted sum of values, then the terms of its softmax.
@@ -76,7 +84,8 @@ struct Variant {
   // gate = silu(gate) * up, on kPanelRows columns.
   void (*activate)(View gate, View up, Index rows);
   void (*attend)(const Attention& attention);
-  // The same in two phases, so that threads can share one sequence. Partial results lie [chunk][query].
+  // The same in two phases, so that threads can share one sequence. Partial results lie [chunk][query],
+  // and chunks count from the attention's start.
   void (*attend_chunk)(const Attention& attention, Index chunk, View partials);
   void (*merge_chunks)(const Attention& attention, View partials);
 };

@@ -12,13 +12,22 @@ struct Shape {
   Index width, inner, heads, cache_heads, head_size;
   float epsilon;
   std::vector<float> frequencies;  // RoPE's, one for each pair of a head's dimensions
+  float rotation_scale;            // of RoPE's sines and cosines
 };
 
 using SharedMatrix = std::shared_ptr<const Matrix>;
 
+struct Linear {
+  SharedMatrix matrix;
+  std::vector<float> bias;  // may be empty
+};
+
 struct Block {
+  Index window;  // a query sees this many positions, its own included
   std::vector<float> attention_norm, mlp_norm;
-  SharedMatrix query, key, value, output, gate, up, down;
+  std::vector<float> query_norm, key_norm;  // over each head; may be empty
+  Linear query, key, value, output, gate, up, down;
+  std::vector<float> key_offset = {};  // taken from every key as it is cached; `prepared` sets it
 };
 
 struct Span {
@@ -30,10 +39,10 @@ struct Span {
   Format cache_format;
 
   // Either all its matrices are, or none.
-  bool quantized() const { return blocks.front().query->quantized(); }
+  bool quantized() const { return blocks.front().query.matrix->quantized(); }
 };
 
-// Checks every size against the shape, and pads the norms to whole lanes.
+// Checks every size against the shape, pads the norms to whole lanes, and chooses the keys' offsets.
 Span prepared(Span span);
 
 }  // namespace peerd

@@ -37,15 +37,16 @@ Span next_span(const Variant& variant, Format cache_format) {
   const std::vector<Index> sizes = next_array<Index>();
   const auto matrix = [&] { return next_matrix(variant); };
   const auto floats = next_array<float>;
-  Span span{{sizes[1], sizes[2], sizes[3], sizes[4], sizes[5], floats()[0], floats()},
+  const auto linear = [&] { return Linear{matrix(), floats()}; };
+  Span span{{sizes[1], sizes[2], sizes[3], sizes[4], sizes[5], floats()[0], floats(), floats()[0]},
             {},
             matrix(),
             matrix(),
             floats(),
             cache_format};
   for (Index block = 0; block < sizes[0]; ++block) {
-    span.blocks.push_back(
-        {floats(), floats(), matrix(), matrix(), matrix(), matrix(), matrix(), matrix(), matrix()});
+    span.blocks.push_back({next_array<Index>()[0], floats(), floats(), floats(), floats(), linear(), linear(),
+                           linear(), linear(), linear(), linear(), linear()});
   }
   return span;
 }

@@ -1,4 +1,4 @@
-"""Tiny random Llamas, in memory, and short ways to run them."""
+"""Tiny random models, in memory, and short ways to run them."""
 
 import numpy as np
 
@@ -18,6 +18,22 @@ CONFIG = {
     "rms_norm_eps": 1e-3,
     "rope_theta": 5000.0,
     "tie_word_embeddings": False,
+}
+# Changes to it that, between them, use all that a block can have. Windows lie on both sides of a chunk.
+QWEN3_WITH_EVERYTHING = {
+    "model_type": "qwen3",
+    "attention_bias": True,
+    "use_sliding_window": True,
+    "sliding_window": 260,
+    "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128},
+    "max_window_layers": 0,
+}
+QWEN2_WITH_A_WINDOW = {
+    "model_type": "qwen2",
+    "use_sliding_window": True,
+    "sliding_window": 21,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "rope_theta": 1e6,
 }
 WHOLE = Blocks(0, 3)
 EXACT, INT8, INT4 = native.Formats(), native.Formats("int8"), native.Formats("int4")
@@ -43,6 +59,8 @@ class RandomWeights:
             "mlp.up_proj": (inner, width),
             "mlp.down_proj": (width, inner),
         }
+        if config["model_type"] == "qwen3":
+            block |= {"self_attn.q_norm": (size,), "self_attn.k_norm": (size,)}
         shapes = {"model.embed_tokens": (config["vocab_size"], width), "model.norm": (width,)}
         if not config["tie_word_embeddings"]:
             shapes["lm_head"] = shapes["model.embed_tokens"]
@@ -50,6 +68,12 @@ class RandomWeights:
             shapes |= {f"model.layers.{index}.{part}": shape for part, shape in block.items()}
         random = np.random.default_rng(0)
         self.tensors = {f"{name}.weight": self._draw(random, shape) for name, shape in shapes.items()}
+        biased = ("q_proj", "k_proj", "v_proj") if config["model_type"] == "qwen2" else ()
+        biased += ("q_proj", "k_proj", "v_proj", "o_proj") if config.get("attention_bias") else ()
+        biased += ("gate_proj", "up_proj", "down_proj") if config.get("mlp_bias") else ()
+        for name, shape in shapes.items():
+            if name.endswith(biased):
+                self.tensors[f"{name}.bias"] = self._draw(random, (shape[0], 16))[:, 0].copy()
 
     def _draw(self, random, shape):
         values = random.normal(len(shape) == 1, 1.5 * shape[-1] ** -0.5, shape).astype(np.float32)

@@ -51,6 +51,8 @@ MISTAKES = {
     "whole rows": lambda b, s: pack("int4", 0, "float32", zeros(5)),
     "wrong dtype": lambda b, s: pack("float16", 0, "float32", zeros(1, 4)),
     "values have the": lambda b, s: pack("int8", 0, "int4", zeros(1, 4)),
+    "outside the packed": lambda b, s: kernel.write_packed(kernel.new_matrix("int8", 1, 1), 4224, b"x"),
+    "bytes lie": lambda b, s: kernel.read_packed(kernel.new_matrix("int8", 1, 1), -1, bytearray(1)),
     "size is out": lambda b, s: kernel.new_matrix("float32", 1 << 40, 1 << 40),
 }
 

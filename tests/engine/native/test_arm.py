@@ -8,8 +8,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from peerd.engine.native.architecture import Architecture
-from tests.engine.native.models import FORMATS, RandomWeights, assert_same_bits, load, logits_of, some_ids
+from peerd.engine.native.architecture import NORMS, Architecture
+from tests.engine.native.models import (
+    FORMATS,
+    QWEN2_WITH_A_WINDOW,
+    QWEN3_WITH_EVERYTHING,
+    RandomWeights,
+    assert_same_bits,
+    load,
+    logits_of,
+    some_ids,
+)
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 SOURCE = Path(__file__).parents[3] / "engine/native/src"
@@ -45,21 +54,26 @@ def driver(tmp_path_factory):
 def job(weights, formats):
     model = Architecture.of(weights.config)
     sizes = [model.blocks, model.width, model.inner, model.heads, model.cache_heads, model.head_size]
-    yield from (np.int64(sizes), np.float32(model.epsilon), model.frequencies())
-    parts = ["input_layernorm", "post_attention_layernorm", *model.block_matrices()]
-    names = ["model.embed_tokens", "lm_head", "model.norm"]
-    names += [f"model.layers.{block}.{part}" for block in range(model.blocks) for part in parts]
-    for name in (f"{name}.weight" for name in names):
+
+    def vector(name):
+        return weights.as_float32(name) if name in weights else b""
+
+    def matrix(name):
         dtype, shape = weights.describe(name)
-        if len(shape) == 1:
-            yield weights.as_float32(name)
-        else:
-            yield from (
-                dtype.encode(),
-                formats.matrix(name, dtype).encode(),
-                np.int64(shape),
-                weights.read(name),
-            )
+        return dtype.encode(), formats.matrix(name, dtype).encode(), np.int64(shape), weights.read(name)
+
+    yield from (
+        np.int64(sizes),
+        np.float32(model.epsilon),
+        model.rope.frequencies,
+        np.float32(model.rope.scale),
+    )
+    yield from (*matrix("model.embed_tokens.weight"), *matrix("lm_head.weight"), vector("model.norm.weight"))
+    for block, window in enumerate(model.windows):
+        prefix = f"model.layers.{block}"
+        yield from (np.int64(window), *(vector(f"{prefix}.{name}.weight") for name in NORMS))
+        for name in model.block_matrices():
+            yield from (*matrix(f"{prefix}.{name}.weight"), vector(f"{prefix}.{name}.bias"))
     yield from np.split(np.int64(IDS), np.cumsum([1, 2, 3, 4, 5]))
 
 
@@ -90,6 +104,15 @@ def test_arm_gives_the_same_bits(driver, processor, variant, dtype, name):
     result = emulate(driver, processor, variant, weights, FORMATS[name])
     assert result.returncode == 0, result.stderr
     expected = logits_of(load(weights, formats=FORMATS[name]), IDS)
+    assert_same_bits(np.frombuffer(result.stdout, np.float32).reshape(expected.shape), expected)
+
+
+@pytest.mark.parametrize("changes", [QWEN2_WITH_A_WINDOW, QWEN3_WITH_EVERYTHING], ids=["qwen2", "qwen3"])
+def test_arm_gives_the_same_bits_in_other_families(driver, changes):
+    weights = RandomWeights(**changes)
+    result = emulate(driver, WITH_DOT_PRODUCT, "neon", weights, FORMATS["int8"])
+    assert result.returncode == 0, result.stderr
+    expected = logits_of(load(weights, formats=FORMATS["int8"]), IDS)
     assert_same_bits(np.frombuffer(result.stdout, np.float32).reshape(expected.shape), expected)
 
 

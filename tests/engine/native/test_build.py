@@ -14,7 +14,15 @@ import numpy as np
 import pytest
 
 from peerd.engine import native
-from tests.engine.native.models import FORMATS, RandomWeights, assert_same_bits, load, logits_of, some_ids
+from tests.engine.native.models import (
+    FORMATS,
+    QWEN3_WITH_EVERYTHING,
+    RandomWeights,
+    assert_same_bits,
+    load,
+    logits_of,
+    some_ids,
+)
 
 ROOT = Path(__file__).parents[3]
 
@@ -22,7 +30,7 @@ RUN_EACH_VARIANT = """
 import sys
 import numpy as np
 from tests.engine.native.models import *
-weights = RandomWeights("float16")
+weights = RandomWeights("float16", **QWEN3_WITH_EVERYTHING)
 logits = {
     name: [logits_of(load(weights, variant=name, formats=each), some_ids(300)) for each in FORMATS.values()]
     for name in native.variants()
@@ -77,7 +85,7 @@ def run_installed(folder, script):
 def test_clang_builds_a_kernel_that_gives_the_same_bits(sdist, tmp_path):
     assert "clang++" in install(sdist, tmp_path, "clang++")
     run_installed(tmp_path, RUN_EACH_VARIANT)
-    weights = RandomWeights("float16")
+    weights = RandomWeights("float16", **QWEN3_WITH_EVERYTHING)
     expected = np.array([logits_of(load(weights, formats=each), some_ids(300)) for each in FORMATS.values()])
     with np.load(tmp_path / "logits.npz") as results:
         assert list(results) == native.variants()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from peerd.engine import native
-from peerd.engine.native import loader
+from peerd.engine.native import packing
 from peerd.protocol.model import Blocks
 from tests.engine.native.models import (
     FORMATS,
@@ -102,5 +102,5 @@ def test_the_cache_holds_values_beyond_the_range_of_float16(large, small):
 def test_slices_do_not_change_the_bits(formats, monkeypatch):
     weights = RandomWeights()
     expected = logits_of(load(weights, threads=1, formats=formats), IDS)
-    monkeypatch.setattr(loader, "SLICE_BYTES", 1)
+    monkeypatch.setattr(packing, "SLICE_BYTES", 1)
     assert_same_bits(logits_of(load(weights, threads=5, formats=formats), IDS), expected)

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from peerd.engine import native
-from peerd.engine.native.loader import SLICE_BYTES
+from peerd.engine.native.packing import SLICE_BYTES
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
 from tests.engine.native.models import (
@@ -24,14 +24,18 @@ EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.laye
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("model_type", "qwen2"),
+        ("model_type", "gemma2"),
         ("architectures", ["LlamaForSequenceClassification"]),
         ("hidden_act", "gelu"),
-        ("attention_bias", True),
-        ("mlp_bias", True),
+        ("attention_bias", "yes"),
         ("sliding_window", 4096),
         ("rope_interleaved", True),
-        ("rope_scaling", {"type": "linear", "factor": 2.0}),
+        ("layer_types", ["full_attention"] * 3),
+        ("rope_scaling", {"type": "dynamic", "factor": 2.0}),
+        ("rope_scaling", {"type": "longrope", "short_factor": [1] * 12, "long_factor": [2] * 12}),
+        ("rope_scaling", {"type": "linear", "factor": 0}),
+        ("rope_scaling", {"type": "yarn", "factor": 2.0, "attn_factor": 0.9}),
+        ("rope_parameters", {"full_attention": {"rope_type": "default"}}),
         ("rope_parameters", {"rope_type": "llama3", "rope_theta": 5e5}),
         ("rope_parameters", {"rope_type": "default", "partial_rotary_factor": 0.5}),
         ("rope_parameters", "default"),
@@ -47,6 +51,26 @@ EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.laye
 )
 def test_a_declined_config_names_its_key(key, value):
     assert key in native.declines(CONFIG | {key: value})
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("mistral", "attention_bias", True),
+        ("mistral", "use_sliding_window", False),
+        ("mistral", "sliding_window", 0),
+        ("qwen2", "attention_bias", False),
+        ("qwen2", "use_mrope", True),
+        ("qwen2", "dual_chunk_attention_config", {"chunk_size": 262144}),
+        ("qwen2", "layer_types", ["sliding_attention"] * 3),  # with the window switched off
+        ("qwen3", "layer_types", ["full_attention"] * 2),
+        ("qwen3", "layer_types", ["linear_attention"] * 3),
+        ("qwen3", "mlp_bias", True),
+        ("qwen3", "architectures", ["Qwen2ForCausalLM"]),
+    ],
+)
+def test_a_family_declines_what_it_would_not_honour(family, key, value):
+    assert key in native.declines(CONFIG | {"model_type": family, key: value})
 
 
 def test_keys_that_change_nothing_are_accepted():

@@ -6,10 +6,11 @@ struct Softmax {
   float peak, sum;
 };
 
-// Turns the first `visible` scores into weights, and the rest of the `count` into zeros.
-inline Softmax weigh(float* scores, Index visible, Index count) {
+// Turns the scores from `first` to `end` into weights, and the rest of the `count` into zeros.
+inline Softmax weigh(float* scores, Index first, Index end, Index count) {
   const Index padded = round_up(count, kLanes);
-  for (Index i = visible; i < padded; ++i) scores[i] = -INFINITY;
+  for (Index i = 0; i < first; ++i) scores[i] = -INFINITY;
+  for (Index i = end; i < padded; ++i) scores[i] = -INFINITY;
   Floats peaks = load(scores);
   for (Index i = kRegisterLanes; i < padded; i += kRegisterLanes) peaks = larger(peaks, load(scores + i));
   const float peak = fold_lanes<Larger>(peaks);
@@ -72,7 +73,7 @@ inline void score_chunk(const Attention& task, Index start, Index end, View quer
 // Sums the weighted values from `start` to `end`, and meanwhile fetches the next chunk's keys.
 inline void mix_chunk(const Attention& task, Index start, Index end, View weights, Index rows, View mixed) {
   const Index size = task.cache->value_size(), bytes = task.cache->number_bytes();
-  const Index last = task.longest() - 1;
+  const Index last = task.end() - 1;
   for (Index position = start; position < end; position += kPagePositions) {
     const HeadPage page = task.cache->head_page(task.block, task.head, position / kPagePositions);
     const Index next_page = std::min(position + kChunkPositions, last) / kPagePositions;
@@ -107,12 +108,13 @@ inline void scale_queries(const Attention& task) {
 // Gives a partial result to each query that sees any of the chunk.
 inline void weigh_chunk(const Attention& task, Index start, View partials) {
   const Workspace space(task);
-  const Index end = std::min(start + kChunkPositions, task.longest()), first = task.first_to_see(start);
-  const Index rows = task.count - first;
+  const Index end = std::min(start + kChunkPositions, task.end());
+  const auto [first, end_row] = task.seeing(start);
+  const Index rows = end_row - first;
   score_chunk(task, start, end, space.queries.from_row(first), rows, space.scores.from_row(first));
-  for (Index row = first; row < task.count; ++row) {
-    const Softmax softmax =
-        weigh(space.scores[row], std::min(task.queries[row].length, end) - start, end - start);
+  for (Index row = first; row < end_row; ++row) {
+    const Query& query = task.queries[row];
+    const Softmax softmax = weigh(space.scores[row], query.start - start, query.end - start, end - start);
     std::memcpy(partials[row] + task.cache->value_size(), &softmax, sizeof softmax);
   }
   mix_chunk(task, start, end, space.scores.from_row(first), rows, partials.from_row(first));
@@ -128,9 +130,10 @@ void merge_all(const Attention& task, const PartialsOf& partials_of) {
     std::memset(results[row], 0, size * sizeof(float));
     totals[row] = {-INFINITY, 0.0f};
   }
-  for (Index start = 0; start < task.longest(); start += kChunkPositions) {
+  for (Index start = task.start(); start < task.end(); start += kChunkPositions) {
     const View partials = partials_of(start);
-    for (Index row = task.first_to_see(start); row < task.count; ++row) {
+    const RowRange rows = task.seeing(start);
+    for (Index row = rows.first; row < rows.end; ++row) {
       merge(totals[row], results[row], read<Softmax>(partials[row] + size), partials[row], size);
     }
   }
@@ -149,11 +152,14 @@ inline void attend(const Attention& task) {
 }
 
 inline void attend_chunk(const Attention& task, Index chunk, View partials) {
-  if (chunk * kChunkPositions >= task.longest()) return;
+  const Index start = task.start() + chunk * kChunkPositions;
+  if (start >= task.end()) return;
   scale_queries(task);
-  weigh_chunk(task, chunk * kChunkPositions, partials.from_row(chunk * task.count));
+  weigh_chunk(task, start, partials.from_row(chunk * task.count));
 }
 
 inline void merge_chunks(const Attention& task, View partials) {
-  merge_all(task, [&](Index start) { return partials.from_row(start / kChunkPositions * task.count); });
+  merge_all(task, [&](Index start) {
+    return partials.from_row((start - task.start()) / kChunkPositions * task.count);
+  });
 }

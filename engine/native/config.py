@@ -1,0 +1,51 @@
+"""Checked reads of `config.json`. Each raises `SetupError`, naming the key that the kernel declines."""
+
+import json
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, TypeAlias
+
+from peerd.protocol.errors import SetupError
+
+Config: TypeAlias = Mapping[str, Any]
+# Keys of which the kernel implements only these values.
+Fixed: TypeAlias = Mapping[str, tuple[Any, ...]]
+
+# Of any dimension or position. Mirrors `src/common.h`.
+LARGEST_SIZE = 1 << 24
+
+
+def unsupported(key: str, value: Any) -> SetupError:
+    shown = json.dumps(value, default=str)
+    return SetupError(f"the native kernel does not support {key} = {shown} in config.json")
+
+
+def check_keys(config: Config, free: Collection[str], fixed: Fixed) -> None:
+    for key, value in config.items():
+        if key not in free and value not in fixed.get(key, ()):
+            raise unsupported(key, value)
+
+
+def size(config: Config, key: str, default: int | None = None, least: int = 1) -> int:
+    value = _value(config, key, default)
+    if type(value) is not int or not least <= value <= LARGEST_SIZE:
+        raise unsupported(key, value)
+    return value
+
+
+def positive(config: Config, key: str, default: float | None = None) -> float:
+    value = _value(config, key, default)
+    if type(value) not in (int, float) or not 0 < value < math.inf:
+        raise unsupported(key, value)
+    return float(value)
+
+
+def flag(config: Config, key: str, default: bool | None = None) -> bool:
+    value = _value(config, key, default)
+    if not isinstance(value, bool):
+        raise unsupported(key, value)
+    return value
+
+
+def _value(config: Config, key: str, default: Any) -> Any:
+    return default if config.get(key) is None else config[key]

@@ -1,0 +1,63 @@
+"""Reads a checkpoint's matrices in slices, and packs them into the kernel's."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from peerd.engine.backend import Weights
+from peerd.engine.native import extension
+from peerd.engine.native.layout import VALUE_BYTES
+from peerd.protocol.engine import Progress
+
+# Small enough to be still in the processor's cache when it is repacked.
+SLICE_BYTES = 1 << 20
+_MOST_SLICES = 32
+
+
+def _slices(weights: Weights, name: str) -> Iterator[tuple[int, NDArray[Any]]]:
+    dtype, (rows, columns) = weights.describe(name)
+    step = max(1, SLICE_BYTES // (columns * VALUE_BYTES[dtype] * 16)) * 16  # whole tiles
+    for first in range(0, rows, step):
+        yield first, np.ascontiguousarray(weights.read(name, first, min(first + step, rows)))
+
+
+def same_values(weights: Weights, one: str, other: str) -> bool:
+    return one == other or (
+        weights.describe(one) == weights.describe(other)
+        and all(
+            np.array_equal(ours, theirs)
+            for (_, ours), (_, theirs) in zip(_slices(weights, one), _slices(weights, other), strict=True)
+        )
+    )
+
+
+def fill(
+    matrices: Mapping[str, extension.kernel.Matrix],
+    weights: Weights,
+    variant: str,
+    threads: int,
+    progress: Progress,
+) -> None:
+    """Reads slices on this thread while others pack them, with a few in memory at a time."""
+    described = {name: weights.describe(name) for name in matrices}
+    done, total = 0, sum(math.prod(shape) * VALUE_BYTES[dtype] for dtype, shape in described.values())
+    packing: deque[Future[None]] = deque()
+    with ThreadPoolExecutor(threads, "peerd-pack") as pool:
+        for name, matrix in matrices.items():
+            for first, rows in _slices(weights, name):
+                packing.append(
+                    pool.submit(extension.kernel.pack, matrix, first, described[name][0], rows, variant)
+                )
+                if len(packing) > min(2 * threads, _MOST_SLICES):
+                    packing.popleft().result()
+                done += rows.nbytes
+                progress("Loading weights", done, total)
+        for future in packing:
+            future.result()

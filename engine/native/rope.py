@@ -1,0 +1,99 @@
+"""RoPE's frequencies, with each scaling that does not depend on the length of the sequence."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from peerd.engine.backend import Floats
+from peerd.engine.native.config import Config, check_keys, flag, positive, unsupported
+from peerd.protocol.errors import SetupError
+
+_ORIGINAL = "original_max_position_embeddings"
+
+
+@dataclass(frozen=True, slots=True)
+class Rope:
+    frequencies: Floats  # radians a position, for each pair of a head's dimensions
+    scale: float = 1.0  # of the sines and cosines
+
+    @classmethod
+    def of(cls, config: Config, head_size: int) -> "Rope":
+        """transformers 5 writes `rope_parameters`. Earlier releases wrote `rope_theta` and `rope_scaling`."""
+        key = "rope_scaling" if config["rope_scaling"] else "rope_parameters"
+        given = config[key] or {}
+        if not isinstance(given, Mapping):
+            raise unsupported(key, given)
+        rope = {"rope_theta": config["rope_theta"], _ORIGINAL: config["max_position_embeddings"], **given}
+        plain = _plain(positive(rope, "rope_theta"), head_size)
+        kind = given.get("rope_type", given.get("type", "default"))
+        if not isinstance(kind, str) or kind not in _SCALINGS:
+            raise unsupported(key, given)
+        scaling, keys = _SCALINGS[kind]
+        try:
+            check_keys(
+                given, {"rope_theta", "rope_type", "type", *keys}, {"partial_rotary_factor": (1, None)}
+            )
+            return scaling(plain, rope)
+        except (SetupError, ArithmeticError):
+            raise unsupported(key, given) from None
+
+
+def _plain(theta: float, head_size: int) -> Floats:
+    """Rounded as in transformers. Powers are taken in float64, as float32's vary by machine."""
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+    return np.reciprocal(np.array([theta**power for power in exponents.tolist()], np.float32))
+
+
+def _slowed(plain: Floats, factor: float, share: Floats) -> Floats:
+    """Moves each frequency by its `share`, cut to between 0 and 1, towards being `factor` times slower."""
+    share = np.clip(share, 0, 1)
+    return np.asarray(plain / np.float32(factor) * share + plain * (1 - share), np.float32)
+
+
+def _linear(plain: Floats, rope: Config) -> Rope:
+    return Rope(_slowed(plain, positive(rope, "factor"), np.ones_like(plain)))
+
+
+def _llama3(plain: Floats, rope: Config) -> Rope:
+    """Slows the pairs that turn fewer than `low` times in the original context, and fades out by `high`."""
+    low, high = positive(rope, "low_freq_factor"), positive(rope, "high_freq_factor")
+    if high <= low:
+        raise unsupported("high_freq_factor", high)
+    turns = plain * np.float32(positive(rope, _ORIGINAL) / math.tau)
+    share = np.asarray((high - turns) / np.float32(high - low), np.float32)
+    return Rope(_slowed(plain, positive(rope, "factor"), share))
+
+
+def _yarn(plain: Floats, rope: Config) -> Rope:
+    """Like llama3, but it fades by the pair's index, and sharpens attention."""
+    factor, pairs = positive(rope, "factor"), len(plain)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(positive(rope, _ORIGINAL) / (times * math.tau), rope["rope_theta"])
+
+    first = pair_that_turns(positive(rope, "beta_fast", 32))
+    last = pair_that_turns(positive(rope, "beta_slow", 1))
+    if flag({"truncate": True, **rope}, "truncate"):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    share = (np.arange(pairs, dtype=np.float32) - np.float32(first)) / np.float32(last - first or 0.001)
+
+    def sharpening(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    scale = sharpening(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        scale = sharpening(positive(rope, "mscale")) / sharpening(positive(rope, "mscale_all_dim"))
+    return Rope(_slowed(plain, factor, share), positive(rope, "attention_factor", scale))
+
+
+_YARN_OPTIONS = ("attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate")
+# Each kind of scaling, and the keys that it reads.
+_SCALINGS: dict[str, tuple[Callable[[Floats, Config], Rope], tuple[str, ...]]] = {
+    "default": (lambda plain, _: Rope(plain), ()),
+    "linear": (_linear, ("factor",)),
+    "llama3": (_llama3, ("factor", _ORIGINAL, "low_freq_factor", "high_freq_factor")),
+    "yarn": (_yarn, ("factor", _ORIGINAL, *_YARN_OPTIONS)),
+}

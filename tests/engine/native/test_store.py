@@ -5,7 +5,6 @@ import os
 import resource
 import shutil
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,6 +15,7 @@ from structlog.testing import capture_logs
 from peerd.engine import native
 from peerd.engine.checkpoint import Checkpoint
 from peerd.engine.loading import EngineOptions, load_backend
+from peerd.engine.native.extension import kernel
 from peerd.engine.native.store import Store
 from peerd.protocol.model import Blocks
 from tests.engine.driving import checkpoint_of
@@ -133,11 +133,20 @@ def test_a_disk_that_refuses_costs_one_warning(own_facts, monkeypatch, fault):
     check(backend, weights)
 
 
-def test_peers_that_start_together_never_see_half_a_file():
-    weights = RandomWeights(intermediate_size=3000)
-    with capture_logs() as logs, ThreadPoolExecutor(4) as pool:
-        backends = list(pool.map(lambda _: load_kept(weights), range(8)))
-    assert not logs and not list(folder().glob("*.draft"))
+def test_a_peer_may_start_while_another_is_writing(monkeypatch):
+    weights, backends = RandomWeights(), []
+    read_packed = kernel.read_packed
+
+    def start_another(*arguments):
+        monkeypatch.setattr(kernel, "read_packed", read_packed)
+        backends.append(load_kept(weights))
+        read_packed(*arguments)
+
+    monkeypatch.setattr(kernel, "read_packed", start_another)
+    with capture_logs() as logs:
+        backends.append(load_kept(weights))
+        backends.append(load_kept(weights))
+    assert len(backends) == 3 and not logs and not weights.reads
     for backend in backends:
         check(backend, weights)
 

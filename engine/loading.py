@@ -41,7 +41,7 @@ def device_declines(options: EngineOptions) -> str | None:
     if options.quantize != "none" and options.device == "mps":
         return f"MPS cannot run {options.quantize} weights. Use the device cpu, or do not quantise"
     if options.quantize != "none" and importlib.util.find_spec("torchao") is None:
-        return "quantising on a GPU needs torchao. Install it with: pip install 'peerd[gpu]'"
+        return "quantising on a GPU needs torchao. Install it with: pip install torchao"
     if options.quantize == "int4":
         from peerd.engine.family.numerics import has_bfloat16
 

@@ -1,7 +1,5 @@
 """A small model on the entry, whose tokens serve as guesses at the swarm's."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import msgspec
@@ -13,7 +11,7 @@ from peerd.protocol.engine import Engine, Work
 from peerd.protocol.ledger import CacheKey, Chore, Ledger, Slot, common_prefix
 from peerd.protocol.model import Sampling
 
-READ_TOKENS = 32
+_READ_TOKENS = 32
 
 
 class DraftFailed(Exception):
@@ -21,54 +19,57 @@ class DraftFailed(Exception):
 
 
 class Draft:
+    """What the entry's sessions share."""
+
     def __init__(self, engine: Engine, compute: Offload, *, cache_bytes: int) -> None:
+        self.engine = engine
+        self.compute = compute
         self.ledger = Ledger(cache_bytes, engine.info.cache, engine.new_cache, rewinds=True)
-        self._engine = engine
-        self._compute = compute
-        self._chores: list[Chore] = []
-        self._turn = trio.Lock()
+        self.turn = trio.Lock()
 
-    @contextmanager
-    def reserve(self, tokens: list[int], room: int) -> Iterator[Slot | None]:
-        """None if the draft's cache is full, and then the session does without."""
-        reservation = self.ledger.reserve(CacheKey(self._engine.info.blocks, ""), tokens, room)
-        if reservation is None:
-            yield None
-            return
-        slot, chore = reservation
-        self._chores += [chore] if chore else []
-        try:
-            yield slot
-        finally:
-            self.ledger.release(slot)
 
-    async def run(self, slot: Slot, tokens: list[int], count: int, sampling: Sampling) -> list[int]:
-        """Reads `tokens` and goes on for `count` more. With the session's own seed, it draws alike."""
-        async with self._turn:
-            position = common_prefix(slot.ids, tokens)
-            del slot.ids[position:]
-            with trio.CancelScope(shield=True):  # the chores that it takes are owed to other sessions too
-                chores, self._chores = self._chores, []
-                work = Work(slot.cache, tokens, position, samples=min(count, 1), sampling=sampling)
-                guesses, failures = await self._compute(partial(self._go_on, chores, slot, work, count))
-        for spoiled in failures:
-            self.ledger.spoil(spoiled)
-        if slot in failures:
-            raise DraftFailed(failures[slot])
-        slot.ids = tokens + guesses[:-1]
+class Drafter:
+    """One session's use of the draft. It reserves at its first run, since many sessions never make one."""
+
+    def __init__(self, draft: Draft, room: int, sampling: Sampling) -> None:
+        self._draft = draft
+        self._room = room
+        self._sampling = sampling
+        self._slot: Slot | None = None
+
+    def lags(self, tokens: list[int]) -> bool:
+        return len(tokens) - len(self._slot.ids if self._slot else ()) > _READ_TOKENS
+
+    async def run(self, tokens: list[int], count: int) -> list[int]:
+        """Goes on from `tokens` for `count` more, drawing with the session's seed. For 0, reads a little."""
+        draft, chore = self._draft, None
+        async with draft.turn:
+            if self._slot is None:
+                reservation = draft.ledger.reserve(CacheKey(draft.engine.info.blocks, ""), tokens, self._room)
+                if reservation is None:
+                    raise DraftFailed("its cache is full")
+                self._slot, chore = reservation
+            slot, position = self._slot, common_prefix(self._slot.ids, tokens)
+            read = tokens[: None if count else position + _READ_TOKENS]
+            work = Work(slot.cache, read, position, samples=min(count, 1), sampling=self._sampling)
+            slot.ids = []  # until the engine has returned, nothing is known to be there
+            guesses = await draft.compute(partial(self._go_on, slot, [chore] if chore else [], work, count))
+            slot.ids = read + guesses[:-1]
         return guesses
 
-    def _go_on(
-        self, chores: list[Chore], slot: Slot, work: Work, count: int
-    ) -> tuple[list[int], dict[Slot, str]]:
+    def close(self) -> None:
+        if self._slot is not None:
+            self._draft.ledger.release(self._slot)
+
+    def _go_on(self, slot: Slot, chores: list[Chore], work: Work, count: int) -> list[int]:
         guesses: list[int] = []
         while True:
-            outcomes, failures = run_turn(self._engine, chores, {slot: work})
+            outcomes, failures = run_turn(self._draft.engine, chores, {slot: work})
             if failures:
-                return [], failures | {slot: failures.get(slot, "another session's cache failed")}
+                raise DraftFailed(failures[slot])
             guesses += outcomes[slot].sampled
             if len(guesses) >= count:
-                return guesses, {}
+                return guesses
             chores = []
             work = msgspec.structs.replace(
                 work, tokens=[*work.tokens, guesses[-1]], position=len(work.tokens)

@@ -1,13 +1,12 @@
 """Chooses the guesses that ride with each of a session's steps."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 
 import trio
 from structlog.typing import FilteringBoundLogger
 
-from peerd.actors.draft import READ_TOKENS, Draft, DraftFailed
-from peerd.protocol.ledger import Slot
+from peerd.actors.draft import Draft, Drafter, DraftFailed
 from peerd.protocol.model import Sampling
 from peerd.protocol.speculation import DraftRecord, TextGuesser, TripCost
 
@@ -15,16 +14,9 @@ from peerd.protocol.speculation import DraftRecord, TextGuesser, TripCost
 class Guesser:
     """Follows `tokens`, the session's own list, on one route."""
 
-    def __init__(
-        self,
-        tokens: list[int],
-        sampling: Sampling,
-        draft: tuple[Draft, Slot] | None,
-        log: FilteringBoundLogger,
-    ) -> None:
+    def __init__(self, tokens: list[int], drafter: Drafter | None, log: FilteringBoundLogger) -> None:
         self._tokens = tokens
-        self._sampling = sampling
-        self._draft = draft
+        self._drafter = drafter
         self._log = log
         self._text = TextGuesser(tokens)
         self._followed = len(tokens)
@@ -40,23 +32,23 @@ class Guesser:
         guesses, chances = self._text.guess(most)
         gain, count = self._cost.best(chances, sharers)
         self._drafted = self._draft_lags = False
-        if self._draft is not None:
+        if self._drafter is not None:
             record = self._record
             draft_gain, draft_count = self._cost.best([record.odds.chance] * most, sharers, record.seconds)
             if draft_gain <= gain:
                 record.rest()
-            elif len(self._tokens) - len(self._draft[1].ids) > READ_TOKENS:
+            elif self._drafter.lags(self._tokens):
                 self._draft_lags = True
             else:
                 self._drafted, started = True, trio.current_time()
-                guesses, count = await self._run_draft(self._tokens, draft_count), draft_count
+                guesses, count = await self._run_draft(draft_count), draft_count
                 record.time((trio.current_time() - started) / count)
         return guesses[:count]
 
     async def catch_up(self) -> None:
         """Lets a draft that has fallen behind read a little, while the ring is busy anyway."""
-        if self._draft is not None and self._draft_lags:
-            await self._run_draft(self._tokens[: len(self._draft[1].ids) + READ_TOKENS], 0)
+        if self._draft_lags:
+            await self._run_draft(0)
 
     def learn(self, sent: int, accepted: int, seconds: float) -> None:
         if not self._draft_lags:
@@ -64,14 +56,13 @@ class Guesser:
         if self._drafted:
             self._record.score(sent, accepted)
 
-    async def _run_draft(self, tokens: list[int], count: int) -> list[int]:
-        assert self._draft is not None
-        draft, slot = self._draft
+    async def _run_draft(self, count: int) -> list[int]:
+        assert self._drafter is not None
         try:
-            return await draft.run(slot, list(tokens), count, self._sampling)
+            return await self._drafter.run(self._tokens, count)
         except DraftFailed as failure:
-            self._log.warning("the draft model failed, so this session does without", reason=str(failure))
-            self._draft = None
+            self._log.info("this session does without the draft model", reason=str(failure))
+            self._drafter = None
             return []
 
 
@@ -79,6 +70,5 @@ class Guesser:
 def guessing(
     tokens: list[int], room: int, sampling: Sampling, draft: Draft | None, log: FilteringBoundLogger
 ) -> Iterator[Guesser]:
-    with ExitStack() as stack:
-        slot = stack.enter_context(draft.reserve(tokens, room)) if draft else None
-        yield Guesser(tokens, sampling, (draft, slot) if draft and slot else None, log)
+    with closing(Drafter(draft, room, sampling)) if draft else nullcontext() as drafter:
+        yield Guesser(tokens, drafter, log)

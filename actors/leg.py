@@ -76,9 +76,16 @@ class Leg:
         elif share == need:
             samples = step.samples
         self.running = True
-        sampling = self.opening.sampling
         return Work(
-            self.slot.cache, tokens, position, step.hidden, step.hidden_position, outputs, samples, sampling
+            self.slot.cache,
+            tokens,
+            position,
+            step.hidden,
+            step.hidden_position,
+            outputs,
+            samples,
+            self.opening.sampling,
+            self.opening.reserve,
         )
 
     def finish(self, work: Work, outcome: Outcome) -> None:

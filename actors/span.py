@@ -118,14 +118,14 @@ class SpanActor:
         self._legs.pop(link, None)
         key = CacheKey(opening.blocks, opening.upstream)
         reservation = self.ledger.reserve(key, opening.tokens, opening.reserve, kept.slot if kept else None)
+        if kept:
+            self._owe(self.ledger.trimming(kept.slot))
         if reservation is None:
             self._report()
             link.send(LegFailed("busy", f"no room for {opening.reserve} tokens"))
             return
         slot, chore = reservation
-        if chore:
-            self._chores.append(chore)
-            self._idle.unpark()
+        self._owe(chore)
         onward = None
         if opening.next and opening.next.contact:
             onward = self._world.network.open(opening.next.contact, opening.next.service, self._mailbox)
@@ -134,6 +134,11 @@ class SpanActor:
         self._report()
         link.send(LegOpened(len(slot.ids)))
         log.info("leg opened", reserved_tokens=opening.reserve, cached_tokens=len(slot.ids))
+
+    def _owe(self, chore: Chore | None) -> None:
+        if chore is not None:
+            self._chores.append(chore)
+            self._idle.unpark()
 
     def _objection(self, opening: OpenLeg, kept: Leg | None) -> str | None:
         if opening.model != self._world.model.manifest.digest:
@@ -163,6 +168,7 @@ class SpanActor:
         if not keep:
             del self._legs[leg.control]
             self.ledger.release(leg.slot)
+            self._owe(self.ledger.trimming(leg.slot))
         self._report()
         leg.log.info("leg closed", reservation="kept" if keep else "released")
 

@@ -25,7 +25,8 @@ async def chat(swarm: Swarm, system: str | None, options: OptionArguments, *, as
             import readline  # gives `input` its editing keys and history
 
             readline.parse_and_bind("set enable-bracketed-paste on")  # so that pasted lines are one turn
-        note(f"Chatting with {swarm.model}. {_KEYS}")
+        note(f"Chatting with {swarm.model}.")
+        note(_KEYS)
     while (line := _read_line("> " if interactive and not as_json else "")) not in (None, "/exit", "/quit"):
         if line == "/new":
             messages = list(opening)

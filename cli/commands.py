@@ -16,6 +16,7 @@ from peerd.cli.arguments import (
 )
 from peerd.cli.terminal import Interrupted, complain, print_json
 from peerd.daemon.admin import ask_peer
+from peerd.daemon.settings import OPTIONS, flag_of
 from peerd.daemon.state import is_in_use
 from peerd.protocol.errors import Internal, InvalidRequest, SetupError, SwarmError, Unreachable
 from peerd.protocol.events import Error
@@ -78,6 +79,10 @@ def _with_hint(mistake: click.UsageError) -> str:
     message += "" if message.endswith((".", "?")) else "."
     if isinstance(mistake, click.NoSuchOption) and mistake.ctx and mistake.ctx.parent is None:
         return f"{message} Options come after the command's name."
+    if isinstance(mistake, click.NoSuchOption) and mistake.option_name in map(flag_of, OPTIONS):
+        return f"{mistake.option_name} is an option of `peerd`, not of this command."
+    if "extra argument" in message and mistake.ctx and mistake.ctx.info_name == "plan":
+        return f"{message} Repeat --memory for each machine."
     return f"{message} Put text with spaces in quotes." if "extra argument" in message else message
 
 

@@ -15,10 +15,10 @@ from structlog.typing import FilteringBoundLogger
 from peerd.daemon.settings import Settings
 from peerd.engine.checkpoint import Checkpoint, open_checkpoint
 from peerd.engine.devices import Device, choose_devices
-from peerd.engine.loading import EngineOptions, choose_path, footprint, load_engine
+from peerd.engine.loading import EngineOptions, choose_path, footprint, load_engine, stored_footprint
 from peerd.engine.text import load_text
 from peerd.protocol.engine import Engine, Progress, Text
-from peerd.protocol.errors import SetupError
+from peerd.protocol.errors import DoesNotFit, SetupError
 from peerd.protocol.model import Blocks, Manifest
 from peerd.protocol.placement import Room, cache_budget, spread_blocks
 
@@ -97,7 +97,8 @@ class Loader:
                 f"--draft {model} needs {format_size(memory)}, and this peer may use "
                 f"{format_size(self._memory)}. Use a smaller draft, or raise --memory."
             )
-        self.log.info("loading the draft", model=model, memory=format_size(memory))
+        left = format_size(self._memory - memory)
+        self.log.info("loading the draft", model=model, memory=format_size(memory), left_for_blocks=left)
         engine = load_engine(checkpoint, blocks, options, report)
         if not engine.info.rewinds:
             raise SetupError(f"--draft {model} cannot take back a wrong guess. Use a plain transformer.")
@@ -105,7 +106,12 @@ class Loader:
 
     async def spans(self, checkpoint: Checkpoint, held: Sequence[Blocks], spent: int = 0) -> list[Loaded]:
         """One for each device that is needed. `held` are the other peers' spans, and `spent` is used RAM."""
-        return await self.off_loop(lambda report: self._load_spans(checkpoint, held, spent, report))
+        try:
+            return await self.off_loop(lambda report: self._load_spans(checkpoint, held, spent, report))
+        except DoesNotFit as error:
+            raise DoesNotFit(
+                f"{error} --draft takes another {format_size(spent)}." if spent else error
+            ) from None
 
     def _load_spans(
         self, checkpoint: Checkpoint, held: Sequence[Blocks], spent: int, report: Progress
@@ -123,31 +129,30 @@ class Loader:
         cache = (settings.attn_cache_size, self.max_length(checkpoint))
         asked = settings.blocks if isinstance(settings.blocks, Blocks) else None
         spans = spread_blocks(asked, held, rooms, *cache)
-        # All budgets come first, so that a refusal does not follow a download.
-        budgets = {index: cache_budget(blocks, *rooms[index], *cache) for index, blocks in spans.items()}
+        for index, blocks in spans.items():
+            cache_budget(blocks, *rooms[index], *cache)  # a refusal should come before any download
         return [
-            self._load_span(checkpoint, blocks, options[index], rooms[index], budgets[index], report)
+            self._load_span(checkpoint, blocks, options[index], rooms[index].memory, report)
             for index, blocks in spans.items()
         ]
 
     def _memory_on(self, device: Device, spent: int) -> int:
         if device.free_bytes is None:
             return self._memory - spent
-        return min(device.free_bytes, self.settings.memory or device.free_bytes)
+        memory = min(device.free_bytes, self.settings.memory or device.free_bytes)
+        return memory - spent if device.name == "mps" else memory  # whose memory is the machine's
 
     def _load_span(
-        self,
-        checkpoint: Checkpoint,
-        blocks: Blocks,
-        options: EngineOptions,
-        room: Room,
-        cache: int,
-        report: Progress,
+        self, checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, memory: int, report: Progress
     ) -> Loaded:
         path, declined = choose_path(checkpoint, options)
         if declined:
             self.log.warning("not using the native kernel, which is faster", reason=declined)
-        weights = room.footprint.weights(blocks)
+        sizes = stored_footprint(checkpoint, blocks, options, report)
+        weights = sizes.weights(blocks)
+        cache = cache_budget(
+            blocks, sizes, memory, self.settings.attn_cache_size, self.max_length(checkpoint)
+        )
         self.log.info(
             "loading",
             blocks=str(blocks),

@@ -123,14 +123,15 @@ class Settings:
         "auto",
         values.choice("auto", "float32", "float16"),
         "auto|float32|float16",
-        "float16 halves the attention cache and is faster at long context. auto takes it with --quantize.",
+        "float16 halves the native kernel's attention cache and is faster at long context. "
+        "auto takes it with --quantize.",
     )
     draft: str | None = _option(
         None,
         values.text,
         "MODEL",
         "A small model with the same tokenizer. It guesses ahead for the requests that enter here, which "
-        "makes them faster and changes no answer.",
+        "can make them faster. It counts against --memory.",
     )
     log_level: str = _option(
         "info", values.choice("debug", "info", "warning", "error"), "LEVEL", "debug, info, warning or error."

@@ -40,6 +40,7 @@ class Rows:
     position: int
     ids: Sequence[int]
     hidden: Floats | None  # [len(ids), width]; None if the state's blocks start at 0
+    room: int = 0  # the state may take memory for this many positions, until it is truncated
 
 
 class Backend(Protocol):

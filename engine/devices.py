@@ -41,11 +41,15 @@ def choose_devices(wanted: Sequence[str], checkpoint: Checkpoint, options: Engin
             if reason := device_declines(replace(options, device=device.name)):
                 raise SetupError(f"{device.name} cannot run {checkpoint.info.manifest.name}: {reason}.")
             chosen.setdefault(device.name, device)
+    if {"mps", "cpu"} <= chosen.keys():
+        raise SetupError(
+            "The devices mps and cpu share one memory, so together they hold no more. Choose one."
+        )
     return list(chosen.values())
 
 
 def _best(options: EngineOptions) -> list[Device]:
-    for find in () if options.path == "native" else (_cuda, _mps):
+    for find in () if options.path == "native" else (_roomy_cuda, _mps):
         if able := [device for device in find() if _is_able(device, options)]:
             return able
     return [CPU]
@@ -62,23 +66,37 @@ def _named(name: str) -> list[Device]:
         return [CPU]
     if not re.fullmatch(r"mps|cuda(:\d+)?", name):
         raise SetupError(f"There is no device {name!r}. Choose from auto, cpu, cuda, cuda:N and mps.")
-    present = _mps() if name == "mps" else _cuda()
-    if devices := [device for device in present if name in ("cuda", device.name)]:
+    present = [] if name == "mps" else _cuda_names()
+    if devices := _mps() if name == "mps" else [_cuda(each) for each in present if name in ("cuda", each)]:
         return devices
     if present:
-        names = ", ".join(device.name for device in present)
-        raise SetupError(f"This machine has no device {name}. Choose from {names} and cpu.")
+        raise SetupError(f"This machine has no device {name}. Choose from {', '.join(present)} and cpu.")
     needs = "a Mac with Apple silicon" if name == "mps" else "a GPU, its driver and a build of torch for it"
-    raise SetupError(f"This machine has no device {name}, which needs {needs}. Use the device cpu.")
+    raise SetupError(f"This machine has no device {name}, which needs {needs}. Use --device cpu.")
 
 
-def _cuda() -> list[Device]:
+def _cuda_names() -> list[str]:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not _has_gpu_driver():
         return []
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return [Device(f"cuda:{index}", _usable(torch.cuda.mem_get_info(index)[0])) for index in range(count)]
+    return [f"cuda:{index}" for index in range(count)]
+
+
+def _cuda(name: str) -> Device:
+    """Asking takes memory on the device, so only those that are wanted are asked."""
+    import torch
+
+    try:
+        return Device(name, _usable(torch.cuda.mem_get_info(int(name.removeprefix("cuda:")))[0]))
+    except RuntimeError as error:
+        log.warning("a GPU is full or busy, so it gets no blocks", device=name, reason=str(error)[:200])
+        return Device(name, 0)
+
+
+def _roomy_cuda() -> list[Device]:
+    return [device for device in map(_cuda, _cuda_names()) if device.free_bytes]
 
 
 def _has_gpu_driver() -> bool:

@@ -54,7 +54,8 @@ def remember_hash(path: Path, digest: str) -> None:
 
 def _hash_key(path: Path) -> str:
     status = path.stat()
-    return f"sha256 {path.resolve()} {status.st_size} {status.st_mtime_ns}"
+    # Archives and images can set any mtime, and a fine-tune has its base's size. Nothing can set ctime.
+    return f"sha256 {path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _path(key: str) -> Path:

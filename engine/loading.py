@@ -1,7 +1,7 @@
 """Chooses how to run a span, says what it will cost, and loads it."""
 
 import importlib.util
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import structlog
@@ -35,18 +35,18 @@ def device_declines(options: EngineOptions) -> str | None:
     if options.device == "cpu":
         return None
     if options.path == "native":
-        return "the native kernel runs only on the CPU. Use the device cpu, or the path auto"
+        return "the native kernel runs only on the CPU. Use --device cpu, or --engine auto"
     if options.cache_dtype == "float32":
-        return "a GPU keeps its cache in 16 bits. Use the device cpu, or leave the cache dtype out"
+        return "a GPU keeps its cache in 16 bits. Use --device cpu, or leave --cache-dtype out"
     if options.quantize != "none" and options.device == "mps":
-        return f"MPS cannot run {options.quantize} weights. Use the device cpu, or do not quantise"
+        return f"MPS cannot run {options.quantize} weights. Use --device cpu, or do not quantise"
     if options.quantize != "none" and importlib.util.find_spec("torchao") is None:
         return "quantising on a GPU needs torchao. Install it with: pip install torchao"
     if options.quantize == "int4":
         from peerd.engine.family.numerics import has_bfloat16
 
         if not has_bfloat16(options.device):
-            return "int4 needs a GPU of compute capability 8.0 or later. Use int8, or the device cpu"
+            return "int4 needs a GPU of compute capability 8.0 or later. Use int8, or --device cpu"
     return None
 
 
@@ -57,7 +57,7 @@ def choose_path(checkpoint: Checkpoint, options: EngineOptions) -> tuple[str, st
             raise SetupError(f"{options.device} cannot run {checkpoint.info.manifest.name}: {reason}.")
         return "transformers", None
     if options.path == "transformers":
-        _allow_fallback(checkpoint, options, "the path transformers was chosen")
+        _allow_fallback(checkpoint, options, "--engine transformers was given")
         return "transformers", None
     reason = native.declines(checkpoint.config)
     if reason is None:
@@ -75,6 +75,19 @@ def footprint(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
     from peerd.engine import family
 
     return family.Family(config).footprint(family.Numerics.choose(options.device, options.quantize, config))
+
+
+def stored_footprint(
+    checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, progress: Progress
+) -> Footprint:
+    """Like `footprint`, but fetches a shard if the stored dtype matters, since a config may misstate it."""
+    if options.quantize != "none" or choose_path(checkpoint, options)[0] != "native":
+        return footprint(checkpoint, options)
+    weights = checkpoint.weights(progress)
+    if native.declines_weights(weights, blocks):
+        return footprint(checkpoint, replace(options, path="transformers"))
+    dtype, _ = weights.describe(f"model.layers.{blocks.start}.mlp.down_proj.weight")
+    return native.footprint(checkpoint.config, dtype, options.formats)
 
 
 def load_engine(checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, progress: Progress) -> Engine:
@@ -118,13 +131,13 @@ def load_backend(
 def _allow_fallback(checkpoint: Checkpoint, options: EngineOptions, reason: str) -> None:
     if options.path == "native":
         raise SetupError(
-            f"The native kernel cannot run {checkpoint.info.manifest.name}: {reason}. "
-            "Use the path auto or transformers."
+            f"The native kernel cannot run {checkpoint.info.manifest.name}: {reason}. Use --engine auto."
         )
     formats = options.formats
     if formats.quantize != "none" or formats.cache != "float32":
         wanted = "A float16 cache" if formats.quantize == "none" else f"Quantising to {formats.quantize}"
+        flag = "--cache-dtype" if formats.quantize == "none" else "--quantize"
         raise SetupError(
             f"{wanted} needs the native kernel, but {checkpoint.info.manifest.name} runs through "
-            f"transformers: {reason}. Leave that option out."
+            f"transformers: {reason}. Leave out {flag}."
         )

@@ -97,7 +97,7 @@ class Engine:
         if min(ids) < 0 or max(ids) >= self._model.vocabulary:
             raise ValueError(f"a token id is outside the vocabulary of {self._model.vocabulary}")
         hidden = self._inputs(work, len(ids)) if work.cache.blocks.start else None
-        return Rows(work.cache.state, work.position, ids, hidden)
+        return Rows(work.cache.state, work.position, ids, hidden, work.room)
 
     def _inputs(self, work: Work, count: int) -> Floats:
         tensor = work.hidden

@@ -35,7 +35,8 @@ class Text:
     def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
         if self._template is None:
             raise InvalidRequest(
-                "messages: this model has no chat template. Send a plain prompt, or serve a chat model."
+                "this model has no chat template (in tokenizer_config.json or chat_template.jinja), so it "
+                "takes no messages. Send a plain prompt, as `swarmctl generate` does, or serve a chat model."
             )
         if not messages:
             raise InvalidRequest("messages: there must be at least one")

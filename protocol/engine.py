@@ -29,6 +29,7 @@ class Work(msgspec.Struct, frozen=True):
     outputs: int = 0  # return the leg's outputs at this many of the last positions of `tokens`
     samples: int = 0  # sample the token that follows each of this many last positions
     sampling: Sampling = Sampling()
+    room: int = 0  # the cache may take memory for this many positions at once, until it is truncated
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -53,7 +54,7 @@ class Engine(Protocol):
     def info(self) -> EngineInfo: ...
 
     def new_cache(self, blocks: Blocks) -> Cache:
-        """An empty cache, made at once. It takes memory only as it fills."""
+        """An empty cache, made at once. It takes memory only once it is used."""
 
     def copy_prefix(self, source: Cache, target: Cache, length: int) -> None:
         """Fill the empty `target` with the first `length` positions of `source`."""

@@ -17,6 +17,10 @@ class SetupError(Exception):
     """A peer cannot start as asked. The message names the cause and the way out."""
 
 
+class DoesNotFit(SetupError):
+    """The blocks need more memory than the peer may use."""
+
+
 class OtherModel(SetupError):
     """The model given is not the one that the swarm serves."""
 

@@ -68,6 +68,10 @@ class Ledger:
     def free_bytes(self) -> int:
         return self.budget - self.reserved_bytes - self.cached_bytes
 
+    def trimming(self, slot: Slot) -> Chore | None:
+        """What a released slot owes: a cached prefix is accounted at its length, not at its reservation."""
+        return Chore(slot, len(slot.ids)) if slot in self._cached else None
+
     def reserve(
         self, key: CacheKey, tokens: list[int], room: int, previous: Slot | None = None
     ) -> tuple[Slot, Chore | None] | None:

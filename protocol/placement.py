@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from humanfriendly import format_size
 
-from peerd.protocol.errors import SetupError
+from peerd.protocol.errors import DoesNotFit, SetupError
 from peerd.protocol.model import Blocks, Footprint
 
 # Unless told the cache's size, a peer leaves room for the first and takes up to the second.
@@ -36,7 +36,7 @@ def choose_blocks(
     if blocks := _fitting(wanted, Room(footprint, memory), cache, max_length):
         return blocks
     weights = footprint.weights(Blocks(wanted.start, wanted.start + 1))
-    raise SetupError(
+    raise DoesNotFit(
         f"not even block {wanted.start} fits: it needs {format_size(weights)} of weights and "
         f"{format_size(_least_cache(1, footprint, cache, max_length))} of cache, and this peer may use "
         f"{format_size(memory)}. Raise --memory, or use `--blocks none` to be only an entry."
@@ -83,9 +83,10 @@ def cache_budget(
             "A size without a unit is in bytes, so write it like 300MB."
         )
     if weights + (cache or least) > memory:
-        raise SetupError(
+        raise DoesNotFit(
             f"blocks {blocks} need {format_size(weights)} of weights and {format_size(cache or least)} of "
-            f"cache, and this peer may use {format_size(memory)}. Take fewer --blocks, or raise --memory."
+            f"cache, and this peer may use {format_size(memory)}. "
+            "Take fewer --blocks, raise --memory, or add --quantize; `swarmctl plan` shows what fits."
         )
     usual = footprint.cache.size(blocks.count, max(max_length, _USUAL_CACHE_TOKENS))
     return cache or min(usual, memory - weights)

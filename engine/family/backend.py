@@ -35,6 +35,7 @@ class FamilyBackend:
         self._numerics = numerics
         self._running: Blocks | None = None  # None while only the head is wanted
         self._inputs: torch.Tensor | None = None
+        self._cache: BatchCache | None = None
         stack = model.get_submodule(family.stack)
         output = self._sample_output(stack, blocks.start)
         # What a skipped block must return beside the hidden state. None if blocks return that alone.
@@ -67,6 +68,7 @@ class FamilyBackend:
     def forward(self, batch: Sequence[Rows]) -> list[Floats]:
         for rows in batch:
             rows.state.rewind(rows.position)
+            rows.state.room = rows.room
         outputs: dict[int, Floats] = {}
         for call in self._calls(batch):
             together = [batch[index] for index in call]
@@ -105,8 +107,11 @@ class FamilyBackend:
         self._running = states[0].blocks
         self._inputs = self._to_device(np.stack(inputs)) if inputs else None
         ids = torch.tensor([rows.ids for rows in batch], device=self._numerics.device)
-        cache = BatchCache(self._family.kinds, states)
-        output = self._until_leave(input_ids=ids, cache=cache, use_cache=True, **self._padding(batch))
+        cache = self._cache = BatchCache(self._family.kinds, states)
+        try:
+            output = self._until_leave(input_ids=ids, cache=cache, use_cache=True, **self._padding(batch))
+        finally:
+            self._cache = None
         hidden = _to_floats(self._hidden_of(output))
         for row, state in enumerate(states):
             state.advance(ids.shape[1], cache.recurrent(row))
@@ -153,7 +158,11 @@ class FamilyBackend:
             return skipped if self._extras is None else (skipped, *self._extras)
         if index == running.start and self._inputs is not None:
             hidden = self._inputs
+        assert self._cache is not None
+        length_reads = self._cache.length_reads
         output = block(hidden, *rest, **options)
+        # Such a block takes the longest session's length for everyone's, as Llama 4's temperature does.
+        self.pads = self.pads and self._cache.length_reads == length_reads
         if index == running.end - 1:
             raise Leave(output)
         return output

@@ -134,6 +134,11 @@ class BatchCache(cache_utils.Cache):
         classes = [_LAYERS[kind.attends, bool(kind.recurrent_states)] for kind in kinds]
         super().__init__(layers=[new(block, kinds[block], states, past) for block, new in enumerate(classes)])
         self._blocks = states[0].blocks
+        self.length_reads = 0
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        self.length_reads += 1
+        return super().get_seq_length(layer_idx)
 
     def recurrent(self, row: int) -> Recurrent:
         """What the call has made of one leg's recurrent states."""

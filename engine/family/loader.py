@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from peerd.engine.family.backend import FamilyBackend
-from peerd.engine.family.numerics import Numerics
+from peerd.engine.family.numerics import Numerics, is_out_of_memory
 from peerd.engine.family.structure import Family
 from peerd.engine.family.survey import stand_in
 from peerd.engine.family.tensors import Tensors
@@ -32,7 +32,9 @@ def load(
         with family.refusing():
             backend = FamilyBackend(family, model, blocks, numerics)
             prove_splittable(backend, family, foreign)
-    except torch.OutOfMemoryError as error:
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise SetupError(
             f"{numerics.device} ran out of memory while loading blocks {blocks}. "
             "Hold fewer blocks, quantise them, or stop the other programs that use it."

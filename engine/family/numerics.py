@@ -90,3 +90,8 @@ def has_bfloat16(device: str) -> bool:
     if device == "mps":
         return not torch.backends.mps.is_available() or torch.backends.mps.is_macos_or_newer(14, 0)
     return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """MPS has no exception of its own for it."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "backend out of memory" in str(error)

@@ -21,6 +21,7 @@ class FamilyState:
     blocks: Blocks
     page: int
     length: int = 0
+    room: int = 0  # the positions to allocate at the next write, so that later ones move nothing
     attention: dict[int, KeysValues] = field(default_factory=dict)
     recurrent: Recurrent = field(default_factory=dict)
     before_last_step: tuple[int, Recurrent] | None = None
@@ -29,7 +30,7 @@ class FamilyState:
         """Stores the positions that follow `length`, and returns views of all up to their end."""
         end = self.length + keys.shape[2]
         stored = self._fitted(
-            self.attention.get(block, (keys, values)), end, fresh=block not in self.attention
+            self.attention.get(block, (keys, values)), max(end, self.room), fresh=block not in self.attention
         )
         self.attention[block] = stored
         stored[0][:, :, self.length : end] = keys

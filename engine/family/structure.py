@@ -17,7 +17,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from peerd.engine.family.cache import layer_kinds
-from peerd.engine.family.numerics import Numerics
+from peerd.engine.family.numerics import Numerics, is_out_of_memory
 from peerd.engine.family.survey import Unsplittable, survey
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import CacheShape, Footprint
@@ -80,9 +80,9 @@ class Family:
         try:
             with warnings.catch_warnings(action="ignore"):
                 yield
-        except (SetupError, MemoryError, torch.OutOfMemoryError):
-            raise
         except Exception as error:
+            if isinstance(error, SetupError) or is_out_of_memory(error):
+                raise
             reason = " ".join(str(error).split())[:300]
             if not isinstance(error, Unsplittable):
                 reason = f"{type(error).__name__}: {reason}"

@@ -6,6 +6,8 @@ from peerd.client import Route, connect
 from peerd.daemon import SetupError, loading, run_peer
 from peerd.engine.devices import Device
 from peerd.protocol.model import Blocks
+from tests.engine.family.checkpoints import edit_tensors
+from tests.models import save_tiny_llama
 
 REQUEST = {"max_new_tokens": 20, "seed": 1, "ignore_eos": True}
 OPTIONS = {"listen": "127.0.0.1:0", "max_length": 64}
@@ -37,3 +39,11 @@ async def test_blocks_that_all_devices_together_cannot_hold_are_refused(tiny_mod
 async def test_an_absent_device_is_named(tiny_model):
     with pytest.raises(SetupError, match="no device cuda:99"):
         await answer(tiny_model, device="CUDA:99, cpu")
+
+
+async def test_weights_that_are_wider_than_their_config_says_are_held_to_the_memory_limit(tmp_path):
+    folder = save_tiny_llama(tmp_path)
+    assert (await answer(folder, memory="3MB", blocks="0:6"))[0] == Blocks(0, 6)
+    edit_tensors(folder, lambda tensors: {name: each.float() for name, each in tensors.items()})
+    with pytest.raises(SetupError, match=r"need 3\.\d+ MB of weights"):
+        await answer(folder, memory="3MB", blocks="0:6")

@@ -144,3 +144,12 @@ def test_names_that_cannot_be_models(folder):
     ]:
         with pytest.raises(SetupError, match=message):
             checkpoint_of(name)
+
+
+def test_weights_replaced_by_others_of_the_same_size_and_date_are_another_model(tmp_path):
+    digests = set()
+    for seed in range(2):
+        save_tiny_llama(tmp_path, seed=seed)
+        os.utime(tmp_path / "model.safetensors", (0, 0))
+        digests.add(checkpoint_of(tmp_path).info.manifest.digest)
+    assert len(digests) == 2

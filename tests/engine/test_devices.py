@@ -65,7 +65,7 @@ def test_without_torchao_only_the_cpu_quantises(tiny, two_gpus, monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "torchao" else find(name))
     assert chosen(tiny, "auto", quantize="int8") == [Device("cpu", None)]
-    with pytest.raises(SetupError, match=r"peerd\[gpu\]"):
+    with pytest.raises(SetupError, match=r"pip install torchao"):
         chosen(tiny, "cuda", quantize="int8")
 
 
@@ -89,3 +89,17 @@ devices.choose_devices(["cuda"], None, devices.EngineOptions(1))
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert result.stdout == "[Device(name='cpu', free_bytes=None)] False\n"
     assert "no device cuda, which needs a GPU" in result.stderr
+
+
+def test_a_full_gpu_is_passed_over_and_one_that_is_not_wanted_is_not_touched(tiny, two_gpus, monkeypatch):
+    asked = []
+
+    def free_memory(index):
+        asked.append(index)
+        if index:
+            raise RuntimeError("CUDA error: out of memory")
+        return 8 * GIB, 8 * GIB
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", free_memory)
+    assert chosen(tiny, "cuda:0") == chosen(tiny, "auto") == [Device("cuda:0", 7 * GIB)]
+    assert asked == [0, 0, 1]

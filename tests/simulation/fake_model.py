@@ -67,6 +67,7 @@ class FakeCache:
     def __init__(self, blocks):
         self.blocks = blocks
         self.rows = []  # of (token, digest)
+        self.room = 0
 
 
 class FakeEngine:
@@ -79,7 +80,7 @@ class FakeEngine:
 
     @property
     def held_bytes(self):
-        return sum(SHAPE.size(cache.blocks.count, len(cache.rows)) for cache in self.caches)
+        return sum(SHAPE.size(cache.blocks.count, max(cache.room, len(cache.rows))) for cache in self.caches)
 
     def _require(self, condition, what):
         if not condition:
@@ -100,6 +101,7 @@ class FakeEngine:
         self._require(length <= len(cache.rows), "a cache is shorter than its span believes")
         self._require(self.info.rewinds or length == len(cache.rows), "a cache that cannot go back was cut")
         del cache.rows[length:]
+        cache.room = 0
 
     def run(self, batch):
         if any(POISON in work.tokens[work.position :] for work in batch):
@@ -111,6 +113,7 @@ class FakeEngine:
         cache, end = work.cache, len(work.tokens)
         if work.position < end:
             self.truncate(cache, work.position)
+            cache.room = work.room
         inputs = struct.unpack(f"{work.hidden.shape[0]}q", work.hidden.data) if work.hidden else ()
         for position in range(work.position, end):
             token = work.tokens[position]

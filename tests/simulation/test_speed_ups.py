@@ -94,5 +94,15 @@ async def test_a_draft_that_fails_does_not_fail_the_request(swarm):
     (peer,) = await swarm.add_peers((0, 6), draft_errors=10)
     peer.draft_engine.run = lambda batch: 1 / 0
     await seconds_for(await swarm.add_client(), speculate=True)
-    assert len(swarm.observer.find("the draft model failed, so this session does without")) == 1
+    assert len(swarm.observer.find("this session does without the draft model")) == 1
     await swarm.assert_clean()
+
+
+@simulated
+async def test_sessions_that_end_before_drafting_leave_no_draft_cache(swarm):
+    (peer,) = await swarm.add_peers((0, 6), draft_errors=10)
+    client = await swarm.add_client()
+    await seconds_for(client, speculate=True)
+    for _ in range(20):
+        await client.generate(SHARED[:90], max_new_tokens=1, speculate=True).assert_reference()
+    assert len(peer.draft_engine.caches) == 1

@@ -16,7 +16,7 @@ from peerd.protocol.engine import Work
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
 from tests.engine.driving import checkpoint_of, quiet, values
-from tests.engine.family.checkpoints import save_family, whole_model
+from tests.engine.family.checkpoints import GROUPED, save_family, whole_model
 from tests.engine.family.routes import (
     OTHER,
     TOKENS,
@@ -177,3 +177,23 @@ def test_peers_of_different_paths_dtypes_and_quantisation_chain(tmp_path):
     ]
     assert len({engine.info.precision for engine in engines}) == 5
     assert relative_error(in_chunks(open_route(engines), TOKENS), whole_model(folder), TOKENS) < 0.08
+
+
+def test_a_family_whose_blocks_read_the_caches_length_is_right_beside_a_longer_session(tmp_path):
+    experts = {"num_local_experts": 2, "intermediate_size_mlp": 64, "no_rope_layers": [1, 0, 1, 0]}
+    folder = save_family(tmp_path, "llama4_text", floor_scale=16, **GROUPED, **experts)
+    engines = load_spans(folder, 0, 4)
+    sessions = [(open_route(engines), TOKENS), (open_route(engines), OTHER[:7])]
+    step_together([(route, tokens[:-1]) for route, tokens in sessions])
+    for logits, (_, tokens) in zip(step_together(sessions), sessions, strict=True):
+        assert_matches(logits, whole_model(folder), tokens)
+
+
+def test_a_cache_is_allocated_once_for_its_reservation(tiny):
+    (engine,) = load_spans(tiny, 0, 6)
+    cache = engine.new_cache(engine.info.blocks)
+    engine.run([Work(cache, TOKENS[:2], 0, room=100)])
+    keys = cache.state.attention[0][0]
+    engine.run([Work(cache, TOKENS * 2, 2, room=100)])
+    engine.run([Work(cache, TOKENS[:3], 2, room=100)])
+    assert cache.state.attention[0][0] is keys

@@ -23,10 +23,12 @@ class Leg:
     halted: bool = False
     closed: bool = False  # only its reservation is kept
     running: bool = False  # an engine call holds its step
+    due: float = 0  # until when its next step is worth waiting for
     deferred: list[Message] = field(default_factory=list)  # what must wait for that call
 
     def halt(self) -> None:
         self.halted = True
+        self.due = 0
         self.steps.clear()
 
     def fail(self, fault: Fault, reason: str) -> None:
@@ -46,6 +48,13 @@ class Leg:
             self.fail("peer", "a step does not fit this leg's place in the route")
         else:
             self.steps.append(step)
+
+    @property
+    def awaits_token(self) -> bool:
+        """Whether the step that it is running leads straight to another, through peers on the same device."""
+        opening = self.opening
+        heads_shared_ring = opening.machines == 1 and opening.blocks.start == 0 and opening.next is not None
+        return heads_shared_ring and len(self.steps) == 1 and self.steps[0].samples > 0
 
     def need(self) -> int | None:
         """How many tokens of its first step the leg lacks. None if it has no step that it can run."""

@@ -28,11 +28,19 @@ from peerd.protocol.records import SpanInfo, SpanLoad
 
 _WATCH_SECONDS = 10
 _DEFERRED_MESSAGES = 8
+_RINGS_TO_WAIT = 2
 
 
 class SpanActor:
     def __init__(
-        self, world: World, engine: Engine, compute: Offload, *, cache_bytes: int, max_length: int
+        self,
+        world: World,
+        engine: Engine,
+        compute: Offload,
+        *,
+        cache_bytes: int,
+        max_length: int,
+        device: str = "cpu",
     ) -> None:
         info = engine.info
         self.info = SpanInfo(
@@ -45,6 +53,7 @@ class SpanActor:
             cache=info.cache,
             cache_bytes=cache_bytes,
             max_length=max_length,
+            device=device,
         )
         self.ledger = Ledger(cache_bytes, info.cache, engine.new_cache, rewinds=info.rewinds)
         self._world = world
@@ -85,6 +94,7 @@ class SpanActor:
             case Halt():
                 if leg:
                     leg.halt()
+                    self._idle.unpark()
             case _ if leg and leg.running:
                 self._defer(leg, message)
             case OpenLeg():
@@ -182,11 +192,22 @@ class SpanActor:
 
     async def _take_turns(self) -> None:
         while True:
+            if (due := self._stragglers_due()) > trio.current_time():
+                with trio.move_on_at(due):
+                    await self._idle.park()
+                continue
             batch = self._choose()
             if batch or self._chores:
                 await self._run(batch)
             else:
                 await self._idle.park()
+
+    def _stragglers_due(self) -> float:
+        """Two batches on one device would read the weights twice and fight for it, so they are merged."""
+        steps = [leg.steps[0] for leg in self._open.values() if leg.steps]
+        if not steps or not all(step.samples for step in steps):
+            return 0
+        return max((leg.due for leg in self._open.values() if not leg.steps), default=0)
 
     def _choose(self) -> dict[Leg, Work]:
         waiting = [(leg, need) for leg in self._open.values() if (need := leg.need()) is not None]
@@ -210,13 +231,17 @@ class SpanActor:
             self._dht = self._world.link_to_dht(self._mailbox)
             self._report()
         self._turn_seconds = None
+        seconds = trio.current_time() - started
         if failures:
             self._contain(failures)
         elif not chores:
-            self._measure(batch, trio.current_time() - started)
+            self._measure(batch, seconds)
         for leg, work in batch.items():
             leg.running = False
             if leg.slot not in failures:
+                if leg.awaits_token:
+                    ring = seconds * self._world.model.blocks / leg.opening.blocks.count
+                    leg.due = trio.current_time() + _RINGS_TO_WAIT * ring
                 leg.finish(work, outcomes[leg.slot])
             deferred, leg.deferred = leg.deferred, []
             for message in deferred:

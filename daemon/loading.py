@@ -33,6 +33,7 @@ class Loaded(NamedTuple):
     engine: Engine
     cache_bytes: int
     memory: int  # weights and cache
+    device: str = "cpu"
 
 
 def _cores() -> int:
@@ -163,7 +164,9 @@ class Loader:
             cache=format_size(cache),
             threads=options.threads,
         )
-        return Loaded(load_engine(checkpoint, blocks, options, report), cache, weights + cache)
+        return Loaded(
+            load_engine(checkpoint, blocks, options, report), cache, weights + cache, options.device
+        )
 
 
 def fetch_model(model: str, progress: Progress) -> int:

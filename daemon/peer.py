@@ -98,14 +98,16 @@ async def _start_engines(
     text = await loader.off_loop(lambda _: load_text(checkpoint))
     draft, spent, blocks = None, 0, None
     if settings.draft is not None:
-        engine, cache_bytes, spent = await loader.draft(settings.draft, text, max_length)
+        engine, cache_bytes, spent, _ = await loader.draft(settings.draft, text, max_length)
         draft = Draft(engine, services.enter_context(open_compute_thread()), cache_bytes=cache_bytes)
     if settings.blocks is not None:
         held = await _held_by_others(world) if settings.blocks == "auto" else []
         spans = await loader.spans(checkpoint, held, spent)
-        for engine, cache_bytes, _ in spans:
+        for engine, cache_bytes, _, device in spans:
             compute = services.enter_context(open_compute_thread())
-            span = SpanActor(world, engine, compute, cache_bytes=cache_bytes, max_length=max_length)
+            span = SpanActor(
+                world, engine, compute, cache_bytes=cache_bytes, max_length=max_length, device=device
+            )
             await services.enter_async_context(running(span.run))
         blocks = Blocks(spans[0].engine.info.blocks.start, spans[-1].engine.info.blocks.end)
     # Tokenizing holds nothing, so an ending need not wait for it.

@@ -22,6 +22,7 @@ class SpanInfo(msgspec.Struct, frozen=True):
     cache: CacheShape
     cache_bytes: Count
     max_length: Positive
+    device: Annotated[str, msgspec.Meta(max_length=64)] = "cpu"
 
 
 class SpanLoad(msgspec.Struct, frozen=True, tag="span_load"):

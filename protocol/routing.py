@@ -143,9 +143,9 @@ def _capacity(holders: tuple[Holder, ...], total: int) -> int:
 
 
 def machines_of(hops: Sequence[Hop]) -> int:
-    """Peers at the same host share its cores and memory bus, so they gain nothing by working at once."""
-    contacts = (hop.holder.contact for hop in hops)
-    return len({contact.addresses[0].host if contact.addresses else contact.peer for contact in contacts})
+    """Spans on one device of one host share it, so they gain nothing by working at once."""
+    holders = (hop.holder for hop in hops)
+    return len({(c.addresses[0].host if c.addresses else c.peer, span.device) for c, span in holders})
 
 
 def upstream_precision(hops: Sequence[Hop]) -> str:

@@ -11,6 +11,7 @@ import trio
 from peerd.client.dialogue import Dialogue
 from peerd.client.transcript import Transcript
 from peerd.protocol import batching, limits
+from peerd.protocol.contact import Address
 from peerd.protocol.events import Done
 from peerd.protocol.messages import Accepted, Generate
 from peerd.protocol.options import Options
@@ -88,6 +89,7 @@ class Storm:
         spares = [
             random.choice([*spans, tuple(sorted(random.sample(range(BLOCKS + 1), 2)))]) for _ in range(2)
         ]
+        swarm.addresses = random.choice([(), (), (Address("one-host", 1),)])
         rewinds = random.random() < 0.85
         for blocks in spans + spares[: random.randint(0, 2)] + [None] * (random.random() < 0.2):
             tokens = random.choice([MAX_LENGTH, 2 * MAX_LENGTH, 10 * MAX_LENGTH])

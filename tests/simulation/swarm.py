@@ -119,7 +119,13 @@ class Peer(Machine):
     async def boot(self, services):
         swarm = self.swarm
         log = RecordingLog(swarm.observer, self.name)
-        world = World(self.network, Contact(self.name), MODEL, random.Random(swarm.random.random()), log)
+        world = World(
+            self.network,
+            Contact(self.name, swarm.addresses),
+            MODEL,
+            random.Random(swarm.random.random()),
+            log,
+        )
         seeds = [Contact(peer.name) for peer in swarm.peers]
         await services.enter_async_context(running(DhtActor(world, seeds).run))
         if self.blocks:
@@ -247,6 +253,7 @@ class Swarm:
         self.random = random.Random(seed)
         self.internet = Internet(self.random)
         self.observer = Observer()
+        self.addresses = ()  # of every peer; give one, and they count as sharing a machine
         self.numbers = itertools.count()
         self.peers, self.clients = [], []
 

@@ -1,7 +1,9 @@
 """Batching, prefix reuse and speculation save work, and change no token."""
 
 import pytest
+import trio
 
+from peerd.protocol.contact import Address
 from tests.simulation.swarm import simulated
 
 HALVES = [(0, 3), (3, 6)]
@@ -106,3 +108,17 @@ async def test_sessions_that_end_before_drafting_leave_no_draft_cache(swarm):
     for _ in range(20):
         await client.generate(SHARED[:90], max_new_tokens=1, speculate=True).assert_reference()
     assert len(peer.draft_engine.caches) == 1
+
+
+@simulated
+async def test_sessions_through_peers_of_one_machine_merge_into_one_batch(swarm):
+    swarm.addresses = (Address("one-host", 1),)
+    peers = await swarm.add_peers(*HALVES, overhead=0.02)
+    client = await swarm.add_client()
+    requests = []
+    for seed in range(4):
+        requests.append(client.generate([2], max_new_tokens=100, seed=seed))
+        await trio.sleep(0.03)
+    for request in requests:
+        await request.assert_reference()
+    assert all(peer.engine.batches.count([1] * 4) > 90 for peer in peers)

@@ -29,8 +29,8 @@ from peerd.protocol.messages import (
     Watch,
     Welcome,
 )
-from peerd.protocol.records import PeerRecord, SignedRecord, SpanLoad, Status, peer_status
-from peerd.protocol.routing import holders_of, missing_blocks
+from peerd.protocol.records import Intent, PeerRecord, SignedRecord, SpanLoad
+from peerd.protocol.status import status_of
 
 _GOSSIP_SECONDS = 3.0
 _RETRY_SECONDS = 0.5
@@ -38,7 +38,8 @@ _DISCOVER_SECONDS = 30.0
 
 
 def entries_among(records: Sequence[PeerRecord]) -> list[Contact]:
-    return [record.contact for record in records if record.sessions is not None][: limits.ENTRIES_OFFERED]
+    entries = [r.contact for r in records if r.sessions is not None and r.inbound and not r.intent.stopping]
+    return entries[: limits.ENTRIES_OFFERED]
 
 
 class DhtActor:
@@ -49,7 +50,7 @@ class DhtActor:
         self._mailbox = Mailbox()
         self._directory = Directory()
         self._sequence = 0
-        self._loads: dict[Link, SpanLoad | EntryLoad] = {}  # each lasts as long as its actor's link
+        self._loads: dict[Link, SpanLoad | EntryLoad | Intent] = {}  # each lasts as long as its actor's link
         self._leaving = False
         self._watchers: list[Link] = []
         self._published: object = None
@@ -81,7 +82,7 @@ class DhtActor:
             case GetStatus():
                 self._asking_status[link] = None
                 self._status_wanted.unpark()
-            case SpanLoad() | EntryLoad() if local:
+            case SpanLoad() | EntryLoad() | Intent() if local:
                 self._loads[link] = message
                 self._publish()
             case Watch() if local:
@@ -116,6 +117,7 @@ class DhtActor:
             tasks=trio.lowlevel.current_statistics().tasks_living,
             leaving=self._leaving,
             wire=version.WIRE,
+            intent=next((load for load in self._loads.values() if isinstance(load, Intent)), Intent()),
         )
 
     def _sign_own_record(self, above: int = 0) -> SignedRecord:
@@ -133,7 +135,10 @@ class DhtActor:
     def _publish(self) -> None:
         """Watchers hear of changes in who offers what, not of each change in load."""
         live = self._live()
-        offers = [(r.contact, r.sessions is None, [load.span for load in r.spans]) for r in live]
+        offers = [
+            (r.contact, r.sessions is None, r.intent, [(load.span, load.draining) for load in r.spans])
+            for r in live
+        ]
         if offers != self._published:
             self._published = offers
             for watcher in self._watchers:
@@ -219,17 +224,10 @@ class DhtActor:
             askers, self._asking_status = self._asking_status, {}
             self._probe([record.contact for record in self._directory.gone])
             await self._exchange_with_all()
-            report = StatusReport(self._status())
+            own = self._world.contact.peer
+            report = StatusReport(status_of(self._world.model, own, self._live(), self._directory.gone))
             for link in askers:
                 link.send(report)
-
-    def _status(self) -> Status:
-        live, model = self._live(), self._world.model
-        missing = missing_blocks((holder.span.blocks for holder in holders_of(live)), model.blocks)
-        peers = sorted(map(peer_status, live), key=lambda p: (p.start is None, p.start, p.end, p.id))
-        gone = [peer_status(record) for record in self._directory.gone]
-        own = self._world.contact.peer
-        return Status(model.manifest.name, model.blocks, own, not missing, missing, gone, peers)
 
     async def _gossip(self) -> None:
         while True:

@@ -24,10 +24,13 @@ class Offload(Protocol):
 @dataclass(frozen=True)
 class World:
     network: Network
-    contact: Contact
     model: ModelInfo
     random: random.Random
     log: FilteringBoundLogger
+
+    @property
+    def contact(self) -> Contact:
+        return self.network.contact
 
     def link_to_dht(self, mailbox: Mailbox) -> Link:
         return self.network.open(self.contact, DHT_SERVICE, mailbox)

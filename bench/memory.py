@@ -17,7 +17,7 @@ from peerd.engine.checkpoint import Checkpoint, open_checkpoint
 from peerd.engine.loading import EngineOptions, footprint
 from peerd.engine.native import Quantization
 from peerd.protocol.model import Blocks
-from peerd.protocol.records import Status
+from peerd.protocol.status import Status
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B"
 WEIGHTS_FACTOR = 1.15

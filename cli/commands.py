@@ -22,7 +22,7 @@ from peerd.protocol.errors import Internal, InvalidRequest, SetupError, SwarmErr
 from peerd.protocol.events import Error
 from peerd.protocol.messages import SessionInfo
 from peerd.protocol.options import check_prompt
-from peerd.protocol.records import Status
+from peerd.protocol.status import Status
 from peerd.protocol.version import RELEASE
 
 if TYPE_CHECKING:

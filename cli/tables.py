@@ -10,7 +10,7 @@ from rich.text import Text
 from peerd.cli.terminal import console, harmless
 from peerd.protocol.messages import SessionInfo
 from peerd.protocol.model import Blocks
-from peerd.protocol.records import PeerStatus, Status
+from peerd.protocol.status import PeerStatus, Status
 
 
 def short_id(peer: str) -> str:

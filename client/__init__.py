@@ -15,7 +15,7 @@ from peerd.protocol.errors import (
     Unreachable,
 )
 from peerd.protocol.events import Done, Progress, Route, Token
-from peerd.protocol.records import Status
+from peerd.protocol.status import Status
 
 __all__ = [
     "Busy",

@@ -30,7 +30,7 @@ from peerd.protocol.messages import (
     SwarmInfo,
 )
 from peerd.protocol.options import OptionArguments, check_messages, check_number, check_options, check_prompt
-from peerd.protocol.records import Status
+from peerd.protocol.status import Status
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, str]]

@@ -20,7 +20,8 @@ from peerd.engine.text import load_text
 from peerd.protocol.engine import Engine, Progress, Text
 from peerd.protocol.errors import DoesNotFit, SetupError
 from peerd.protocol.model import Blocks, Manifest
-from peerd.protocol.placement import Room, cache_budget, spread_blocks
+from peerd.protocol.placement import cache_budget, spread_blocks
+from peerd.protocol.records import Room
 
 Result = TypeVar("Result")
 
@@ -131,7 +132,7 @@ class Loader:
         asked = settings.blocks if isinstance(settings.blocks, Blocks) else None
         spans = spread_blocks(asked, held, rooms, *cache)
         for index, blocks in spans.items():
-            cache_budget(blocks, *rooms[index], *cache)  # a refusal should come before any download
+            cache_budget(blocks, rooms[index].footprint, rooms[index].memory, *cache)
         return [
             self._load_span(checkpoint, blocks, options[index], rooms[index].memory, report)
             for index, blocks in spans.items()

@@ -26,7 +26,7 @@ from peerd.daemon.state import Membership, StateFolder, open_state_folder
 from peerd.engine.checkpoint import Checkpoint
 from peerd.engine.text import load_text
 from peerd.network.switchboard import open_switchboard
-from peerd.protocol.contact import Address, Contact
+from peerd.protocol.contact import Address
 from peerd.protocol.engine import Progress
 from peerd.protocol.errors import OtherModel, SetupError, SwarmError
 from peerd.protocol.invite import Invite, explain_unreachable
@@ -66,7 +66,7 @@ async def serve_peer(
             _refuse_own_address(settings.join if remembered is None else (), node.addresses)
             checkpoint = await _open_swarms_model(loader, network, folder, remembered)
             swarm = remembered or Membership(key, checkpoint.info.manifest, tuple(seeds))
-            world = World(network, Contact(node.peer, node.addresses), checkpoint.info, random.Random(), log)
+            world = World(network, checkpoint.info, random.Random(), log)
             invite = Invite(key, world.contact)
             await start(running(DhtActor(world, seeds).run))
             serving = trio.Event()

@@ -8,9 +8,11 @@ import trio
 
 from peerd.network.connection import Connection
 from peerd.network.multiplex import LinkTable, MultiplexedLink
-from peerd.network.transport import Pipe, Transport
+from peerd.network.transport import Pipe, PipeBroken, Transport
 from peerd.protocol import limits
 from peerd.protocol.contact import Contact
+from peerd.protocol.errors import Unreachable
+from peerd.protocol.examination import Refusal
 from peerd.protocol.lifetime import running
 from peerd.protocol.links import Link, Mailbox
 
@@ -27,6 +29,22 @@ class Switchboard:
             self.peer, lambda f: self._far.handle(f), self._accept, dialled=True
         )
         self._far: LinkTable = LinkTable(self.peer, self._near.handle, self._accept, dialled=False)
+
+    @property
+    def contact(self) -> Contact:
+        return Contact(self.peer, self._transport.addresses)
+
+    @property
+    def refusals(self) -> Sequence[Refusal]:
+        return self._transport.refusals
+
+    async def probe(self, contact: Contact) -> float:
+        started = trio.current_time()
+        try:
+            (await self._transport.dial(contact)).close()
+        except PipeBroken as error:
+            raise Unreachable(str(error)) from None
+        return trio.current_time() - started
 
     def open(self, contact: Contact, service: str, mailbox: Mailbox) -> Link:
         if contact.peer == self.peer:

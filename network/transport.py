@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from peerd.protocol.contact import Contact
+from peerd.protocol.contact import Address, Contact
 from peerd.protocol.errors import SetupError
+from peerd.protocol.examination import Refusal
 
 
 class PortInUse(SetupError):
@@ -34,6 +35,14 @@ class Pipe(Protocol):
 class Transport(Protocol):
     @property
     def peer(self) -> str: ...
+
+    @property
+    def addresses(self) -> tuple[Address, ...]:
+        """Where others can dial this peer now. A client has none."""
+
+    @property
+    def refusals(self) -> Sequence[Refusal]:
+        """The latest few who dialled this peer without the swarm's key."""
 
     async def dial(self, contact: Contact) -> Pipe:
         """Tries all the addresses. Gives up after `limits.DIAL_SECONDS` without an answer."""

@@ -24,6 +24,12 @@ class Route(msgspec.Struct, frozen=True, tag="route"):
     legs: list[RouteLeg]
 
 
+class Waiting(msgspec.Struct, frozen=True, tag="waiting"):
+    """Why a request has no route yet, in words for its user. It comes again when the reason changes."""
+
+    reason: str
+
+
 class Progress(msgspec.Struct, frozen=True, tag="progress"):
     """Counts prompt tokens."""
 
@@ -63,4 +69,4 @@ class Error(msgspec.Struct, frozen=True, tag="error"):
         return error_for(self.code, self.message, self.closed)
 
 
-Event = Route | Progress | Token | Done | Error
+Event = Waiting | Route | Progress | Token | Done | Error

@@ -11,6 +11,7 @@ from peerd.protocol import limits
 from peerd.protocol.contact import Contact
 from peerd.protocol.errors import Internal, Unreachable
 from peerd.protocol.events import Error
+from peerd.protocol.examination import Refusal
 from peerd.protocol.messages import LinkLost, Message, WireMessage
 
 Reply = TypeVar("Reply")
@@ -60,6 +61,16 @@ class Mailbox:
 class Network(Protocol):
     @property
     def peer(self) -> str: ...
+
+    @property
+    def contact(self) -> Contact:
+        """Where others can dial this peer now. Its addresses may change."""
+
+    @property
+    def refusals(self) -> Sequence[Refusal]: ...
+
+    async def probe(self, contact: Contact) -> float:
+        """Dials afresh, whatever connections exist, and returns the seconds taken or raises `Unreachable`."""
 
     def open(self, contact: Contact, service: str, mailbox: Mailbox) -> Link:
         """Usable at once. A failure to connect arrives in the mailbox as `LinkLost`."""

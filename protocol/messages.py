@@ -9,10 +9,12 @@ import msgspec
 
 from peerd.protocol import limits
 from peerd.protocol.contact import Contact, PeerId
-from peerd.protocol.events import Done, Error, Progress, Route, RouteLeg, Token
+from peerd.protocol.events import Done, Error, Progress, Route, RouteLeg, Token, Waiting
+from peerd.protocol.examination import Examination, Examine
 from peerd.protocol.model import Blocks, ChatMessage, Count, Manifest, Positive, Sampling, Tensor
 from peerd.protocol.options import Options
-from peerd.protocol.records import Name, PeerRecord, SignedRecord, SpanLoad, Status
+from peerd.protocol.records import Intent, Name, PeerRecord, SignedRecord, SpanLoad
+from peerd.protocol.status import Status
 
 SESSION_SERVICE = "session"
 DHT_SERVICE = "dht"
@@ -31,6 +33,13 @@ class _Message(msgspec.Struct, frozen=True, omit_defaults=True, tag=_snake_case)
 # Between a client and a session actor, which also sends the events
 
 
+class Cut(msgspec.Struct, frozen=True):
+    """A rehearsed failure, which only the request that carries it suffers."""
+
+    block: Count  # the leg that runs this block is cut
+    after: Positive  # once the call has generated this many tokens
+
+
 class Generate(_Message, frozen=True):
     """One call. It goes on from `history`, so a resumed call and a session's next call look alike."""
 
@@ -44,6 +53,7 @@ class Generate(_Message, frozen=True):
     max_length: Positive | None = None  # keep a reservation of this many tokens until `Release`
     resumed: bool = False
     lost: Annotated[list[PeerId], msgspec.Meta(max_length=limits.ENTRIES_OFFERED)] = []  # earlier entries
+    cut: Cut | None = None
 
 
 class Accepted(_Message, frozen=True):
@@ -116,6 +126,7 @@ class OpenLeg(_Message, frozen=True):
 
 class LegOpened(_Message, frozen=True):
     known: Count  # the length of the prefix of `tokens` that the leg holds
+    load: SpanLoad | None = None  # fresher than its peer's record
 
 
 class Step(_Message, frozen=True):
@@ -141,6 +152,10 @@ class LegFailed(_Message, frozen=True):
 
     fault: Fault
     reason: str
+
+
+class Vacate(_Message, frozen=True):
+    """The leg's span is draining. The leg runs on until it is closed."""
 
 
 class Halt(_Message, frozen=True):
@@ -188,7 +203,7 @@ class StatusReport(_Message, frozen=True):
     status: Status
 
 
-# To and from the DHT actor of the same peer, which also hears `SpanLoad`
+# To and from the DHT actor of the same peer, which also hears `SpanLoad` and `Intent`
 
 
 class EntryLoad(_Message, frozen=True):
@@ -226,6 +241,7 @@ WireMessage = (
     Generate
     | Accepted
     | Route
+    | Waiting
     | Progress
     | Token
     | Done
@@ -241,6 +257,7 @@ WireMessage = (
     | Step
     | StepDone
     | LegFailed
+    | Vacate
     | Halt
     | CloseLeg
     | LegClosed
@@ -250,7 +267,10 @@ WireMessage = (
     | SwarmInfo
     | GetStatus
     | StatusReport
+    | Examine
+    | Examination
     | SpanLoad
+    | Intent
     | EntryLoad
     | Watch
     | View

@@ -2,23 +2,16 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from humanfriendly import format_size
 
 from peerd.protocol.errors import DoesNotFit, SetupError
 from peerd.protocol.model import Blocks, Footprint
+from peerd.protocol.records import Room
 
 # Unless told the cache's size, a peer leaves room for the first and takes up to the second.
 LEAST_CACHE_TOKENS = 2048
 _USUAL_CACHE_TOKENS = 16384
-
-
-class Room(NamedTuple):
-    """One device: what the model costs there, and how much of it a peer may use."""
-
-    footprint: Footprint
-    memory: int
 
 
 def neediest_blocks(held: Sequence[Blocks], total: int) -> Blocks:
@@ -56,7 +49,7 @@ def spread_blocks(
         last = asked is not None and index == len(rooms) - 1
         if rest.count and (blocks := rest if last else _fitting(rest, room, cache, max_length)):
             spans[index], rest = blocks, Blocks(blocks.end, rest.end)
-    return spans or {0: choose_blocks(held, *rooms[0], cache, max_length)}
+    return spans or {0: choose_blocks(held, rooms[0].footprint, rooms[0].memory, cache, max_length)}
 
 
 def _fitting(wanted: Blocks, room: Room, cache: int | None, max_length: int) -> Blocks | None:

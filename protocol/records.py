@@ -1,13 +1,15 @@
-"""What peers tell each other, and their users, about themselves."""
+"""What peers tell each other about themselves."""
 
 from typing import Annotated
 
 import msgspec
 
-from peerd.protocol.contact import Contact
-from peerd.protocol.model import Blocks, CacheShape, Count, Positive
+from peerd.protocol import limits
+from peerd.protocol.contact import Contact, PeerId
+from peerd.protocol.model import Blocks, CacheShape, Count, Footprint, Positive
 
 Name = Annotated[str, msgspec.Meta(pattern=r"^[\w./+-]{1,64}\Z")]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=86400)]
 
 
 class SpanInfo(msgspec.Struct, frozen=True):
@@ -33,6 +35,42 @@ class SpanLoad(msgspec.Struct, frozen=True, tag="span_load"):
     seconds_per_block: Annotated[float, msgspec.Meta(gt=0)] | None = (
         None  # for one token; None until measured
     )
+    draining: bool = False  # it takes no new sessions, and its own are to go elsewhere
+
+
+class Room(msgspec.Struct, frozen=True):
+    """One device: what the model costs there, how much of it a peer may use, and how fast it is."""
+
+    footprint: Footprint
+    memory: Count
+    bytes_per_second: Annotated[float, msgspec.Meta(ge=1, le=1e16)] = 1e10  # a token reads each weight once
+
+
+class Offer(msgspec.Struct, frozen=True):
+    """What a peer could hold. Its `rooms` fill in order, with one span each."""
+
+    rooms: Annotated[tuple[Room, ...], msgspec.Meta(min_length=1)]
+    cache: Positive | None  # bytes on each device, if its owner chose
+    max_length: Positive
+    movable: bool  # False if its owner chose the blocks
+    on_disk: tuple[Blocks, ...] = ()
+    only_on_disk: bool = False  # its model is a folder, so it can fetch nothing more
+
+
+class Claim(msgspec.Struct, frozen=True):
+    """The blocks that a peer is about to hold, in place of any that it holds."""
+
+    blocks: Blocks
+    stage: Annotated[str, msgspec.Meta(max_length=200)] = ""  # of the loading; empty before it has begun
+    done: Count = 0  # bytes of that stage
+    total: Count = 0
+
+
+class Intent(msgspec.Struct, frozen=True, tag="intent"):
+    offer: Offer | None = None  # None for a peer that is only an entry
+    claim: Claim | None = None
+    paused: bool = False  # by its owner; it offers nothing until it is resumed
+    stopping: bool = False  # it is handing its sessions over, and takes no new ones
 
 
 class PeerRecord(msgspec.Struct, frozen=True):
@@ -46,6 +84,9 @@ class PeerRecord(msgspec.Struct, frozen=True):
     tasks: Count = 0
     leaving: bool = False
     wire: Positive = 1  # tells a later release which messages this peer understands
+    intent: Intent = Intent()
+    inbound: bool = True  # False if nobody can dial it, so that it keeps connections to those who can be
+    round_trips: Annotated[dict[PeerId, Seconds], msgspec.Meta(max_length=limits.ROUND_TRIPS)] = {}
 
     @property
     def peer(self) -> str:
@@ -58,53 +99,3 @@ class SignedRecord(msgspec.Struct, frozen=True, array_like=True):
     payload: bytes
     signature: bytes
     age: Annotated[float, msgspec.Meta(ge=0)] = 0.0
-
-
-class PeerStatus(msgspec.Struct, frozen=True):
-    id: str
-    start: int | None
-    end: int | None
-    legs: int
-    cache_reserved_bytes: int
-    cache_total_bytes: int
-    cache_prefix_bytes: int
-    max_length: int | None
-    sessions: int
-    tasks: int
-    path: str | None
-    quantization: str | None
-    tokens_per_second: float | None  # through this peer's blocks alone
-    addresses: list[str]
-    version: str
-
-
-class Status(msgspec.Struct, frozen=True):
-    model: str
-    blocks: int
-    self: str
-    ready: bool
-    missing: list[Blocks]
-    gone: list[PeerStatus]
-    peers: list[PeerStatus]
-
-
-def peer_status(record: PeerRecord) -> PeerStatus:
-    spans = [load.span for load in record.spans]
-    seconds = sum((load.seconds_per_block or 0) * load.span.blocks.count for load in record.spans)
-    return PeerStatus(
-        id=record.peer,
-        start=min((span.blocks.start for span in spans), default=None),
-        end=max((span.blocks.end for span in spans), default=None),
-        legs=sum(load.legs for load in record.spans),
-        cache_reserved_bytes=sum(load.reserved_bytes for load in record.spans),
-        cache_total_bytes=sum(span.cache_bytes for span in spans),
-        cache_prefix_bytes=sum(load.cached_bytes for load in record.spans),
-        max_length=min((span.max_length for span in spans), default=None),
-        sessions=record.sessions or 0,
-        tasks=record.tasks,
-        path="+".join(dict.fromkeys(span.path for span in spans)) or None,
-        quantization=spans[0].quantization if spans else None,
-        tokens_per_second=round(1 / seconds, 1) if seconds else None,
-        addresses=[str(address) for address in record.contact.addresses],
-        version=record.release,
-    )

@@ -17,6 +17,7 @@ from peerd.network.p2p.wire import Wire
 from peerd.network.transport import Pipe, PipeBroken
 from peerd.protocol import limits
 from peerd.protocol.contact import Address, Contact
+from peerd.protocol.examination import Refusal
 
 if TYPE_CHECKING:
     from peerd.network.p2p.discovery import Discovery
@@ -36,6 +37,7 @@ class Node:
         self.peer = identity.peer
         self.addresses = addresses
         self.port = port
+        self.refusals: Sequence[Refusal] = ()
         self._identity = identity
         self._pool = pool
         self._arrivals, self._arrived = trio.open_memory_channel[Pipe](limits.CONNECTIONS)

@@ -25,7 +25,8 @@ from peerd.protocol.frames import (
 from peerd.protocol.invite import Invite, parse_invite
 from peerd.protocol.model import Blocks, ChatMessage, Manifest, ModelInfo, Sampling, Tensor
 from peerd.protocol.options import Options
-from peerd.protocol.records import PeerRecord, SignedRecord, SpanLoad, peer_status
+from peerd.protocol.records import PeerRecord, SignedRecord, SpanLoad
+from peerd.protocol.status import peer_status
 from tests.protocol.swarms import holder
 
 CONTACT = Contact("12D3Koo", (Address("192.0.2.7", 7433), Address("::1", 1)))

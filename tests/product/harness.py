@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bench.swarm import program
 from peerd.daemon.admin import ask_peer
-from peerd.protocol.records import Status
+from peerd.protocol.status import Status
 
 PATIENCE_SECONDS = 90
 GREEDY = {"temperature": 0, "ignore_eos": True}

@@ -91,6 +91,7 @@ class FakeTransport:
         self.frozen = False
         self.unplugged = False
         self.topics = set()
+        self.addresses = self.refusals = ()
         self._internet = internet
         self._arrivals, self._backlog = trio.open_memory_channel(limits.HANDSHAKES)
         internet.transports[peer] = self

@@ -119,13 +119,8 @@ class Peer(Machine):
     async def boot(self, services):
         swarm = self.swarm
         log = RecordingLog(swarm.observer, self.name)
-        world = World(
-            self.network,
-            Contact(self.name, swarm.addresses),
-            MODEL,
-            random.Random(swarm.random.random()),
-            log,
-        )
+        self.transport.addresses = swarm.addresses
+        world = self.world = World(self.network, MODEL, random.Random(swarm.random.random()), log)
         seeds = [Contact(peer.name) for peer in swarm.peers]
         await services.enter_async_context(running(DhtActor(world, seeds).run))
         if self.blocks:

@@ -1,11 +1,11 @@
 """`swarmctl`'s commands. Each imports what it needs as it runs, so that all of them start quickly."""
 
-import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from peerd.cli import upkeep
 from peerd.cli.arguments import (
     Target,
     checked_options,
@@ -17,8 +17,7 @@ from peerd.cli.arguments import (
 from peerd.cli.terminal import Interrupted, complain, print_json
 from peerd.daemon.admin import ask_peer
 from peerd.daemon.settings import OPTIONS, flag_of
-from peerd.daemon.state import is_in_use
-from peerd.protocol.errors import Internal, InvalidRequest, SetupError, SwarmError, Unreachable
+from peerd.protocol.errors import Internal, InvalidRequest, SetupError, SwarmError
 from peerd.protocol.events import Error
 from peerd.protocol.messages import SessionInfo
 from peerd.protocol.options import check_prompt
@@ -32,10 +31,12 @@ Result = TypeVar("Result")
 Join = tuple[str, ...]
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_STOP_SECONDS = 60
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    commands=upkeep.COMMANDS,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(RELEASE)
 def swarmctl() -> None:
     """Use a swarm of peerd peers, and look after the peer on this machine.
@@ -200,39 +201,6 @@ def sessions(join: Join, state_dir: str | None, as_json: bool) -> None:
         from peerd.cli.tables import print_sessions
 
         print_sessions(listing)
-
-
-@swarmctl.command()
-@click.argument("session", metavar="ID")
-@target_options
-def cancel(session: str, join: Join, state_dir: str | None, as_json: bool) -> None:
-    """End a session of this machine's peer, and wait until its legs have closed."""
-    if not session.isprintable():
-        raise InvalidRequest("that is not a session's id; `swarmctl sessions` lists them")
-    ask_peer(Target.of(join, state_dir, local_only=True).folder, "cancel", str, session[:100])
-    print_json({"cancelled": session}) if as_json else print(f"cancelled {session}")
-
-
-@swarmctl.command()
-@target_options
-def invite(join: Join, state_dir: str | None, as_json: bool) -> None:
-    """Print the invite of this machine's peer. Whoever has it can join and use the swarm."""
-    word = ask_peer(Target.of(join, state_dir, local_only=True).folder, "invite", str)
-    print_json({"invite": word}) if as_json else print(word)
-
-
-@swarmctl.command()
-@target_options
-def stop(join: Join, state_dir: str | None, as_json: bool) -> None:
-    """Stop this machine's peer in order, and wait until it has."""
-    folder = Target.of(join, state_dir, local_only=True).folder
-    peer = ask_peer(folder, "stop", str)
-    give_up = time.monotonic() + _STOP_SECONDS
-    while is_in_use(folder):
-        if time.monotonic() > give_up:
-            raise Unreachable(f"the peer is still stopping after {_STOP_SECONDS} s; see its log")
-        time.sleep(0.02)
-    print_json({"stopped": peer}) if as_json else print(f"stopped {peer}")
 
 
 @swarmctl.command()

@@ -69,6 +69,7 @@ class Claim(msgspec.Struct, frozen=True):
 class Intent(msgspec.Struct, frozen=True, tag="intent"):
     offer: Offer | None = None  # None for a peer that is only an entry
     claim: Claim | None = None
+    quantization: Name | None = None  # which joiners take, unless told otherwise
     paused: bool = False  # by its owner; it offers nothing until it is resumed
     stopping: bool = False  # it is handing its sessions over, and takes no new ones
 

@@ -6,7 +6,7 @@ import trio
 from structlog.typing import FilteringBoundLogger
 
 from peerd.actors.entry import Entry
-from peerd.actors.route import Route, RouteFailed
+from peerd.actors.route import Route, RouteFailed, TurnedAway
 from peerd.protocol import limits
 from peerd.protocol.admission import Demand, Ticket, first_reservation, length_ceiling
 from peerd.protocol.errors import Busy, Internal, NoRoute, TooLong
@@ -14,6 +14,8 @@ from peerd.protocol.routing import Holder, Hop, holders_of, longest_session, mis
 
 _FIRST_IN_QUEUE_SECONDS = 0.1
 _LATER_IN_QUEUE_SECONDS = 1.0
+_STAY_SECONDS = 2.0  # on a draining span, after a handover that did not work
+_ASK_AGAIN_SECONDS = 1.0  # a draining span that refused may have reopened
 
 
 class Admission:
@@ -30,6 +32,9 @@ class Admission:
         self._previous: Sequence[Hop] = route.hops
         self._waited = 0.0
         self._length = 0
+        self._stay_until = 0.0
+        self._turned_away: dict[Holder, float] = {}  # until when
+        self._routeless = 0.0  # seconds spent waiting for blocks since the last route
         self._raised: RouteFailed | None = None  # an engine's exception, until we know whose fault it was
         self.waiting_for: str | None = None
         self.ceiling = 0  # the length that the session may reach, once a route has been planned
@@ -49,6 +54,10 @@ class Admission:
             self._entry.avoid(self._raised.peer)
             self._raised = None
 
+    def can_leave(self) -> bool:
+        """Whether a route without draining spans is worth trying now."""
+        return self._plan_staying(self._holders(), set()) is not None
+
     async def admit(self, length: int, open_route: Callable[[list[Hop]], Awaitable[None]]) -> None:
         """Returns once `open_route` has. A failure other than a refusal is the caller's to handle."""
         self._length = length
@@ -65,27 +74,65 @@ class Admission:
                         if await self._plan(busy) != plan:
                             continue
                     busy = set()
+                    if self._route.hops:
+                        self._stay()
+                        continue
                 await self._queue()
         finally:
             self.waiting_for = None
             self._entry.leave_queue(self._ticket)
 
     async def _try(self, plan: list[Hop], open_route: Callable[[list[Hop]], Awaitable[None]]) -> str | None:
-        """The peer that had no room, if any."""
-        await self._route.close(self._log, keep=plan)
+        """The peer that refused, if any."""
+        leaving = self._leaving(plan)
+        await self._route.close(self._log, keep=plan + leaving)
+        held = self._route.hops if leaving else []  # unless it is a handover, one refusal releases all
         try:
             await open_route(plan)
         except RouteFailed as failure:
-            if failure.fault != "busy":
+            if isinstance(failure, TurnedAway):
+                self._turned_away[failure.holder] = trio.current_time() + _ASK_AGAIN_SECONDS
+            elif failure.fault != "busy":
+                if leaving:
+                    self._stay()
                 raise
-            await self._route.close(self._log)  # one refusal releases all
+            await self._route.close(self._log, keep=held)
             self._previous = [hop for hop in self._previous if hop.holder.peer != failure.peer]
             return failure.peer
         self._entry.leave_queue(self._ticket)
         self._ticket = self._ticket._replace(new=False)
         self._previous = plan
-        self._waited = 0
+        self._waited = self._routeless = 0
         return None
+
+    def _leaving(self, plan: list[Hop]) -> list[Hop]:
+        """The reservations on draining spans that `plan` is to replace."""
+        if trio.current_time() < self._stay_until:
+            return []
+        dropped = [hop for hop in self._route.hops if hop not in plan]
+        staying = self._entry.staying([hop.holder for hop in dropped])
+        return [hop for hop in dropped if hop.holder not in staying]
+
+    def _stay(self) -> None:
+        self._stay_until = trio.current_time() + self._entry.world.jitter(_STAY_SECONDS)
+
+    def _holders(self) -> list[Holder]:
+        now = trio.current_time()
+        return [
+            holder
+            for holder in holders_of(self._entry.live)
+            if not (self._raised and holder.peer == self._raised.peer)
+            and not (self._turned_away and self._turned_away.get(holder, 0) > now)
+        ]
+
+    def _plan_staying(self, holders: list[Holder], busy: set[str]) -> list[Hop] | None:
+        if trio.current_time() < self._stay_until:
+            return None
+        return self._plan_among(self._entry.staying(holders), self.room, busy)
+
+    def _plan_among(self, holders: list[Holder], room: int, busy: set[str]) -> list[Hop] | None:
+        entry = self._entry
+        return plan_route(holders, entry.world.model.blocks, room, self._previous, entry.penalties(busy))
 
     async def _queue(self) -> None:
         if self._waited > limits.QUEUE_SECONDS:
@@ -103,16 +150,15 @@ class Admission:
 
     async def _plan(self, busy: set[str]) -> list[Hop]:
         entry, model = self._entry, self._entry.world.model
-        give_up = trio.current_time() + limits.MISSING_BLOCKS_SECONDS
         while True:
             await self._route.catch_up()
-            holders = [h for h in holders_of(entry.live) if not self._raised or h.peer != self._raised.peer]
+            holders = self._holders()
             missing = missing_blocks((holder.span.blocks for holder in holders), model.blocks)
-            if not missing and (plan := self._fit(holders, entry.penalties(busy))):
+            if not missing and (plan := self._fit(holders, busy)):
                 return plan
             if self._raised is not None:
                 raise _unrunnable(self._raised)
-            if trio.current_time() >= give_up:
+            if self._routeless >= limits.MISSING_BLOCKS_SECONDS:
                 if not missing:
                     raise NoRoute("the peers that had room for this session are gone; start them again")
                 ranges = " and ".join(map(str, missing))
@@ -121,9 +167,11 @@ class Admission:
                 raise NoRoute(f"no peer holds blocks {ranges}{cause}; start one with `--blocks {missing[0]}`")
             self.waiting_for = "blocks"
             await self._route.close(self._log)  # a waiting session holds nothing
+            started = trio.current_time()
             await entry.wait_for_peers()
+            self._routeless += trio.current_time() - started
 
-    def _fit(self, holders: list[Holder], penalties: dict[str, float]) -> list[Hop] | None:
+    def _fit(self, holders: list[Holder], busy: set[str]) -> list[Hop] | None:
         """`holders` cover every block. None if the room that the session once had is gone."""
         model, demand = self._entry.world.model, self._demand
         if not self.ceiling:
@@ -135,13 +183,13 @@ class Admission:
                     raise
                 return None
             self.room = first_reservation(demand, self.ceiling)
-        plan = plan_route(holders, model.blocks, self.room, self._previous, penalties)
+        plan = self._plan_staying(holders, busy) or self._plan_among(holders, self.room, busy)
         if plan or not demand.open_ended:
             return plan
         if (room := longest_session(holders, model.blocks, self.room)) <= self._length:
             return None
         self.room = room
-        return plan_route(holders, model.blocks, room, self._previous, penalties)
+        return self._plan_among(holders, room, busy)
 
 
 def _unrunnable(failure: RouteFailed) -> Internal:

@@ -12,7 +12,7 @@ from peerd.actors.drive import decode, read_tokens
 from peerd.actors.entry import Entry
 from peerd.actors.guessing import guessing
 from peerd.actors.prompt import check_request, tokenize
-from peerd.actors.route import Route, RouteFailed
+from peerd.actors.route import Route, RouteFailed, Vacated
 from peerd.protocol import events, limits
 from peerd.protocol.admission import Demand, check_length
 from peerd.protocol.errors import ClosedLeg, DeadlineExceeded, Internal, NoRoute, SwarmError, Unreachable
@@ -115,8 +115,9 @@ class Call:
         )
         check_length(demand, model.context, entry.settings.max_length)
         answer = self._answer = Answer(request, prompt, entry.settings.text, model.end_tokens)
-        has_run = request.resumed or bool(request.history or self._route.hops)
+        has_run = request.resumed or bool(request.history) or self._route.has_opened
         admission = self._admission = Admission(entry, self._route, demand, self._log, new=not has_run)
+        self._route.can_leave = admission.can_leave
         self._client.send(Accepted(prompt, entries_among(entry.live)))
         sampling = request.options.sampling(model.sampling)
 
@@ -135,6 +136,8 @@ class Call:
                 if answer.finish:
                     return
                 admission.grow()
+                await self._route.close(self._log, keep=self._route.hops)
+            except Vacated:
                 await self._route.close(self._log, keep=self._route.hops)
             except RouteFailed as failure:
                 announced = []

@@ -15,8 +15,10 @@ from peerd.protocol.engine import Text
 from peerd.protocol.links import Link
 from peerd.protocol.messages import Probe, Suspect
 from peerd.protocol.records import PeerRecord
+from peerd.protocol.routing import Holder
 
 _PROBE_SECONDS = 0.25
+_DRAINING_SECONDS = 3.0  # a span's own word outlasts its repeats, and bridges the gap to its next record
 
 Key = TypeVar("Key")
 
@@ -40,6 +42,7 @@ class Entry:
         self._arrivals = 0
         self._avoid_until: dict[str, float] = {}
         self._relay_until: dict[tuple[str, str], float] = {}
+        self._draining_until: dict[tuple[str, str], float] = {}
         self._view_changed = trio.lowlevel.ParkingLot()
         self._queued: dict[Ticket, trio.lowlevel.ParkingLot] = {}
 
@@ -62,6 +65,15 @@ class Entry:
 
     def avoid(self, peer: str) -> None:
         self._avoid_until = _unexpired(self._avoid_until) | {peer: trio.current_time() + limits.AVOID_SECONDS}
+
+    def note_draining(self, holder: Holder) -> None:
+        until = trio.current_time() + _DRAINING_SECONDS
+        self._draining_until = _unexpired(self._draining_until) | {holder.name: until}
+
+    def staying(self, holders: list[Holder]) -> list[Holder]:
+        """Those that are not draining."""
+        draining = routing.draining_among(self.live) | _unexpired(self._draining_until).keys()
+        return [holder for holder in holders if holder.name not in draining]
 
     def relay(self, sender: str, receiver: str) -> None:
         until = trio.current_time() + limits.AVOID_SECONDS

@@ -1,6 +1,6 @@
 """A session's legs as its entry sees them: opening them, feeding them and closing them in order."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 import trio
@@ -24,9 +24,18 @@ from peerd.protocol.messages import (
     OpenLeg,
     Step,
     StepDone,
+    Vacate,
 )
 from peerd.protocol.model import Sampling
-from peerd.protocol.routing import Hop, machines_of, upstream_precision
+from peerd.protocol.routing import (
+    Holder,
+    Hop,
+    holders_of,
+    machines_of,
+    missing_blocks,
+    overlap,
+    upstream_precision,
+)
 
 # The part of an ending's grace that slow legs cannot use up, so that those before them still get to answer.
 _SAVED_SECONDS = 1.0
@@ -39,6 +48,16 @@ class RouteFailed(Exception):
         super().__init__(f"{peer}: {reason}")
         self.peer = peer
         self.fault = fault
+
+
+class TurnedAway(RouteFailed):
+    def __init__(self, holder: Holder, reason: str) -> None:
+        super().__init__(holder.peer, reason, "draining")
+        self.holder = holder
+
+
+class Vacated(Exception):
+    """A leg's span is draining, and there is another way. Nothing has failed."""
 
 
 @dataclass(eq=False)
@@ -59,13 +78,16 @@ class Route:
         self._entry = entry
         self._mailbox = Mailbox()
         self._legs: list[_Leg] = []
+        self._aside: list[_Leg] = []  # reservations to return to, if the route that is opening does not
         self._counted: set[str] = set()
+        self.has_opened = False
+        self.can_leave: Callable[[], bool] = lambda: False  # asked when a span wants its leg gone
         self.vocabulary = range(entry.world.model.vocabulary)
 
     @property
     def hops(self) -> list[Hop]:
         """Those that may hold a reservation."""
-        return [leg.hop for leg in self._legs if not leg.lost]
+        return [leg.hop for leg in [*self._aside, *self._legs] if not leg.lost]
 
     @property
     def known(self) -> int:
@@ -89,10 +111,21 @@ class Route:
         while len(self._mailbox):
             self._note_while_closed(*await self._mailbox.receive())
 
+    async def rest(self) -> None:
+        """Between calls, gives up reservations on draining spans whose blocks others hold."""
+        while self._legs:
+            link, message = await self._mailbox.receive()
+            self._note_while_closed(link, message)
+            if isinstance(message, Vacate) and (leg := self._leg_on(link)):
+                spans = [holder.span.blocks for holder in self._entry.staying(holders_of(self._entry.live))]
+                gaps = missing_blocks(spans, self._entry.world.model.blocks)
+                if not any(overlap(gap, leg.hop.blocks) for gap in gaps):
+                    self._replace([other for other in self._legs if other is not leg])
+
     async def open(
         self, plan: Sequence[Hop], session: str, tokens: list[int], room: int, sampling: Sampling
     ) -> None:
-        """Opens all legs at once. Any kept reservation must be in the plan."""
+        """Opens all legs at once. Kept reservations outside the plan last until all have opened."""
         world = self._entry.world
         links = {leg.hop: leg.link for leg in self._legs if not leg.lost}
         legs = []
@@ -101,6 +134,8 @@ class Route:
                 hop.holder.contact, hop.holder.span.service, self._mailbox
             )
             legs.append(_Leg(hop, link, f"{world.random.getrandbits(64):016x}"))
+        self._aside = [leg for leg in self._legs if not leg.lost and leg.hop not in plan]
+        self._legs = [leg for leg in self._legs if leg not in self._aside]
         self._replace(legs)
         for index, leg in enumerate(legs):
             opening = OpenLeg(
@@ -118,9 +153,14 @@ class Route:
             leg.link.send(opening)
         while any(leg.known is None for leg in legs):
             leg, message = await self._receive()
+            if isinstance(message, Vacate):
+                continue
             if not isinstance(message, LegOpened) or message.known > len(tokens):
                 raise self._blame(leg, f"it answered an opening with a wrong {type(message).__name__}")
             leg.known = message.known
+        self.has_opened = True
+        while self._aside:
+            self._aside.pop().link.close()
 
     def feed(self, position: int, ids: list[int], samples: int) -> None:
         first, *later = self._legs
@@ -129,6 +169,10 @@ class Route:
     async def acknowledged(self, end: int, samples: int) -> list[int]:
         """Waits for the oldest step to leave the last leg, and returns what was sampled there."""
         leg, message = await self._receive()
+        while isinstance(message, Vacate):
+            if self.can_leave():
+                raise Vacated
+            leg, message = await self._receive()
         match message:
             case StepDone(sampled=sampled) if leg is self._legs[-1] and message.end == end:
                 if len(sampled) == samples and all(token in self.vocabulary for token in sampled):
@@ -140,6 +184,7 @@ class Route:
 
         It may be cancelled and called again. The legs in `keep` hold on to their reservations.
         """
+        self._legs, self._aside = [*self._aside, *self._legs], []
         for leg in self._legs:
             if not leg.kept:
                 leg.link.send(Halt())
@@ -187,6 +232,8 @@ class Route:
         while True:
             link, message = await self._mailbox.receive()
             if (leg := self._leg_on(link)) is None:
+                if isinstance(message, LinkLost):
+                    self._aside = [other for other in self._aside if other.link is not link]
                 continue
             peer = leg.hop.holder.peer
             match message:
@@ -197,6 +244,12 @@ class Route:
                     raise RouteFailed(peer, reason)
                 case LegFailed("request" | "busy" as fault, reason):
                     raise RouteFailed(peer, reason, fault)
+                case LegFailed("draining", reason):
+                    self._entry.note_draining(leg.hop.holder)
+                    raise TurnedAway(leg.hop.holder, reason)
+                case Vacate():
+                    self._entry.note_draining(leg.hop.holder)
+                    return leg, message
                 case LegFailed("link", reason) if after := self._after(leg):
                     self._entry.relay(peer, after.hop.holder.peer)
                     raise RouteFailed(peer, f"it lost its link to {after.hop.holder.peer}: {reason}")
@@ -210,6 +263,8 @@ class Route:
             return
         if isinstance(message, LegClosed) and leg.unanswered:
             leg.unanswered -= 1
+        elif isinstance(message, Vacate):
+            self._entry.note_draining(leg.hop.holder)
         elif isinstance(message, LinkLost):
             self._note_loss(leg, message)
 

@@ -8,7 +8,8 @@ from peerd.actors.entry import Entry, EntrySettings
 from peerd.actors.route import Route
 from peerd.actors.world import World
 from peerd.protocol import limits
-from peerd.protocol.errors import Busy, Cancelled, InvalidRequest
+from peerd.protocol.contact import Contact
+from peerd.protocol.errors import Busy, Cancelled, InvalidRequest, Unreachable
 from peerd.protocol.events import Error
 from peerd.protocol.links import Link, Mailbox
 from peerd.protocol.messages import (
@@ -28,6 +29,7 @@ from peerd.protocol.messages import (
 )
 
 _BY_OWNER = "the peer's owner cancelled the session"
+_DRAIN_CHECK_SECONDS = 0.1
 
 
 class _Session:
@@ -39,10 +41,28 @@ class _Session:
         self.route = Route(entry)
         self.call: Call | None = None
         self.over = trio.Event()
+        self.rest = trio.CancelScope()  # of the watch over its reservations between calls
+        self._unwatched: trio.Event | None = None
 
     @property
     def running(self) -> Call | None:
         return self.call if self.call and not self.call.ended.is_set() else None
+
+    def start(self, call: Call, nursery: trio.Nursery) -> None:
+        self.call, self.rest, self._unwatched = call, trio.CancelScope(), trio.Event()
+        nursery.start_soon(self._run, call, self._unwatched, name="call")
+
+    async def _run(self, call: Call, unwatched: trio.Event) -> None:
+        await call.run()
+        with self.rest:
+            await self.route.rest()
+        unwatched.set()
+
+    async def rouse(self) -> None:
+        """Ends the rest, since the route has one reader at a time."""
+        self.rest.cancel()
+        if self._unwatched is not None:
+            await self._unwatched.wait()
 
 
 class SessionActor:
@@ -53,6 +73,7 @@ class SessionActor:
         self.entry = Entry(world, settings, self._dht)
         self._sessions: list[_Session] = []  # those that have made a call
         self._nursery: trio.Nursery | None = None
+        self._draining = False
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         with self._world.network.serve(SESSION_SERVICE, self._accept):
@@ -68,6 +89,26 @@ class SessionActor:
                 finally:
                     self._nursery = None
                     self._dht.close()
+
+    async def drain(self, seconds: float) -> bool:
+        """Returns True once this actor can stop without failing a call, or False after `seconds`."""
+        self._draining = True
+        try:
+            deadline = trio.current_time() + seconds
+            while not (others := self._other_entries()) and any(s.running for s in self._sessions):
+                if trio.current_time() >= deadline:
+                    return False
+                await trio.sleep(_DRAIN_CHECK_SECONDS)
+        finally:
+            self._draining = False
+        for session in self._sessions:
+            session.link.send(SwarmInfo(self._world.model.manifest, others))
+        return True
+
+    def _other_entries(self) -> list[Contact]:
+        return entries_among(
+            [record for record in self.entry.live if record.peer != self._world.contact.peer]
+        )
 
     async def _follow_view(self) -> None:
         _, message = await self._mailbox.receive()
@@ -95,6 +136,7 @@ class SessionActor:
                 reason = await self._converse(session, nursery)
                 if session.running:
                     session.running.interrupt(Cancelled(reason))
+                session.rest.cancel()
         finally:
             with trio.CancelScope(shield=True):
                 await self._release(session)
@@ -108,11 +150,13 @@ class SessionActor:
             sender, message = await session.mailbox.receive()
             match message:
                 case Generate() if not session.running:
+                    await session.rouse()
                     self._start_call(session, message, nursery)
                 case Cancel():
                     if session.running:
                         session.running.interrupt(Cancelled("the caller cancelled the request"))
                 case Release() if not session.running:
+                    await session.rouse()
                     await self._release(session)
                     link.send(Confirmed())
                 case ListSessions():
@@ -130,6 +174,9 @@ class SessionActor:
 
     def _start_call(self, session: _Session, request: Generate, nursery: trio.Nursery) -> None:
         if session not in self._sessions:
+            if self._draining:
+                session.link.send(Error.of(Unreachable("the entry peer is stopping")))
+                return
             if len(self._sessions) >= limits.SESSIONS:
                 session.link.send(
                     Error.of(Busy(f"this entry has {limits.SESSIONS} sessions; try again later"))
@@ -137,8 +184,7 @@ class SessionActor:
                 return
             self._sessions.append(session)
             self._report()
-        session.call = Call(self.entry, session.link, session.route, request)
-        nursery.start_soon(session.call.run, name="call")
+        session.start(Call(self.entry, session.link, session.route, request), nursery)
 
     async def _release(self, session: _Session) -> None:
         if session.call is not None and session in self._sessions:

@@ -23,12 +23,14 @@ from peerd.protocol.messages import (
     Message,
     OpenLeg,
     Step,
+    Vacate,
 )
 from peerd.protocol.records import SpanInfo, SpanLoad
 
 _WATCH_SECONDS = 10
 _DEFERRED_MESSAGES = 8
 _RINGS_TO_WAIT = 2
+_VACATE_SECONDS = 0.5
 
 
 class SpanActor:
@@ -67,6 +69,8 @@ class SpanActor:
         self._idle = trio.lowlevel.ParkingLot()
         self._pace = Pace()
         self._turn_seconds: int | None = None  # of the running turn, counted by the watchdog
+        self._last_sessions: set[str] | None = None  # while it drains, the only ones that it serves
+        self._emptied = trio.lowlevel.ParkingLot()
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         async with trio.open_nursery() as nursery:
@@ -82,6 +86,23 @@ class SpanActor:
                 self._dht.close()
                 for leg in self._open.values():
                     self._stop(leg)
+
+    async def drain(self, seconds: float) -> bool:
+        """Takes no new session until `reopen`, and asks its own to leave. False if some are still here."""
+        if self._last_sessions is None:
+            self._last_sessions = {leg.opening.session for leg in self._legs.values()}
+            self._report()
+        with trio.move_on_after(seconds):
+            while self._legs:
+                for link in self._legs:
+                    link.send(Vacate())  # again and again, as a spare may appear
+                with trio.move_on_after(_VACATE_SECONDS):
+                    await self._emptied.park()
+        return not self._legs
+
+    def reopen(self) -> None:
+        self._last_sessions = None
+        self._report()
 
     def _handle(self, link: Link, message: Message) -> None:
         leg = self._legs.get(link)
@@ -125,6 +146,9 @@ class SpanActor:
         if reason := self._objection(opening, kept):
             link.send(LegFailed("peer", reason))
             return
+        if self._last_sessions is not None and opening.session not in self._last_sessions:
+            link.send(LegFailed("draining", "it takes no new sessions"))
+            return
         self._legs.pop(link, None)
         key = CacheKey(opening.blocks, opening.upstream)
         reservation = self.ledger.reserve(key, opening.tokens, opening.reserve, kept.slot if kept else None)
@@ -142,7 +166,7 @@ class SpanActor:
         leg = Leg(link, onward, msgspec.structs.replace(opening, tokens=[]), slot, log)
         self._legs[link] = self._open[opening.leg] = leg
         self._report()
-        link.send(LegOpened(len(slot.ids)))
+        link.send(LegOpened(len(slot.ids), self._load))
         log.info("leg opened", reserved_tokens=opening.reserve, cached_tokens=len(slot.ids))
 
     def _owe(self, chore: Chore | None) -> None:
@@ -179,16 +203,24 @@ class SpanActor:
             del self._legs[leg.control]
             self.ledger.release(leg.slot)
             self._owe(self.ledger.trimming(leg.slot))
+        if not self._legs:
+            self._emptied.unpark_all()
         self._report()
         leg.log.info("leg closed", reservation="kept" if keep else "released")
 
-    def _report(self) -> None:
-        ledger = self.ledger
-        self._dht.send(
-            SpanLoad(
-                self.info, len(self._open), ledger.reserved_bytes, ledger.cached_bytes, self._pace.decoding
-            )
+    @property
+    def _load(self) -> SpanLoad:
+        return SpanLoad(
+            self.info,
+            len(self._open),
+            self.ledger.reserved_bytes,
+            self.ledger.cached_bytes,
+            self._pace.decoding,
+            draining=self._last_sessions is not None,
         )
+
+    def _report(self) -> None:
+        self._dht.send(self._load)
 
     async def _take_turns(self) -> None:
         while True:

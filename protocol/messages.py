@@ -144,7 +144,7 @@ class StepDone(_Message, frozen=True):
     sampled: list[int] = []
 
 
-Fault = Literal["busy", "peer", "link", "request"]
+Fault = Literal["busy", "draining", "peer", "link", "request"]
 
 
 class LegFailed(_Message, frozen=True):

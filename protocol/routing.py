@@ -29,6 +29,11 @@ class Holder(NamedTuple):
     def peer(self) -> str:
         return self.contact.peer
 
+    @property
+    def name(self) -> tuple[str, str]:
+        """Stays the same when the peer's addresses change."""
+        return self.contact.peer, self.span.service
+
 
 class Hop(NamedTuple):
     """A leg as planned."""
@@ -52,6 +57,16 @@ def holders_of(records: Iterable[PeerRecord]) -> list[Holder]:
     return [Holder(record.contact, load.span) for record in records for load in record.spans]
 
 
+def draining_among(records: Iterable[PeerRecord]) -> set[tuple[str, str]]:
+    """The names of the holders that want their sessions to leave."""
+    return {
+        (record.peer, load.span.service)
+        for record in records
+        for load in record.spans
+        if load.draining or record.intent.stopping
+    }
+
+
 def missing_blocks(spans: Iterable[Blocks], total: int) -> list[Blocks]:
     missing, covered = [], 0
     for span in [*sorted(spans), Blocks(total, total)]:
@@ -59,6 +74,10 @@ def missing_blocks(spans: Iterable[Blocks], total: int) -> list[Blocks]:
             missing.append(Blocks(covered, span.start))
         covered = max(covered, span.end)
     return missing
+
+
+def overlap(first: Blocks, second: Blocks) -> bool:
+    return first.start < second.end and second.start < first.end
 
 
 def plan_route(
@@ -122,9 +141,7 @@ def _shortages(
 def _change_cost(hop: Hop, previous: Sequence[Hop]) -> float:
     if not previous or hop in previous:
         return 0
-    replaced = (
-        old for old in previous if old.blocks.start < hop.blocks.end and hop.blocks.start < old.blocks.end
-    )
+    replaced = (old for old in previous if overlap(old.blocks, hop.blocks))
     differs = any(old.holder.span.precision != hop.holder.span.precision for old in replaced)
     return hop.blocks.count * _RECOMPUTED_BLOCK + differs * _OTHER_PRECISION
 

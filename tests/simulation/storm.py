@@ -20,7 +20,20 @@ from tests.simulation.swarm import open_swarm
 from tests.simulation.virtual_time import run_seeded
 
 MAX_LENGTH = 40
-FAULTS = ["kill", "kill", "stop", "freeze", "freeze", "revive", "part", "reset", "slow", "cancel"]
+FAULTS = [
+    "kill",
+    "kill",
+    "stop",
+    "freeze",
+    "freeze",
+    "revive",
+    "part",
+    "reset",
+    "slow",
+    "cancel",
+    "drain",
+    "drain",
+]
 LETTER = 2  # ends a prompt on a whole character
 
 
@@ -70,6 +83,7 @@ class Storm:
     async def run(self):
         await self.build()
         async with trio.open_nursery() as users:
+            self.drains = await users.start(self.hold_drains)
             burst = self.random.random() < 0.25
             for _ in range(self.random.randint(4, 7) if burst else self.random.randint(1, 3)):
                 users.start_soon(self.use, 0 if burst else self.random.uniform(0, 0.4))
@@ -122,6 +136,8 @@ class Storm:
                 victim.kill()
             case "stop":
                 victim.stop()
+            case "drain" if victim in swarm.peers and victim.alive and victim.ready.is_set() and victim.span:
+                self.drains.start_soon(self.drain, victim, random.choice([0.05, 1, 3]), random.random() < 0.7)
             case "freeze":
                 victim.freeze()
             case "revive":
@@ -137,6 +153,21 @@ class Storm:
                 request.excuses.add("cancelled")
                 request.dialogue.cancel()
 
+    async def hold_drains(self, task_status):
+        async with trio.open_nursery() as drains:
+            task_status.started(drains)
+            await trio.sleep_forever()
+
+    async def drain(self, peer, seconds, then_stop):
+        span = peer.span
+        try:
+            if await span.drain(seconds):
+                self.require(not span.ledger.reserved_bytes, f"{peer.name} drained, but holds a reservation")
+            if then_stop and peer.span is span:
+                peer.stop()
+        finally:
+            span.reopen()
+
     def check_nobody_waits_for_the_frozen(self):
         frozen = {machine.name for machine in self.swarm.peers + self.swarm.clients if machine.frozen}
         for peer in self.swarm.peers:
@@ -151,6 +182,7 @@ class Storm:
 
     async def heal(self):
         self.swarm.observer.note("all", "HEAL", {})
+        self.drains.cancel_scope.cancel()
         self.swarm.internet.heal()
         self.swarm.internet.delays.clear()
         for client in self.swarm.clients:

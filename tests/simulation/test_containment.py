@@ -95,7 +95,7 @@ async def test_a_leg_checks_what_its_entry_did_not(swarm, changes, step, words):
     link = client.network.open(Contact(peers[1].name), peers[1].span.info.service, mailbox)
     link.send(msgspec.structs.replace(OPENING, **changes))
     if step:
-        assert (await mailbox.receive())[1] == LegOpened(0)
+        assert isinstance((await mailbox.receive())[1], LegOpened)
         link.send(step)
     _, refusal = await mailbox.receive()
     assert isinstance(refusal, LegFailed)

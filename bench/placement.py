@@ -1,0 +1,223 @@
+"""How near self-placement comes to the best placement: `python -m bench.placement --swarms 1000`.
+
+A simulation, with no clock. Peers of unequal memory and speed arrive one by one, and after each arrival all
+call `next_move` until none wants to move. The result is compared with a brute force that tries every peer
+on every run of blocks, and shares no code with the rules. `docs/placement.md` gives the method.
+"""
+
+import argparse
+import math
+import random
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from peerd.protocol.contact import Contact
+from peerd.protocol.model import Blocks, CacheShape, Footprint
+from peerd.protocol.moves import Move, next_move
+from peerd.protocol.placement import cache_budget, spans_in
+from peerd.protocol.records import Claim, Intent, Offer, PeerRecord, Room, SpanInfo, SpanLoad
+
+HOP_SECONDS = 0.001
+CONTEXTS = (8192, 4096, 2048)
+TOLERANCE = 1.10
+_MB = 10**6
+# Shaped like Llama 3.2 1B and 3B and Llama 3.1 8B in bfloat16, and Qwen2.5 14B in int8.
+MODELS = (
+    Footprint((122 * _MB,) * 16, 525 * _MB, 525 * _MB, 525 * _MB, CacheShape(2048, 8192)),
+    Footprint((201 * _MB,) * 28, 788 * _MB, 788 * _MB, 788 * _MB, CacheShape(4096, 12288)),
+    Footprint((436 * _MB,) * 32, 1051 * _MB, 1051 * _MB, 0, CacheShape(4096, 16384)),
+    Footprint((275 * _MB,) * 48, 779 * _MB, 779 * _MB, 0, CacheShape(4096, 20480)),
+)
+
+
+class Swarm:
+    """Peers that claim, check their claim, unload and load, in a random interleaving."""
+
+    def __init__(self, total: int, chance: random.Random) -> None:
+        self.total, self._chance = total, chance
+        self.records: dict[str, PeerRecord] = {}
+        self.moves: list[Move] = []  # joins are left out
+        self.uncoverings = 0  # times that a move left a complete swarm with a gap
+
+    def add(self, peer: str, offer: Offer, blocks: Blocks | None = None) -> None:
+        spans = _loaded(blocks, offer) if blocks else ()
+        self.records[peer] = PeerRecord(Contact(peer), 0, "model", "0", 60, spans, intent=Intent(offer))
+
+    def ask(self, peer: str) -> Move | None:
+        return next_move(list(self.records.values()), peer, self.total)
+
+    def claim(self, peer: str, claim: Claim | None) -> None:
+        record = self.records[peer]
+        self.records[peer] = replace(record, intent=replace(record.intent, claim=claim))
+
+    def settle(self, rounds: int = 200) -> None:
+        """In each round every peer takes one step. Those that claim do so unaware of each other."""
+        for _ in range(rounds):
+            peers = self._chance.sample(list(self.records), len(self.records))
+            claiming = [peer for peer in peers if self.records[peer].intent.claim]
+            wishes = {peer: move for peer in peers if peer not in claiming and (move := self.ask(peer))}
+            if not wishes and not claiming:
+                return
+            for peer, move in wishes.items():
+                self.claim(peer, Claim(move.blocks))
+            for peer in claiming:
+                self._advance(peer)
+        raise RuntimeError(f"the swarm still moves after {rounds} rounds: {self.moves[-6:]}")
+
+    def _advance(self, peer: str) -> None:
+        record = self.records[peer]
+        offer, claim = record.intent.offer, record.intent.claim
+        assert offer
+        assert claim
+        if claim.stage:
+            self.records[peer] = replace(record, spans=_loaded(claim.blocks, offer), intent=Intent(offer))
+        elif (move := self.ask(peer)) and move.blocks == claim.blocks:
+            was_complete = self.complete()
+            self.records[peer] = replace(record, spans=(), intent=Intent(offer, Claim(claim.blocks, "load")))
+            self.uncoverings += was_complete and not self.complete()
+            self.moves += [move] * bool(record.spans)
+        else:
+            self.claim(peer, Claim(move.blocks) if move else None)
+
+    def spans(self) -> list[SpanInfo]:
+        return [load.span for record in self.records.values() for load in record.spans]
+
+    def complete(self) -> bool:
+        return (
+            len({b for span in self.spans() for b in range(span.blocks.start, span.blocks.end)}) == self.total
+        )
+
+    def seconds(self, tokens: int) -> float:
+        """A token's time on the fastest route with cache for `tokens`."""
+        return _fastest([_legs_held(record, tokens) for record in self.records.values()], self.total)
+
+
+def _loaded(blocks: Blocks, offer: Offer) -> tuple[SpanLoad, ...]:
+    loads = []
+    for index, span in spans_in(blocks, offer).items():
+        sizes, length = offer.rooms[index].footprint, offer.max_length
+        cache = cache_budget(span, sizes, offer.rooms[index].memory, offer.cache, length)
+        info = SpanInfo(f"span{index}", span, "native", "none", "fp32", True, sizes.cache, cache, length)
+        loads.append(SpanLoad(info))
+    return tuple(loads)
+
+
+Legs = dict[int, list[tuple[int, float]]]  # by start: each end, and the leg's seconds
+
+
+def _legs(room: Room, runs: Iterable[Blocks]) -> Legs:
+    sizes, legs = room.footprint, Legs()
+    for run in runs:
+        read = (
+            sum(sizes.block_bytes[run.start : run.end])
+            + (run.end == len(sizes.block_bytes)) * sizes.head_bytes
+        )
+        legs.setdefault(run.start, []).append((run.end, HOP_SECONDS + read / room.bytes_per_second))
+    return legs
+
+
+def _runs(within: Blocks) -> list[Blocks]:
+    return [Blocks(a, b) for a in range(within.start, within.end) for b in range(a + 1, within.end + 1)]
+
+
+def _legs_held(record: PeerRecord, tokens: int) -> Legs:
+    if not record.spans or not record.intent.offer:
+        return {}
+    (load,), (room,) = record.spans, record.intent.offer.rooms
+    span = load.span
+    return _legs(
+        room, (r for r in _runs(span.blocks) if span.cache.size(r.count, tokens) <= span.cache_bytes)
+    )
+
+
+def best_seconds(offers: Sequence[Offer], tokens: int) -> float:
+    """The brute force: a token's time in the best of all placements with cache for `tokens`."""
+    rooms = [offer.rooms[0] for offer in offers]
+    sizes = rooms[0].footprint
+    total = len(sizes.block_bytes)
+    needs = [
+        (run, sizes.weights(run) + sizes.cache.size(run.count, tokens)) for run in _runs(Blocks(0, total))
+    ]
+    return _fastest(
+        [_legs(room, (run for run, need in needs if need <= room.memory)) for room in rooms], total
+    )
+
+
+def _fastest(peers: Sequence[Legs], total: int) -> float:
+    """Tries every order of every subset of the peers, with every boundary between them."""
+    best: list[dict[int, float]] = [{0: 0.0}, *({} for _ in range(total))]
+    for start in range(total):
+        for used, so_far in best[start].items():
+            for index, legs in enumerate(peers):
+                if (now_used := used | 1 << index) != used:
+                    for end, seconds in legs.get(start, ()):
+                        if so_far + seconds < best[end].get(now_used, math.inf):
+                            best[end][now_used] = so_far + seconds
+    return min(best[total].values(), default=math.inf)
+
+
+def random_offer(sizes: Footprint, chance: random.Random, least: float = 0.15, most: float = 0.9) -> Offer:
+    """Memory is a share of the model's weights, and speed runs from a small laptop's to a GPU's."""
+    memory = sizes.weights(Blocks(0, len(sizes.block_bytes))) * least * (most / least) ** chance.random()
+    return Offer((Room(sizes, int(memory), 1e10 * 30 ** chance.random()),), None, 32768, movable=True)
+
+
+def random_offers(chance: random.Random) -> list[Offer]:
+    """Three to seven peers that can hold the model between them."""
+    while True:
+        sizes = chance.choice(MODELS)
+        offers = [random_offer(sizes, chance) for _ in range(chance.randint(3, 7))]
+        if best_seconds(offers, CONTEXTS[-1]) < math.inf:
+            return offers
+
+
+def grown(offers: Sequence[Offer], chance: random.Random, together: bool = False) -> Swarm:
+    swarm = Swarm(len(offers[0].rooms[0].footprint.block_bytes), chance)
+    for name, offer in zip(chance.sample(range(1000), len(offers)), offers, strict=True):
+        swarm.add(f"peer{name}", offer)
+        if not together:
+            swarm.settle()
+    swarm.settle()
+    return swarm
+
+
+class Outcome(NamedTuple):
+    ratio: float  # to the best placement with the same context
+    short_of_context: bool  # some placement has a longer one
+    moves: int
+    uncoverings: int
+
+
+def trial(seed: int, together: bool = False) -> Outcome:
+    chance = random.Random(seed)
+    offers = random_offers(chance)
+    swarm = grown(offers, chance, together)
+    for index, tokens in enumerate(CONTEXTS):
+        if (seconds := swarm.seconds(tokens)) < math.inf:
+            short = index > 0 and best_seconds(offers, CONTEXTS[index - 1]) < math.inf
+            return Outcome(seconds / best_seconds(offers, tokens), short, len(swarm.moves), swarm.uncoverings)
+    return Outcome(math.inf, True, len(swarm.moves), swarm.uncoverings)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--swarms", type=int, default=1000)
+    parser.add_argument("--together", action="store_true", help="start each swarm's peers at one moment")
+    options = parser.parse_args()
+    if options.swarms < 1:
+        parser.error("--swarms must be at least 1")
+    outcomes = [trial(seed, options.together) for seed in range(options.swarms)]
+    ratios, moves = [outcome.ratio for outcome in outcomes], [outcome.moves for outcome in outcomes]
+    over = [seed for seed, ratio in enumerate(ratios) if ratio > TOLERANCE]
+    print(f"time per token against the best: mean {statistics.fmean(ratios):.3f}, worst {max(ratios):.3f}")
+    print(f"over {TOLERANCE:.2f}: {len(over)} of {len(ratios)}, seeds {over}")
+    print(f"with a shorter context than the best: {sum(outcome.short_of_context for outcome in outcomes)}")
+    print(f"moves for each swarm: mean {statistics.fmean(moves):.2f}, most {max(moves)}")
+    print(f"moves that uncovered a block: {sum(outcome.uncoverings for outcome in outcomes)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,8 +1,9 @@
 """Chooses where a peer listens, and opens its transport there."""
 
+import ipaddress
 import socket
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import trio
 
@@ -10,35 +11,68 @@ from peerd.daemon.settings import Settings
 from peerd.daemon.state import State
 from peerd.network.p2p import Node, open_transport
 from peerd.network.transport import PortInUse
+from peerd.protocol import limits
 from peerd.protocol.contact import Address, Contact
 from peerd.protocol.errors import SetupError
 
 DEFAULT_PORT = 7433
+_LOOPBACK = "127.0.0.1"
 
 
-async def _interface_towards(seeds: Sequence[Contact]) -> str:
+class _WayToSwarm:
+    """Finds this machine's addresses that lead to the first seed with a route, or else loopback."""
+
+    def __init__(self, seeds: Sequence[Contact]) -> None:
+        self._seeds = [[address for address in seed.addresses if not address.is_loopback] for seed in seeds]
+        # Only the way out matters here, so a name is not looked up again at every poll.
+        self._resolved: dict[Address, list[str]] = {}
+
+    @property
+    def leaves_the_machine(self) -> bool:
+        return any(self._seeds)
+
+    async def hosts(self) -> list[str]:
+        for addresses in self._seeds:
+            targets = [target for address in addresses for target in await self._resolve(address)]
+            sources = {target: source for target in targets if (source := _source_towards(target))}
+            # A seed's container bridge often has the same address as one here.
+            outward = [source for target, source in sources.items() if source != target]
+            if found := outward or list(sources.values())[:1]:
+                return list(dict.fromkeys(found))
+        return [_LOOPBACK]
+
+    async def _resolve(self, address: Address) -> list[str]:
+        if address not in self._resolved:
+            with suppress(OSError, ValueError), trio.move_on_after(limits.DIAL_SECONDS):
+                found = await trio.socket.getaddrinfo(address.host, address.port, type=socket.SOCK_DGRAM)
+                self._resolved[address] = [str(target[0]) for *_, target in found]
+        return self._resolved.get(address, [])
+
+
+def _source_towards(target: str) -> str | None:
     """Connecting a UDP socket asks the routing table, and sends nothing."""
-    for address in (address for seed in seeds for address in seed.addresses if not address.is_loopback):
-        try:
-            family, *_, target = (await trio.socket.getaddrinfo(address.host, address.port))[0]
-            with socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect(target)
-                return str(probe.getsockname()[0])
-        except (OSError, UnicodeError):
-            continue
-    return "127.0.0.1"
+    family = socket.AF_INET6 if ":" in target else socket.AF_INET
+    with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((target, DEFAULT_PORT))
+        source = ipaddress.ip_address(probe.getsockname()[0])
+        # While an interface comes up, IPv6 may offer an address that cannot be listened on.
+        if not (source.is_unspecified or (source.version == 6 and source.is_link_local)):
+            return str(source)
+    return None
 
 
 @asynccontextmanager
 async def listening(
     settings: Settings, state: State, key: bytes, seeds: Sequence[Contact]
 ) -> AsyncIterator[Node]:
-    host, port = settings.listen or (await _interface_towards(seeds), None)
+    way = _WayToSwarm(seeds)
+    follow = way.hosts if settings.listen is None and way.leaves_the_machine else None
+    host, port = settings.listen or ((await way.hosts())[0], None)
     async with AsyncExitStack() as stack:
 
         async def open_on(number: int) -> Node:
             transport = open_transport(
-                state.secret, key, listen=Address(host, number), announce=settings.announce
+                state.secret, key, listen=Address(host, number), announce=settings.announce, follow=follow
             )
             return await stack.enter_async_context(transport)
 

@@ -1,5 +1,6 @@
 """Reaches a peer at whichever of its addresses answers first, or says what went wrong at each."""
 
+import errno
 import socket
 from typing import Any
 
@@ -66,7 +67,9 @@ class _Race:
             raise
         if self._winner:
             return self._winner
-        reasons = dict.fromkeys(reason for reasons in self._failures.values() for reason in reasons)
+        # What is on this machine's loopback says nothing about a peer on another.
+        telling = [address for address in addresses if not address.is_loopback] or addresses
+        reasons = dict.fromkeys(reason for address in telling for reason in self._failures[address])
         raise PipeBroken("; ".join(reasons))
 
     async def _try_address(self, address: Address, failed: trio.Event) -> None:
@@ -102,8 +105,10 @@ class _Race:
 def _explain(error: Exception, address: Address, wire: Wire | None) -> str:
     if wire is None:
         return f"cannot dial {address}: {error}"
+    if not wire.connected and isinstance(error, trio.TooSlowError | TimeoutError):
+        return f"no answer from {address} (a firewall is in the way, or the machine is off or asleep)"
     if wire.fell_silent or isinstance(error, trio.TooSlowError | TimeoutError):
-        return f"no answer from {address}"
+        return f"no answer from {address} (it took the connection, then said nothing)"
     match error:
         case ConnectionRefusedError():
             return f"nothing listens at {address}"
@@ -113,6 +118,12 @@ def _explain(error: Exception, address: Address, wire: Wire | None) -> str:
             return f"another peer is at {address}, not the one expected"
         case EOFError() | ConnectionError() | PipeBroken():
             return f"{address} hung up before the connection was ready; it may be full or stopping"
+        case OSError(errno=errno.ENETUNREACH | errno.EADDRNOTAVAIL):
+            return f"no route to {address} (this machine is on no network that leads there)"
+        case OSError(errno=errno.EHOSTUNREACH | errno.EHOSTDOWN):
+            return f"no route to {address} (no machine has that address now, or a firewall rejects the call)"
+        case PermissionError():
+            return f"a firewall forbids the connection to {address}"
         case OSError():
             return f"cannot reach {address}: {error.strerror}"
         case _:

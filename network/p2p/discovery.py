@@ -97,9 +97,9 @@ class _Offers(ProviderStore):
 class _Host:
     """The part of a libp2p host that Kademlia uses."""
 
-    def __init__(self, identity: Identity, addresses: Iterable[Address], pool: Pool) -> None:
+    def __init__(self, identity: Identity, addresses: Callable[[], Iterable[Address]], pool: Pool) -> None:
         self._identity = identity
-        self._multiaddrs = to_multiaddrs(addresses)
+        self._addresses = addresses
         self._pool = pool
         self._book = _AddressBook()
         self._queries: dict[ID, _Query | None] = {}
@@ -112,7 +112,7 @@ class _Host:
         return self._identity.keys.private_key
 
     def get_addrs(self) -> list[Multiaddr]:
-        return self._multiaddrs
+        return to_multiaddrs(self._addresses())
 
     def get_peerstore(self) -> PeerStore:
         return self._book
@@ -145,7 +145,7 @@ class _Host:
 class Discovery:
     protocol: str = PROTOCOL_ID
 
-    def __init__(self, identity: Identity, addresses: Iterable[Address], pool: Pool) -> None:
+    def __init__(self, identity: Identity, addresses: Callable[[], Iterable[Address]], pool: Pool) -> None:
         self._host = _Host(identity, addresses, pool)
         # Members hold the swarm's key, so many on one subnet are a cluster and not an attack.
         self._dht = KadDHT(cast(Any, self._host), DHTMode.SERVER, max_peers_per_subnet=0)

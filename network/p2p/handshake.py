@@ -1,5 +1,6 @@
 """From a TCP connection to an authenticated one: the swarm's key, then Noise, then agreeing on yamux."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
@@ -25,6 +26,7 @@ HANDSHAKE_SECONDS = 20
 # The library buffers a message of whatever length is announced. Noise's longest has this many bytes.
 _MESSAGE_BYTES = 65535
 _GREETING = encode_delim(MULTISELECT_PROTOCOL_ID.encode())
+_NONCE_BYTES = 8
 
 
 class WrongKey(Exception):
@@ -50,17 +52,24 @@ class Buffered:
     def greeted(self) -> bool:
         return not self._awaited
 
+    async def await_greeting(self) -> None:
+        while self._awaited:
+            await self._fill()
+
+    async def _fill(self) -> None:
+        data = await self._below.read()
+        if self._awaited:
+            # Under another key, the library would take the noise for a length and wait for that much.
+            if not self._awaited.startswith(data[: len(self._awaited)]):
+                raise WrongKey
+            self._awaited = self._awaited[len(data) :]
+        self._buffer += data
+
     async def read(self, n: int) -> bytes:
         if n > _MESSAGE_BYTES:
             raise ValueError(f"a message of {n} bytes is too long")
         while len(self._buffer) < n:
-            data = await self._below.read()
-            if self._awaited:
-                # Under another key, the library would take the noise for a length and wait for that much.
-                if not self._awaited.startswith(data[: len(self._awaited)]):
-                    raise WrongKey
-                self._awaited = self._awaited[len(data) :]
-            self._buffer += data
+            await self._fill()
         data = bytes(self._buffer[:n])
         del self._buffer[:n]
         return data
@@ -93,6 +102,8 @@ class Credentials:
     async def secure(self, wire: Wire, protected: Buffered, *, expected: ID | None) -> Secured:
         """The side that dialled says whom it expects."""
         dialled = expected is not None
+        if not dialled:
+            await _demand_key(wire, protected)
         agree = propose if dialled else choose
         await agree(protected, [NOISE])
         if dialled:
@@ -103,6 +114,16 @@ class Credentials:
         started = trio.current_time()
         await agree(channel, [YAMUX])
         return Secured(wire, channel, session.get_remote_peer(), dialled, trio.current_time() - started)
+
+
+async def _demand_key(wire: Wire, protected: Buffered) -> None:
+    """A listener that greeted first would hand strangers the very bytes that pass for a member's."""
+    try:
+        await protected.await_greeting()
+    except WrongKey:
+        # To a peer of another swarm this looks like a greeting under another key, so it can name the fault.
+        await wire.write(os.urandom(_NONCE_BYTES + len(_GREETING)))
+        raise
 
 
 async def propose(channel: object, protocols: Sequence[str]) -> str:

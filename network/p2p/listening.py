@@ -1,16 +1,68 @@
-"""The listening socket, and the addresses at which others can reach it."""
+"""The listening sockets, and the addresses at which others can reach them."""
 
+import contextlib
 import errno
 import ipaddress
 import socket
+from collections.abc import Awaitable, Callable, Sequence
 
-import psutil
 import trio
 
+from peerd.network.p2p.interfaces import dialable_hosts
 from peerd.network.transport import PortInUse
 from peerd.protocol import limits
 from peerd.protocol.contact import Address
 from peerd.protocol.errors import SetupError
+
+# Says which of this machine's addresses to listen on now.
+ChooseHosts = Callable[[], Awaitable[Sequence[str]]]
+
+
+class Listener:
+    """Stays on its first socket, or with `follow` has one for each host that it names."""
+
+    def __init__(self, first: socket.socket, follow: ChooseHosts | None) -> None:
+        host, port = first.getsockname()[:2]
+        self.port: int = port
+        self.addresses: tuple[Address, ...] = (Address(host, port),)
+        self.sockets: dict[str, socket.socket] = {host: first}
+        self._follow = follow
+        self._wildcard = ipaddress.ip_address(host).is_unspecified
+
+    @property
+    def can_move(self) -> bool:
+        return self._wildcard or self._follow is not None
+
+    async def refresh(self) -> None:
+        if self._wildcard:
+            found = [Address(host, self.port) for host in dialable_hosts(ipv6="::" in self.sockets)]
+        elif self._follow:
+            await self._move_to(await self._follow())
+            found = [Address(host, sock.getsockname()[1]) for host, sock in self.sockets.items()]
+        else:
+            return
+        self.addresses = tuple(found[: limits.ADDRESSES_PER_PEER]) or self.addresses
+
+    async def _move_to(self, hosts: Sequence[str]) -> None:
+        for host in hosts:
+            if host not in self.sockets:
+                with contextlib.suppress(SetupError):  # A new address may not be usable yet.
+                    self.sockets[host] = await self._bind_near_port(host)
+        if kept := {host: self.sockets.pop(host) for host in dict.fromkeys(hosts) if host in self.sockets}:
+            self.close()
+            self.sockets = kept
+
+    async def _bind_near_port(self, host: str) -> socket.socket:
+        try:
+            return await bind(Address(host, self.port))
+        except PortInUse:
+            return await bind(Address(host, 0))
+
+    def close(self) -> None:
+        while self.sockets:
+            _, sock = self.sockets.popitem()
+            trio.lowlevel.notify_closing(sock.fileno())
+            sock.close()
 
 
 async def bind(address: Address) -> socket.socket:
@@ -44,18 +96,3 @@ def _refusal(address: Address, error: Exception) -> SetupError:
             return SetupError(f"{start}: permission denied. Choose a port above 1023.")
         case _:
             return SetupError(f"{start}: {error}")
-
-
-def reachable_addresses(listener: socket.socket) -> tuple[Address, ...]:
-    host, port = listener.getsockname()[:2]
-    if not ipaddress.ip_address(host).is_unspecified:
-        return (Address(host, port),)
-    down = {name for name, status in psutil.net_if_stats().items() if not status.isup}
-    found = dict.fromkeys(
-        ipaddress.ip_address(entry.address)
-        for name, entries in psutil.net_if_addrs().items()
-        for entry in entries
-        if name not in down and entry.family in (socket.AF_INET, listener.family)
-    )
-    usable = sorted((ip for ip in found if not ip.is_link_local), key=lambda ip: (ip.is_loopback, ip.version))
-    return tuple(Address(str(ip), port) for ip in usable[: limits.ADDRESSES_PER_PEER])

@@ -9,10 +9,12 @@ import msgspec
 import trio
 from libp2p.utils.varint import encode_varint_prefixed, read_varint_prefixed_bytes_limited
 
-from peerd.network.p2p import dialer, keys, listening
+from peerd.network.p2p import dialer, interfaces, keys
 from peerd.network.p2p.connection import Connection
-from peerd.network.p2p.handshake import HANDSHAKE_SECONDS, Buffered, Credentials
+from peerd.network.p2p.handshake import HANDSHAKE_SECONDS, Buffered, Credentials, WrongKey
+from peerd.network.p2p.listening import ChooseHosts, Listener, bind
 from peerd.network.p2p.pool import Pool
+from peerd.network.p2p.refusals import Refusals
 from peerd.network.p2p.wire import Wire
 from peerd.network.transport import Pipe, PipeBroken
 from peerd.protocol import limits
@@ -32,22 +34,31 @@ class Node:
     """A `Transport`. Others should dial `addresses`; a client has none, and its `port` is 0."""
 
     def __init__(
-        self, identity: keys.Identity, pool: Pool, addresses: tuple[Address, ...], port: int
+        self, identity: keys.Identity, pool: Pool, listener: Listener | None, announce: Address | None
     ) -> None:
         self.peer = identity.peer
-        self.addresses = addresses
-        self.port = port
-        self.refusals: Sequence[Refusal] = ()
+        self.port = listener.port if listener else 0
+        self._listener = listener
+        self._announced = (Address(announce.host, announce.port or self.port),) if announce else ()
+        self._refusals = Refusals()
         self._identity = identity
         self._pool = pool
         self._arrivals, self._arrived = trio.open_memory_channel[Pipe](limits.CONNECTIONS)
         self._serving = trio.CancelScope(shield=True)
         self._discovery: Discovery | None = None
-        if addresses:
+        if listener:
             # Imported here, because clients must start fast and never need it.
             from peerd.network.p2p import discovery
 
-            self._discovery = discovery.Discovery(identity, addresses, pool)
+            self._discovery = discovery.Discovery(identity, lambda: self.addresses, pool)
+
+    @property
+    def addresses(self) -> tuple[Address, ...]:
+        return self._announced or self._listener.addresses if self._listener else ()
+
+    @property
+    def refusals(self) -> Sequence[Refusal]:
+        return self._refusals.recent()
 
     async def dial(self, contact: Contact) -> Pipe:
         connection = await dialer.dial(self._pool, contact, PIPE_PROTOCOL)
@@ -77,21 +88,41 @@ class Node:
         await trio.lowlevel.checkpoint()
         return await self._discovery.discover(topic) if self._discovery else []
 
-    async def _serve(self, listener: socket.socket) -> None:
-        with listener, self._serving:
+    async def _serve(self, listener: Listener) -> None:
+        with contextlib.closing(listener), self._serving:
             async with trio.open_nursery() as nursery:
-                while True:
-                    await trio.lowlevel.wait_readable(listener.fileno())
-                    try:
-                        wire, protected = self._pool.add_inbound(listener.accept()[0])
-                    except (BlockingIOError, ConnectionError, PipeBroken):
-                        continue
-                    except OSError:
-                        await trio.sleep(_OUT_OF_FILES_SECONDS)
-                    else:
-                        nursery.start_soon(self._welcome, wire, protected)
+                for sock in listener.sockets.values():
+                    nursery.start_soon(self._take_calls, sock, nursery)
+                if listener.can_move:
+                    await self._follow_machine(listener, nursery)
 
-    async def _welcome(self, wire: Wire, protected: Buffered) -> None:
+    async def _follow_machine(self, listener: Listener, nursery: trio.Nursery) -> None:
+        hosts: set[str] = set()
+        while True:
+            served = set(listener.sockets.values())
+            with contextlib.suppress(OSError):  # Listing interfaces needs a spare file.
+                before, hosts = hosts, set(interfaces.own_hosts())
+                self._pool.close_stranded(before - hosts)
+                await listener.refresh()
+            for sock in set(listener.sockets.values()) - served:
+                nursery.start_soon(self._take_calls, sock, nursery)
+            await trio.sleep(limits.ADDRESS_POLL_SECONDS)
+
+    async def _take_calls(self, sock: socket.socket, nursery: trio.Nursery) -> None:
+        while sock.fileno() != -1:
+            try:
+                await trio.lowlevel.wait_readable(sock.fileno())
+                accepted, (host, *_) = sock.accept()
+                caller = interfaces.plain_host(host)
+                wire, protected = self._pool.add_inbound(accepted, caller)
+            except (BlockingIOError, ConnectionError, PipeBroken, trio.ClosedResourceError):
+                continue
+            except OSError:
+                await trio.sleep(_OUT_OF_FILES_SECONDS)
+            else:
+                nursery.start_soon(self._welcome, wire, protected, caller)
+
+    async def _welcome(self, wire: Wire, protected: Buffered, caller: str) -> None:
         assert self._discovery
         try:
             with trio.fail_after(HANDSHAKE_SECONDS):
@@ -105,6 +136,9 @@ class Node:
                 self._arrivals.send_nowait(connection)
             else:
                 await self._discovery.answer(connection)
+        except WrongKey:
+            self._refusals.note(caller)
+            self._pool.drop(wire)
         except Exception:  # Whatever a remote makes the library raise costs it this connection, and no more.
             self._pool.drop(wire)
 
@@ -121,22 +155,27 @@ async def _read_introduction(connection: Connection) -> Contact:
 
 @contextlib.asynccontextmanager
 async def open_transport(
-    secret: bytes, swarm_key: bytes, *, listen: Address | None = None, announce: Address | None = None
+    secret: bytes,
+    swarm_key: bytes,
+    *,
+    listen: Address | None = None,
+    announce: Address | None = None,
+    follow: ChooseHosts | None = None,
 ) -> AsyncIterator[Node]:
-    """Without `listen`, a client. Pipes work until the block is left, even after it was cancelled."""
+    """Without `listen`, a client. With `follow`, it moves from there to the hosts named, keeping its port.
+
+    Pipes work until the block is left, even after it was cancelled.
+    """
     identity = keys.Identity(secret)
     credentials = Credentials(identity, swarm_key)
     failure: BaseException | None = None
     with contextlib.ExitStack() as stack:
-        listener = stack.enter_context(await listening.bind(listen)) if listen else None
-        port = listener.getsockname()[1] if listener else 0
-        addresses: tuple[Address, ...] = ()
-        if listener and announce:
-            addresses = (Address(announce.host, announce.port or port),)
-        elif listener:
-            addresses = listening.reachable_addresses(listener)
+        listener = None
+        if listen:
+            listener = stack.enter_context(contextlib.closing(Listener(await bind(listen), follow)))
+            await listener.refresh()
         async with trio.open_nursery() as nursery:
-            node = Node(identity, Pool(nursery, credentials), addresses, port)
+            node = Node(identity, Pool(nursery, credentials), listener, announce)
             if listener:
                 nursery.start_soon(node._serve, listener)
             try:

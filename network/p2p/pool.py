@@ -1,6 +1,9 @@
 """Owns every socket of a transport, and keeps their number within the limits."""
 
 import socket
+from collections import Counter
+from collections.abc import Container
+from typing import NamedTuple
 
 import trio
 
@@ -11,12 +14,17 @@ from peerd.network.transport import PipeBroken
 from peerd.protocol import limits
 
 
+class _Arrival(NamedTuple):
+    caller: str
+    protected: Buffered
+
+
 class Pool:
     def __init__(self, nursery: trio.Nursery, credentials: Credentials) -> None:
         self.credentials = credentials
         self._nursery = nursery
         self._wires: dict[Wire, Connection | None] = {}
-        self._arriving: dict[Wire, Buffered] = {}  # Inbound handshakes, oldest first.
+        self._arriving: dict[Wire, _Arrival] = {}  # Inbound handshakes, oldest first.
         self._closed = False
 
     def add(self, sock: socket.socket) -> Wire:
@@ -34,16 +42,22 @@ class Pool:
         self._wires[wire] = None
         return wire
 
-    def add_inbound(self, sock: socket.socket) -> tuple[Wire, Buffered]:
+    def add_inbound(self, sock: socket.socket, caller: str) -> tuple[Wire, Buffered]:
         if len(self._arriving) >= limits.HANDSHAKES:
             self._evict_a_handshake()
         wire = self.add(sock)
-        protected = self._arriving[wire] = self.credentials.protect(wire)
+        protected = self.credentials.protect(wire)
+        self._arriving[wire] = _Arrival(caller, protected)
         return wire, protected
 
     def _evict_a_handshake(self) -> None:
-        """Refusing the newcomer would let idle sockets lock members out, whose first bytes show the key."""
-        self.drop(min(self._arriving, key=lambda wire: self._arriving[wire].greeted))
+        """The oldest of the caller that has most without the key.
+
+        Refusing the newcomer would let idle sockets lock members out.
+        """
+        keyless = {wire: each.caller for wire, each in self._arriving.items() if not each.protected.greeted}
+        counts = Counter(keyless.values())
+        self.drop(max(keyless, key=lambda wire: counts[keyless[wire]], default=next(iter(self._arriving))))
 
     def start(self, secured: Secured) -> Connection:
         if secured.wire not in self._wires:
@@ -66,6 +80,12 @@ class Pool:
         self._wires.pop(wire, None)
         self._arriving.pop(wire, None)
         wire.abort()
+
+    def close_stranded(self, lost_hosts: Container[str]) -> None:
+        """Connections from an address that the machine has lost would only fall silent."""
+        for wire, connection in self._wires.items():
+            if connection and wire.writable and wire.local_host in lost_hosts:
+                connection.close_in_a_hurry()
 
     def close(self) -> None:
         self._closed = True

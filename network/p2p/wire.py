@@ -15,6 +15,8 @@ from collections.abc import Callable
 
 import trio
 
+from peerd.network.p2p.interfaces import plain_host
+
 # Below the size at which malloc maps fresh pages for every call.
 _RECEIVE_BYTES = 96 * 1024
 # Senders drain after each frame, so only a remote that asks for replies and reads none gets this far.
@@ -45,6 +47,7 @@ class Wire:
         self._backlog = bytearray()
         self._backlog_changed = Signal()
         self.writable = True
+        self.connected = False
         self.fell_silent = False
         self._silence_seconds = silence_seconds
         self._silence = trio.CancelScope()
@@ -60,6 +63,11 @@ class Wire:
             await trio.lowlevel.wait_writable(self._socket.fileno())
         if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             raise OSError(code, os.strerror(code))
+        self.connected = True
+
+    @property
+    def local_host(self) -> str:
+        return plain_host(self._socket.getsockname()[0])
 
     async def read(self, n: int | None = None) -> bytes:
         """Exactly `n` bytes, because the library takes a nonce that comes in pieces for an error."""

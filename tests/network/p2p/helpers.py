@@ -4,6 +4,7 @@ import contextlib
 import subprocess
 import sys
 
+import pytest
 import trio
 
 from peerd.network.identity import new_secret, peer_id
@@ -12,6 +13,7 @@ from peerd.protocol.contact import Address, Contact
 
 KEY = bytes(range(32))
 ANY_PORT = Address("127.0.0.1", 0)
+many_loopback_addresses = pytest.mark.skipif(sys.platform != "linux", reason="needs 127.0.0.2 and up")
 
 _ECHO_PEER = """
 import sys, trio
@@ -30,8 +32,8 @@ trio.run(main)
 """
 
 
-def server(*, secret=None, key=KEY, listen=ANY_PORT, announce=None):
-    return open_transport(secret or new_secret(), key, listen=listen, announce=announce)
+def server(*, secret=None, key=KEY, listen=ANY_PORT, announce=None, follow=None):
+    return open_transport(secret or new_secret(), key, listen=listen, announce=announce, follow=follow)
 
 
 def client(*, key=KEY):

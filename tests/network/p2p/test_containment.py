@@ -8,6 +8,8 @@ import socket
 import psutil
 import pytest
 import trio
+import trio.testing
+from Crypto.Cipher import Salsa20
 from libp2p.protocol_muxer.exceptions import MultiselectClientError
 from libp2p.utils.varint import encode_uvarint
 
@@ -19,12 +21,14 @@ from peerd.network.p2p.muxer import WINDOW_BYTES
 from peerd.network.p2p.wire import Wire
 from peerd.network.transport import PipeBroken
 from peerd.protocol import limits
+from peerd.protocol.examination import Refusal
 from tests.network.p2p.helpers import (
     KEY,
     assert_works,
     client,
     connect,
     contact,
+    many_loopback_addresses,
     read_to_end,
     receive,
     server,
@@ -41,6 +45,13 @@ async def with_the_key(transport):
         yield handshake.Credentials(Identity(new_secret()), KEY).protect(wire)
     finally:
         wire.abort()
+
+
+async def answer_to(data, transport, source="127.0.0.1"):
+    async with await trio.open_tcp_stream("127.0.0.1", transport.port, local_address=source) as stream:
+        await stream.send_all(data)
+        await stream.send_eof()
+        return await read_to_end(stream)
 
 
 def tasks_and_files():
@@ -66,10 +77,7 @@ async def test_garbage_ends_only_its_own_connection():
     async with server() as listening, client() as dialling:
         pipes = await connect(dialling, listening)
         for garbage in (b"", b"\0", b"GET / HTTP/1.1\r\n\r\n", os.urandom(4096)):
-            async with await trio.open_tcp_stream("127.0.0.1", listening.port) as stream:
-                await stream.send_all(garbage)
-                await stream.send_eof()
-                assert b"multistream" not in await read_to_end(stream)
+            await answer_to(garbage, listening)
         await assert_works(*pipes)
 
 
@@ -95,6 +103,7 @@ async def test_a_sender_that_ignores_the_window_is_cut_off():
 
 async def test_more_than_250_connections_in_a_lifetime_leave_nothing():
     async with server() as listening, client() as dialling:
+        await trio.testing.wait_all_tasks_blocked()
         before = tasks_and_files()
         for index in range(300):
             pipes = await connect(dialling, listening)
@@ -124,6 +133,48 @@ async def test_half_open_connections_cannot_lock_members_out(monkeypatch):
                 await read_to_end(stream)
         await slow_member.write(b"\x07/noise\n")
         assert await slow_member.read(8) == b"\x07/noise\n"
+
+
+@many_loopback_addresses
+async def test_a_flood_pushes_out_only_its_own_and_members_are_served_throughout(monkeypatch):
+    monkeypatch.setattr(limits, "HANDSHAKES", 16)
+    monkeypatch.setattr(limits, "DIAL_SECONDS", 60)
+    async with server() as listening, client() as dialling, contextlib.AsyncExitStack() as stack:
+        pipes = await connect(dialling, listening)
+        yet_to_speak = await stack.enter_async_context(with_the_key(listening))
+        for _ in range(10):
+            for _ in range(20):
+                idle = await trio.open_tcp_stream("127.0.0.1", listening.port, local_address="127.0.0.2")
+                await stack.enter_async_context(idle)
+            await assert_works(*pipes)
+            await assert_works(*await connect(dialling, listening))
+            assert len(listening._pool._arriving) <= 16
+        assert await handshake.propose(yet_to_speak, ["/noise"]) == "/noise"
+
+
+async def test_a_stranger_gets_nothing_or_bytes_that_owe_nothing_to_the_key():
+    async with server() as listening:
+        assert await answer_to(b"", listening) == b""
+        answer = await answer_to(b"GET / HTTP/1.1\r\n\r\n", listening)
+        assert len(answer) == 28
+        assert b"multistream" not in answer + Salsa20.new(KEY, answer[:8]).decrypt(answer[8:])
+
+
+@many_loopback_addresses
+async def test_the_last_few_hosts_without_the_key_are_listed_for_a_while(monkeypatch):
+    monkeypatch.setattr(limits, "REFUSALS", 3)
+    async with server() as listening, client() as member, client(key=bytes(32)) as stranger:
+        await connect(member, listening)
+        await answer_to(b"", listening)
+        assert listening.refusals == []
+        with pytest.raises(PipeBroken):
+            await stranger.dial(contact(listening))
+        assert listening.refusals == [Refusal("127.0.0.1", "it does not have this swarm's key")]
+        for last in (2, 3, 2, 4):
+            await answer_to(bytes(28), listening, f"127.0.0.{last}")
+        assert [refusal.host for refusal in listening.refusals] == ["127.0.0.4", "127.0.0.2", "127.0.0.3"]
+        monkeypatch.setattr(limits, "REFUSAL_SECONDS", 0)
+        assert listening.refusals == []
 
 
 async def test_a_handshake_that_never_finishes_is_ended(monkeypatch):

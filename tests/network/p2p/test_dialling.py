@@ -66,6 +66,22 @@ async def test_a_silent_and_a_wrong_address_do_not_hide_a_good_name():
         await assert_works(near, await listening.accept())
 
 
+async def test_a_name_is_looked_up_at_each_dial(monkeypatch):
+    look_up, records = socket.getaddrinfo, {}
+
+    def mock_dns(host, port, family=0, type=0, proto=0, flags=0):
+        if host == b"peer.example" and not flags & socket.AI_NUMERICHOST:
+            host, port = records["peer.example"]
+        return look_up(host, port, family, type, proto, flags | socket.AI_NUMERICHOST)
+
+    monkeypatch.setattr(socket, "getaddrinfo", mock_dns)
+    async with client() as dialling:
+        for _ in range(2):
+            async with server(secret=bytes(32), announce=Address("peer.example", 7)) as listening:
+                records["peer.example"] = ("127.0.0.1", listening.port)
+                await assert_works(*await connect(dialling, listening))
+
+
 async def test_two_good_addresses_make_one_pipe():
     async with (
         server() as listening,

@@ -1,14 +1,10 @@
-import socket
 import subprocess
 import sys
-from types import SimpleNamespace
 
-import psutil
 import pytest
 import trio
 
 from peerd.network.identity import new_secret, peer_id
-from peerd.network.p2p.listening import reachable_addresses
 from peerd.network.transport import PipeBroken, PortInUse
 from peerd.protocol.contact import Address
 from peerd.protocol.errors import SetupError
@@ -31,23 +27,6 @@ async def test_another_machines_address_is_refused():
 async def test_an_announced_address_replaces_the_bound_one():
     async with server(announce=Address("peer.example", 0)) as transport:
         assert transport.addresses == (Address("peer.example", transport.port),)
-
-
-@pytest.mark.parametrize(
-    ("family", "bound", "expected"),
-    [
-        (socket.AF_INET, "0.0.0.0", ["10.0.0.2", "127.0.0.1"]),
-        (socket.AF_INET6, "::", ["10.0.0.2", "fd00::2", "127.0.0.1", "::1"]),
-    ],
-)
-def test_a_wildcard_lists_loopback_last_and_no_link_local_address(monkeypatch, family, bound, expected):
-    hosts = ["127.0.0.1", "::1", "fe80::1%eth0", "169.254.0.9", "fd00::2", "10.0.0.2"]
-    entries = [
-        SimpleNamespace(address=h, family=socket.AF_INET6 if ":" in h else socket.AF_INET) for h in hosts
-    ]
-    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"made-up": entries})
-    listener = SimpleNamespace(family=family, getsockname=lambda: (bound, 7))
-    assert reachable_addresses(listener) == tuple(Address(host, 7) for host in expected)
 
 
 async def test_an_exception_from_the_body_comes_out_as_itself():

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from peerd.actors.entry import EntrySettings
+from peerd.actors.examiner import Examiner
 from peerd.actors.session import SessionActor
 from peerd.actors.world import World
 from peerd.protocol.lifetime import running
@@ -15,6 +16,6 @@ from peerd.protocol.messages import DHT_SERVICE, Announce, Confirmed
 async def taking_requests(world: World, settings: EntrySettings) -> AsyncIterator[SessionActor]:
     """Starts the session actor, the last of the actors, then tells the swarm that this peer serves."""
     actor = SessionActor(world, settings)
-    async with running(actor.run):
+    async with running(Examiner(world).run), running(actor.run):
         await ask(world.network, world.contact, DHT_SERVICE, Announce(), Confirmed)
         yield actor

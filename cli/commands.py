@@ -1,11 +1,10 @@
 """`swarmctl`'s commands. Each imports what it needs as it runs, so that all of them start quickly."""
 
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from peerd.cli import upkeep
+from peerd.cli import explaining, upkeep
 from peerd.cli.arguments import (
     Target,
     checked_options,
@@ -14,6 +13,7 @@ from peerd.cli.arguments import (
     sampling_options,
     target_options,
 )
+from peerd.cli.connecting import with_swarm
 from peerd.cli.terminal import Interrupted, complain, print_json
 from peerd.daemon.admin import ask_peer
 from peerd.daemon.settings import OPTIONS, flag_of
@@ -21,20 +21,18 @@ from peerd.protocol.errors import Internal, InvalidRequest, SetupError, SwarmErr
 from peerd.protocol.events import Error
 from peerd.protocol.messages import SessionInfo
 from peerd.protocol.options import check_prompt
-from peerd.protocol.status import Status
 from peerd.protocol.version import RELEASE
 
 if TYPE_CHECKING:
     from peerd.client import Swarm
 
-Result = TypeVar("Result")
 Join = tuple[str, ...]
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @click.group(
-    commands=upkeep.COMMANDS,
+    commands=[*explaining.COMMANDS, *upkeep.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(RELEASE)
@@ -48,6 +46,7 @@ def swarmctl() -> None:
     swarmctl generate "Once upon a time" --max-new-tokens 50
     swarmctl chat --join INVITE
     swarmctl status
+    swarmctl doctor                      say what is wrong, and how to fix it
     """
 
 
@@ -85,21 +84,6 @@ def _with_hint(mistake: click.UsageError) -> str:
     if "extra argument" in message and mistake.ctx and mistake.ctx.info_name == "plan":
         return f"{message} Repeat --memory for each machine."
     return f"{message} Put text with spaces in quotes." if "extra argument" in message else message
-
-
-def _with_swarm(invites: list[str], use: Callable[["Swarm"], Awaitable[Result]]) -> Result:
-    import trio
-
-    from peerd.cli.signals import interruptible
-    from peerd.client import connect
-
-    async def run() -> Result:
-        with interruptible():
-            async with connect(invites) as swarm:
-                return await use(swarm)
-        raise Interrupted
-
-    return trio.run(run)
 
 
 @swarmctl.command()
@@ -152,7 +136,7 @@ def generate(
             with text_display() as display:
                 await answer(request, display)
 
-    _with_swarm(Target.of(join, state_dir).find_invites(), run)
+    with_swarm(Target.of(join, state_dir).find_invites(), run)
 
 
 @swarmctl.command()
@@ -164,26 +148,9 @@ def chat(system: str | None, join: Join, state_dir: str | None, as_json: bool, *
     checked = checked_options(options)
     from peerd.cli.chat import chat
 
-    _with_swarm(
+    with_swarm(
         Target.of(join, state_dir).find_invites(), lambda swarm: chat(swarm, system, checked, as_json=as_json)
     )
-
-
-@swarmctl.command()
-@target_options
-def status(join: Join, state_dir: str | None, as_json: bool) -> None:
-    """Show who holds which blocks, with each peer's speed, sessions and cache."""
-    target = Target.of(join, state_dir)
-    if target.invites:
-        report = _with_swarm(target.invites, lambda swarm: swarm.status())
-    else:
-        report = ask_peer(target.folder, "status", Status)
-    if as_json:
-        print_json(report)
-    else:
-        from peerd.cli.tables import print_status
-
-        print_status(report)
 
 
 @swarmctl.command()
@@ -192,7 +159,7 @@ def sessions(join: Join, state_dir: str | None, as_json: bool) -> None:
     """List the sessions that entered at a peer, with their routes."""
     target = Target.of(join, state_dir)
     if target.invites:
-        listing = _with_swarm(target.invites, lambda swarm: swarm.sessions())
+        listing = with_swarm(target.invites, lambda swarm: swarm.sessions())
     else:
         listing = ask_peer(target.folder, "sessions", list[SessionInfo])
     if as_json:

@@ -14,11 +14,12 @@ import trio
 from peerd.cli.answering import Show, answer, text_display
 from peerd.cli.scratch import Scratch, scratch_folder
 from peerd.cli.signals import interruptible
-from peerd.cli.tables import print_status, short_id
+from peerd.cli.tables import print_status
 from peerd.cli.terminal import Interrupted, note, print_json, progress_bars
 from peerd.client import Progress, Route, Token, connect
 from peerd.daemon.loading import fetch_model
 from peerd.protocol.errors import SetupError
+from peerd.protocol.findings import short_id
 from peerd.protocol.invite import parse_invite
 from peerd.protocol.lifetime import ungrouped
 from peerd.protocol.model import Blocks

@@ -1,6 +1,6 @@
 """Draws a swarm's status and a peer's sessions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from humanfriendly import format_size
 from humanfriendly.text import pluralize
@@ -8,66 +8,100 @@ from rich.table import Table
 from rich.text import Text
 
 from peerd.cli.terminal import console, harmless
+from peerd.protocol.diagnosis import coverage, spares
+from peerd.protocol.findings import named, short_id
 from peerd.protocol.messages import SessionInfo
 from peerd.protocol.model import Blocks
 from peerd.protocol.status import PeerStatus, Status
 
+_HEADINGS = ("peer", "blocks", "state", "path", "tok/s", "load", "cache", "version")
+_LEGEND = "* answered. load: sessions entered/legs run. cache: share reserved, of its size."
+_STYLES = {"serving": "green", "loading": "cyan", "entry": "", "left": "dim"}  # the rest are yellow
+_NARROWEST_BAR = 6
 
-def short_id(peer: str) -> str:
-    """Every id starts alike, so the end tells them apart."""
-    return "…" + peer[-6:]
 
-
-def _bar(spans: Sequence[Blocks], total: int, style: str, mark: str) -> Text:
-    width = min(total, max(12, console().width - 64))
-    firsts = [span.start * width // total for span in spans]
-    cells = [
-        range(first, max(first + 1, s.end * width // total)) for first, s in zip(firsts, spans, strict=True)
-    ]
-    bar = Text()
-    for cell in range(width):
-        held = any(cell in span for span in cells)
-        bar.append(mark if held else "·", style if held else "dim")
+def _bar(spans: Sequence[Blocks], total: int, width: int, style: str, mark: str) -> Text:
+    cells = ["·"] * width
+    for span in spans:
+        first = span.start * width // total
+        for cell in range(first, min(width, max(first + 1, span.end * width // total))):
+            cells[cell] = mark
+    bar = Text("".join(cells), "dim")
+    bar.highlight_regex(f"{mark}+", f"not dim {style}")
     return bar
 
 
-def _peer_row(peer: PeerStatus, status: Status, *, gone: bool) -> list[Text | str]:
-    spans = [Blocks(peer.start, peer.end)] if peer.start is not None and peer.end is not None else []
+def _span(peer: PeerStatus) -> Blocks | None:
+    return peer.blocks or (peer.loading.blocks if peer.loading else None)
+
+
+def _cells(peer: PeerStatus, status: Status) -> list[str]:
     name = short_id(peer.id) + ("*" if peer.id == status.self else "")
-    held = str(spans[0]) if spans else "none"
-    if gone:
-        return [name, held, _bar(spans, status.blocks, "dim", "░"), Text("gone", "yellow")]
-    path = peer.path if peer.quantization in (None, "none") else peer.quantization
+    if peer.state in ("silent", "left"):
+        return [name, str(peer.blocks or "none"), peer.state, "", "", "", "", peer.version]
     reserved = peer.cache_reserved_bytes / max(peer.cache_total_bytes, 1)
     return [
         name,
-        held,
-        _bar(spans, status.blocks, "green", "█"),
-        path or "",
+        str(_span(peer) or "none"),
+        peer.state,
+        (peer.path if peer.quantization in (None, "none") else peer.quantization) or "",
         f"{peer.tokens_per_second:.0f}" if peer.tokens_per_second else "-",
         f"{peer.sessions}/{peer.legs}",
-        f"{reserved:.0%} of {format_size(peer.cache_total_bytes)}" if spans else "",
+        f"{reserved:.0%} {format_size(peer.cache_total_bytes)}" if peer.blocks else "",
+        peer.version,
     ]
 
 
-def print_status(status: Status) -> None:
+def _table(status: Status) -> list[Text]:
+    """Laid out here, because the bars take whatever width the other columns leave."""
+    peers = [*status.peers, *status.gone]
+    rows = [_cells(peer, status) for peer in peers]
+    widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
+    width = min(status.blocks, max(_NARROWEST_BAR, console().width - sum(widths) - len(widths)))
+    gap = "  " if sum(widths) + 2 * len(widths) + width <= console().width else " "
+
+    def line(cells: Sequence[str], bar: Text, state_style: str = "") -> Text:
+        texts = [Text(harmless(cell).ljust(room)) for cell, room in zip(cells, widths, strict=False)]
+        texts[2].stylize(state_style)
+        joined = Text(gap).join([*texts[:2], bar, *texts[2:]])
+        joined.rstrip()
+        return joined
+
+    lines = [line(_HEADINGS, Text(" " * width))]
+    lines[0].stylize("bold")
+    if status.missing:
+        lines.append(line(["missing", "", ""], _bar(status.missing, status.blocks, width, "red", "x")))
+    for peer, cells in zip(peers, rows, strict=True):
+        span, style = _span(peer), _STYLES.get(peer.state, "yellow")
+        mark = "█" if peer.blocks and peer.state not in ("silent", "left") else "░"
+        lines.append(line(cells, _bar([span] if span else [], status.blocks, width, style, mark), style))
+    return lines
+
+
+def headline(status: Status) -> Text:
     verdict = Text("ready", "bold green") if status.ready else Text("not ready", "bold red")
     summary = f", {status.blocks} blocks on {pluralize(len(status.peers), 'peer')}"
-    console().print(Text.assemble((harmless(status.model), "bold"), ": ", verdict, summary), soft_wrap=True)
-    table = Table(
-        "peer", "blocks", "", "path", "tok/s", "ses/legs", "cache reserved", box=None, pad_edge=False
-    )
-    for peer in status.peers:
-        table.add_row(*_peer_row(peer, status, gone=False))
-    for peer in status.gone:
-        table.add_row(*_peer_row(peer, status, gone=True))
-    if status.missing:
-        table.add_row(Text("missing", "red"), "", _bar(status.missing, status.blocks, "red", "x"))
-    console().print(table)
-    console().print("* answered. ses/legs: sessions that entered there, legs that run there.", style="dim")
-    for gap in status.missing:
-        advice = f"Nobody holds blocks {gap}. Add a peer: peerd MODEL --join INVITE --blocks {gap}"
-        console().print(advice, soft_wrap=True)
+    return Text.assemble((harmless(status.model), "bold"), ": ", verdict, summary)
+
+
+def _remarks(status: Status) -> Iterator[str]:
+    if status.ready:
+        yield f"Usable context: {status.usable_context:,} of the model's {status.context:,} tokens."
+        yield next((finding.message for finding in spares(status)), "No single loss would stop the swarm.")
+    for finding in coverage(status):
+        yield f"{finding.message} {finding.fix}" if finding.level == "fault" else finding.message
+    if outbound := [peer.id for peer in status.peers if not peer.inbound]:
+        yield f"Reachable only outbound: {named(outbound)}."
+
+
+def draw_status(status: Status) -> Text:
+    """The table comes last, so that a screen too short for it still shows what matters."""
+    remarks = [Text(harmless(remark)) for remark in _remarks(status)]
+    return Text("\n").join([headline(status), *remarks, Text(), *_table(status), Text(_LEGEND, "dim")])
+
+
+def print_status(status: Status) -> None:
+    console().print(draw_status(status), soft_wrap=True)
 
 
 def print_sessions(sessions: Sequence[SessionInfo]) -> None:

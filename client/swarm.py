@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any, Unpack
 
@@ -17,9 +17,11 @@ from peerd.network.loop import Loop, open_loop, wait_through_cancellation
 from peerd.network.switchboard import open_switchboard
 from peerd.protocol.errors import InvalidRequest, Unreachable
 from peerd.protocol.invite import Invite, explain_unreachable, parse_invites
+from peerd.protocol.links import Network
 from peerd.protocol.messages import (
     DHT_SERVICE,
     SESSION_SERVICE,
+    Cut,
     Generate,
     GetStatus,
     GetSwarm,
@@ -124,6 +126,18 @@ class Swarm:
         request = _request(_new_id(), prompt, messages, options, _new_seed())
         if prompt is None and messages is None:
             raise InvalidRequest("prompt is missing; give some text, token ids or messages")
+        async with self._answer(request) as stream:
+            yield stream
+
+    def rehearse(
+        self, prompt: Prompt, cut: Cut | None, **options: Unpack[OptionArguments]
+    ) -> AbstractAsyncContextManager[Stream]:
+        """Like `generate`, but this request alone loses a leg on the way. `swarmctl drill` is built on it."""
+        request = _request(_new_id(), prompt, None, options, _new_seed())
+        return self._answer(msgspec.structs.replace(request, cut=cut))
+
+    @asynccontextmanager
+    async def _answer(self, request: Generate) -> AsyncIterator[Stream]:
         dialogue = Dialogue(self._entries)
         try:
             async with open_stream(self._loop, dialogue, request, Transcript()) as stream:
@@ -155,15 +169,18 @@ class Swarm:
         return listing.sessions
 
 
-async def _stay_connected(loop: Loop, invites: Sequence[Invite], ready: Callable[[Swarm], None]) -> None:
+@asynccontextmanager
+async def open_network(key: bytes) -> AsyncIterator[Network]:
     # libp2p takes half a second to import, which a mistyped invite or `--help` need not wait for.
     from peerd.network.identity import new_secret
     from peerd.network.p2p import open_transport
 
-    async with (
-        open_transport(new_secret(), invites[0].key) as transport,
-        open_switchboard(transport) as network,
-    ):
+    async with open_transport(new_secret(), key) as transport, open_switchboard(transport) as network:
+        yield network
+
+
+async def _stay_connected(loop: Loop, invites: Sequence[Invite], ready: Callable[[Swarm], None]) -> None:
+    async with open_network(invites[0].key) as network:
         entries = Entries(network, [invite.contact for invite in invites])
         try:
             swarm = await entries.ask(DHT_SERVICE, GetSwarm(), SwarmInfo)

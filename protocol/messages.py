@@ -10,7 +10,7 @@ import msgspec
 from peerd.protocol import limits
 from peerd.protocol.contact import Contact, PeerId
 from peerd.protocol.events import Done, Error, Progress, Route, RouteLeg, Token, Waiting
-from peerd.protocol.examination import Examination, Examine
+from peerd.protocol.examination import DialPeers, DialReport, Examination, Examine
 from peerd.protocol.model import Blocks, ChatMessage, Count, Manifest, Positive, Sampling, Tensor
 from peerd.protocol.options import Options
 from peerd.protocol.records import Intent, Name, PeerRecord, SignedRecord, SpanLoad
@@ -269,6 +269,8 @@ WireMessage = (
     | StatusReport
     | Examine
     | Examination
+    | DialPeers
+    | DialReport
     | SpanLoad
     | Intent
     | EntryLoad

@@ -1,12 +1,16 @@
 """A swarm as `swarmctl status` shows it."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import msgspec
 
+from peerd.protocol.health import single_losses, taking_sessions, usable_context
 from peerd.protocol.model import Blocks, ModelInfo
-from peerd.protocol.records import PeerRecord
-from peerd.protocol.routing import holders_of, missing_blocks
+from peerd.protocol.records import Claim, PeerRecord
+from peerd.protocol.routing import missing_blocks
+
+State = Literal["serving", "loading", "draining", "paused", "entry", "starting", "silent", "left"]
 
 
 class PeerStatus(msgspec.Struct, frozen=True):
@@ -25,6 +29,14 @@ class PeerStatus(msgspec.Struct, frozen=True):
     tokens_per_second: float | None  # through this peer's blocks alone
     addresses: list[str]
     version: str
+    state: State
+    loading: Claim | None
+    inbound: bool  # False if it is reachable only over connections that it opened
+    precision: str | None  # native peers that give the same one compute the same bits
+
+    @property
+    def blocks(self) -> Blocks | None:
+        return None if self.start is None or self.end is None else Blocks(self.start, self.end)
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -35,9 +47,30 @@ class Status(msgspec.Struct, frozen=True):
     missing: list[Blocks]
     gone: list[PeerStatus]
     peers: list[PeerStatus]
+    context: int  # the model's
+    usable_context: int  # the longest session that fits while no other runs
+    single_losses: list[str]  # the peers without any one of which the swarm would stop
+
+    @property
+    def unclaimed(self) -> list[Blocks]:
+        """The missing blocks that nobody is loading."""
+        held = missing_blocks(self.missing, self.blocks)
+        return missing_blocks([*held, *(p.loading.blocks for p in self.peers if p.loading)], self.blocks)
 
 
-def peer_status(record: PeerRecord) -> PeerStatus:
+def _state(record: PeerRecord) -> State:
+    if record.intent.claim:
+        return "loading"
+    if record.intent.stopping or any(load.draining for load in record.spans):
+        return "draining"
+    if record.intent.paused:
+        return "paused"
+    if record.spans:
+        return "serving"
+    return "starting" if record.sessions is None else "entry"
+
+
+def peer_status(record: PeerRecord, *, gone: bool = False) -> PeerStatus:
     spans = [load.span for load in record.spans]
     seconds = sum((load.seconds_per_block or 0) * load.span.blocks.count for load in record.spans)
     return PeerStatus(
@@ -56,11 +89,26 @@ def peer_status(record: PeerRecord) -> PeerStatus:
         tokens_per_second=round(1 / seconds, 1) if seconds else None,
         addresses=[str(address) for address in record.contact.addresses],
         version=record.release,
+        state=("left" if record.leaving else "silent") if gone else _state(record),
+        loading=None if gone else record.intent.claim,
+        inbound=record.inbound,
+        precision="+".join(dict.fromkeys(span.precision for span in spans)) or None,
     )
 
 
 def status_of(model: ModelInfo, own: str, live: Sequence[PeerRecord], gone: Sequence[PeerRecord]) -> Status:
-    missing = missing_blocks((holder.span.blocks for holder in holders_of(live)), model.blocks)
-    peers = sorted(map(peer_status, live), key=lambda p: (p.start is None, p.start, p.end, p.id))
-    lost = [peer_status(record) for record in gone]
-    return Status(model.manifest.name, model.blocks, own, not missing, missing, lost, peers)
+    holders = taking_sessions(live)
+    missing = missing_blocks((holder.span.blocks for holder in holders), model.blocks)
+    peers = [peer_status(record) for record in live]
+    return Status(
+        model=model.manifest.name,
+        blocks=model.blocks,
+        self=own,
+        ready=not missing,
+        missing=missing,
+        gone=[peer_status(record, gone=True) for record in gone],
+        peers=sorted(peers, key=lambda p: (p.start is None, p.start, p.end, p.id)),
+        context=model.context,
+        usable_context=0 if missing else usable_context(holders, model.blocks, model.context),
+        single_losses=[] if missing else single_losses(live, model.blocks),
+    )

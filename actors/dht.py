@@ -1,40 +1,55 @@
-"""The DHT actor. It keeps this peer's view of the swarm, and this peer's own signed record."""
+"""The DHT actor. It keeps this peer's view of the swarm; `docs/membership.md` says how."""
 
+from collections import deque
 from collections.abc import Sequence
 
 import trio
 
+from peerd.actors.members import Members
+from peerd.actors.reachability import Reachability
+from peerd.actors.visits import Visits
 from peerd.actors.world import World
-from peerd.protocol import limits, version
+from peerd.protocol import limits
 from peerd.protocol.contact import Contact
-from peerd.protocol.directory import BadRecord, Directory, check_record, sign_record
-from peerd.protocol.errors import InvalidRequest, SwarmError
+from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.events import Error
-from peerd.protocol.links import Link, Mailbox, ask
+from peerd.protocol.gossip import choose_neighbours, gist_of
+from peerd.protocol.links import Link, Mailbox
 from peerd.protocol.messages import (
     DHT_SERVICE,
     Announce,
+    Befriend,
     Confirmed,
+    DialBack,
     EntryLoad,
+    GetRecord,
     GetStatus,
     GetSwarm,
     Hello,
     LinkLost,
     Message,
+    News,
+    Ping,
     Probe,
     StatusReport,
     Suspect,
+    Swap,
     SwarmInfo,
     View,
     Watch,
-    Welcome,
 )
-from peerd.protocol.records import Intent, PeerRecord, SignedRecord, SpanLoad
-from peerd.protocol.status import status_of
+from peerd.protocol.records import Intent, PeerRecord, Rumour, SpanLoad
+from peerd.protocol.signing import BadRecord
 
-_GOSSIP_SECONDS = 3.0
-_RETRY_SECONDS = 0.5
-_DISCOVER_SECONDS = 30.0
+_TICK_SECONDS = 0.5
+_FIGURES_SECONDS = 2.0  # between views that differ only in loads, speeds and round trips
+_COMPARE_SECONDS = 10.0
+_STRANGER_SHARE = 0.1  # of the comparisons; these cost a handshake
+_SEARCH_SECONDS = 2.0
+_CALM_SEARCH_SHARE = 0.1
+_SEARCHED_AT_ONCE = 4
+_FORMER_PEERS = 32
+_DISCOVER_SECONDS = 300.0
 
 
 def entries_among(records: Sequence[PeerRecord]) -> list[Contact]:
@@ -47,219 +62,203 @@ class DhtActor:
         """`seeds` come from invites and from the last run."""
         self._world = world
         self._seeds = [seed for seed in seeds if seed.peer != world.contact.peer]
+        self._former: deque[Contact] = deque(maxlen=_FORMER_PEERS)
         self._mailbox = Mailbox()
-        self._directory = Directory()
-        self._sequence = 0
-        self._loads: dict[Link, SpanLoad | EntryLoad | Intent] = {}  # each lasts as long as its actor's link
-        self._leaving = False
+        self._members = Members(world, self._mailbox, self._follow_change)
         self._watchers: list[Link] = []
-        self._published: object = None
-        self._probing: set[str] = set()
+        self._shown: list[PeerRecord] = []
+        self._shown_at = 0.0
         self._asking_status: dict[Link, None] = {}
         self._status_wanted = trio.lowlevel.ParkingLot()
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        members = self._members
         with self._world.network.serve(DHT_SERVICE, lambda _: self._mailbox):
             try:
                 async with trio.open_nursery() as self._nursery:
-                    self._nursery.start_soon(self._gossip)
-                    self._nursery.start_soon(self._retry_gone)
-                    self._nursery.start_soon(self._discover)
-                    self._nursery.start_soon(self._report_status)
+                    self._visits = Visits(self._world, members, self._nursery)
+                    self._reachability = Reachability(self._world, members, self._nursery)
+                    self._visits.start(self._seeds)
+                    for task in (
+                        self._tick,
+                        self._compare,
+                        self._search,
+                        self._discover,
+                        self._report_status,
+                    ):
+                        self._nursery.start_soon(task)
                     task_status.started()
                     while True:
-                        self._handle(*await self._mailbox.receive())
+                        link, message = await self._mailbox.receive()
+                        try:
+                            self._handle(link, message)
+                        except BadRecord as error:
+                            link.send(Error.of(InvalidRequest(str(error))))
+                            link.fail("its record was refused")
             finally:
-                self._say_farewell()
+                # Waits for no answer. Those who miss the farewell find out by silence.
+                members.own.sign(leaving=True)
+                members.neighbours.tell([Rumour(members.own.signed)])
+                members.neighbours.keep([], members.own.signed)
 
     def _handle(self, link: Link, message: Message) -> None:
-        local = link.remote == self._world.contact.peer
+        members, local = self._members, link.remote == self._world.network.peer
         match message:
+            case News(rumours):
+                members.hear(rumours, link.remote)
             case Hello():
-                self._welcome(link, message)
+                link.send(members.welcome(message, link.remote))
+                if link.remote in members.directory and link.remote not in members.own.round_trips:
+                    self._visits.start_timing(members.directory.record(link.remote).contact)
+            case Swap():
+                link.send(members.answer(message, link.remote))
+            case Befriend(signed):
+                members.meet(signed, link.remote)
+                members.neighbours.add(link)
+            case Ping():
+                link.send(Confirmed())
+            case DialBack(signed):
+                self._reachability.dial_back(link, members.meet(signed, link.remote).contact)
+            case GetRecord():
+                link.send(View([members.own.current()]))
             case GetSwarm():
-                link.send(SwarmInfo(self._world.model.manifest, entries_among(self._live())))
+                link.send(SwarmInfo(self._world.model.manifest, entries_among(members.live)))
             case GetStatus():
                 self._asking_status[link] = None
                 self._status_wanted.unpark()
             case SpanLoad() | EntryLoad() | Intent() if local:
-                self._loads[link] = message
-                self._publish()
+                members.own.report(link, message)
+                members.refresh_own()
+                if isinstance(message, Intent):
+                    self._show()
             case Watch() if local:
+                self._show()
                 self._watchers.append(link)
-                link.send(View(self._live()))
+                self._shown = members.live if len(self._watchers) == 1 else self._shown
+                link.send(View(members.live))
             case Suspect(peer) if local:
-                self._lose(peer, "a session lost it")
-                self._probe([record.contact for record in self._directory.gone if record.peer == peer])
+                members.lose(peer, "a session lost it")
+                self._retry()
             case Probe() if local:
-                self._probe(
-                    [*(record.contact for record in self._directory.gone), *self._unknown(self._seeds)]
-                )
+                self._visits.start(self._missing())
             case Announce() if local:
                 self._nursery.start_soon(self._announce, link)
+            case LinkLost():
+                self._drop(link, message)
             case _:
-                if not isinstance(message, LinkLost):
-                    link.close(f"a DHT actor does not take {type(message).__name__}")
-                self._watchers = [watcher for watcher in self._watchers if watcher is not link]
-                if self._loads.pop(link, None):
-                    self._publish()
+                link.fail(f"a DHT actor does not take {type(message).__name__}")
 
-    def _own_record(self) -> PeerRecord:
-        entries = [load.sessions for load in self._loads.values() if isinstance(load, EntryLoad)]
-        return PeerRecord(
-            contact=self._world.contact,
-            sequence=self._sequence,
-            model=self._world.model.manifest.digest,
-            release=version.RELEASE,
-            lifetime=limits.RECORD_LIFETIME_SECONDS,
-            spans=tuple(load for load in self._loads.values() if isinstance(load, SpanLoad)),
-            sessions=sum(entries) if entries else None,
-            tasks=trio.lowlevel.current_statistics().tasks_living,
-            leaving=self._leaving,
-            wire=version.WIRE,
-            intent=next((load for load in self._loads.values() if isinstance(load, Intent)), Intent()),
+    def _drop(self, link: Link, loss: LinkLost) -> None:
+        members = self._members
+        self._watchers = [watcher for watcher in self._watchers if watcher is not link]
+        if members.own.withdraw(link):
+            members.refresh_own()
+        chosen = members.neighbours.is_chosen(link)
+        if members.neighbours.remove(link) and (chosen or loss.peer_lost):
+            members.lose_unless_linked(link.remote, loss.reason)
+
+    def _follow_change(self) -> None:
+        self._choose_neighbours()
+        self._show()
+
+    def _choose_neighbours(self) -> None:
+        members = self._members
+        wanted = choose_neighbours(
+            self._world.network.peer, members.directory.live, inbound=members.own.inbound
         )
+        # Where nobody can be dialled, the links that exist are all there is.
+        wanted = wanted or members.within_reach
+        # A new link carries only later news, so an exchange covers what came before it.
+        self._visits.start(record.contact for record in members.neighbours.keep(wanted, members.own.signed))
 
-    def _sign_own_record(self, above: int = 0) -> SignedRecord:
-        """A restarted peer learns its old sequence number from others, so it need not be stored."""
-        self._sequence = max(self._sequence, min(above, 2**61)) + 1
-        return sign_record(self._own_record(), self._world.network.sign)
-
-    def _live(self) -> list[PeerRecord]:
-        return [self._own_record(), *self._directory.live]
-
-    def _unknown(self, contacts: Sequence[Contact]) -> list[Contact]:
-        known = self._directory.sequences
-        return [contact for contact in contacts if contact.peer not in known]
-
-    def _publish(self) -> None:
-        """Watchers hear of changes in who offers what, not of each change in load."""
-        live = self._live()
-        offers = [
-            (r.contact, r.sessions is None, r.intent, [(load.span, load.draining) for load in r.spans])
-            for r in live
-        ]
-        if offers != self._published:
-            self._published = offers
+    def _show(self) -> None:
+        """Watchers hear at once of who offers what, and now and then of the figures."""
+        if not self._watchers:
+            return
+        live, now = self._members.live, trio.current_time()
+        key = _figures if now - self._shown_at >= _FIGURES_SECONDS else _offers
+        if key(live) != key(self._shown):
+            self._shown, self._shown_at = live, now
             for watcher in self._watchers:
                 watcher.send(View(live))
 
-    def _learn(self, signed: SignedRecord, sender: str) -> None:
-        record = check_record(signed, self._world.model, self._world.network.verify)
-        if record.peer != self._world.contact.peer:
-            self._directory.learn(record, signed, trio.current_time(), first_hand=record.peer == sender)
+    def _missing(self) -> list[Contact]:
+        directory = self._members.directory
+        unknown = [contact for contact in [*self._seeds, *self._former] if contact.peer not in directory]
+        return list(dict.fromkeys([*(record.contact for record in directory.gone), *unknown]))
 
-    def _lose(self, peer: str, reason: str) -> None:
-        if any(record.peer == peer for record in self._directory.live):
-            self._world.log.warning("peer lost", remote=peer, reason=reason)
-            self._directory.lose(peer, trio.current_time())
-        self._publish()
-
-    def _welcome(self, link: Link, hello: Hello) -> None:
-        before = self._directory.sequences.get(link.remote, 0)
-        try:
-            self._learn(hello.record, link.remote)
-        except BadRecord as error:
-            self._world.log.warning("record ignored", remote=link.remote, reason=str(error))
-            link.send(Error.of(InvalidRequest(str(error))))
-            return
-        self._publish()
-        others = self._directory.newer_than(hello.known | {link.remote: 2**63}, trio.current_time())
-        own = self._sign_own_record(above=hello.known.get(self._world.contact.peer, 0))
-        link.send(Welcome(own, others, before))
-
-    async def _exchange(self, contact: Contact) -> None:
-        """Swaps records with one peer. It is live afterwards if, and only if, it answered."""
-        hello = Hello(self._sign_own_record(), self._directory.sequences)
-        sent = self._sequence
-        try:
-            welcome = await ask(self._world.network, contact, DHT_SERVICE, hello, Welcome)
-        except SwarmError as error:
-            self._lose(contact.peer, error.message)
-            return
-        for signed in [welcome.record, *welcome.others]:
-            try:
-                self._learn(signed, contact.peer)
-            except BadRecord as error:
-                self._world.log.warning("record ignored", remote=contact.peer, reason=str(error))
-        self._publish()
-        if welcome.your_sequence > self._sequence or welcome.your_sequence == sent:
-            self._sequence = max(self._sequence, welcome.your_sequence)  # it holds one from our last run
-            await self._exchange(contact)
-
-    async def _exchange_with_all(self, also: Sequence[Contact] = ()) -> None:
-        """Reaches the peers that it learns of on the way, too."""
-        asked: set[str] = set()
-
-        async def visit(contact: Contact | None) -> None:
-            if contact is not None:
-                await self._exchange(contact)
-            for other in [*(record.contact for record in self._directory.live), *also]:
-                if other.peer not in asked:
-                    asked.add(other.peer)
-                    nursery.start_soon(visit, other)
-
-        async with trio.open_nursery() as nursery:
-            await visit(None)
-
-    def _probe(self, contacts: Sequence[Contact]) -> None:
-        async def probe(contact: Contact) -> None:
-            await self._exchange(contact)
-            self._probing.remove(contact.peer)
-
-        for contact in contacts:
-            if contact.peer not in self._probing:
-                self._probing.add(contact.peer)
-                self._nursery.start_soon(probe, contact)
+    def _retry(self) -> None:
+        members = self._members
+        for record in members.directory.take_due(trio.current_time()):
+            if record.inbound or members.own.inbound:
+                self._visits.start([record.contact])
+            else:  # neither can dial the other, so only the swarm can judge it
+                members.directory.reach(record.peer)
 
     async def _announce(self, link: Link) -> None:
-        await self._exchange_with_all(also=self._seeds)
+        self._members.refresh_own()
+        await self._visits.exchange_with_all(also=self._seeds)
         link.send(Confirmed())
 
     async def _report_status(self) -> None:
-        """One round of exchanges serves all who asked before it began."""
+        """One round of questions serves all who asked before it began."""
         while True:
             while not self._asking_status:
                 await self._status_wanted.park()
             askers, self._asking_status = self._asking_status, {}
-            self._probe([record.contact for record in self._directory.gone])
-            await self._exchange_with_all()
-            own = self._world.contact.peer
-            report = StatusReport(status_of(self._world.model, own, self._live(), self._directory.gone))
+            self._visits.start(record.contact for record in self._members.directory.gone)
+            report = StatusReport(await self._visits.gather_status())
             for link in askers:
                 link.send(report)
 
-    async def _gossip(self) -> None:
+    async def _tick(self) -> None:
+        members = self._members
         while True:
-            await trio.sleep(self._world.jitter(_GOSSIP_SECONDS))
-            live = [record.contact for record in self._directory.live]
-            self._probe([self._world.random.choice(live)] if live else self._unknown(self._seeds))
+            await trio.sleep(_TICK_SECONDS)
+            members.refresh_own()
+            members.directory.expire(trio.current_time())
+            self._retry()
+            self._follow_change()
+            self._reachability.check_if_due()
 
-    async def _retry_gone(self) -> None:
+    async def _compare(self) -> None:
+        """Repairs what rumours missed, and keeps the round trips fresh."""
+        members, random = self._members, self._world.random
         while True:
-            await trio.sleep(_RETRY_SECONDS)
-            if due := self._directory.take_due(trio.current_time()):
-                self._publish()
-                self._probe([record.contact for record in due])
+            await trio.sleep(self._world.jitter(_COMPARE_SECONDS))
+            for record in members.directory.forget_old(trio.current_time()):
+                members.own.round_trips.pop(record.peer, None)
+                self._former.append(record.contact)
+            records, linked = members.within_reach, members.neighbours.peers
+            if random.random() >= _STRANGER_SHARE:
+                records = [record for record in records if record.peer in linked]
+            if records:
+                self._visits.start([random.choice(records).contact])
+
+    async def _search(self) -> None:
+        """Finds the other side of a healed partition. A peer that is alone or filtered tries harder."""
+        members, random = self._members, self._world.random
+        while True:
+            await trio.sleep(self._world.jitter(_SEARCH_SECONDS))
+            eager = not (members.directory.live and members.own.inbound)
+            if eager or random.random() < _CALM_SEARCH_SHARE:
+                missing = self._missing()
+                self._visits.start(
+                    random.sample(missing, min(len(missing), _SEARCHED_AT_ONCE if eager else 1))
+                )
 
     async def _discover(self) -> None:
-        """Kademlia finds the peers that gossip cannot, such as those beyond a healed partition."""
-        self._probe(self._seeds)
-        await trio.sleep(self._world.jitter(_GOSSIP_SECONDS))
+        """Kademlia finds the peers whose addresses nobody here has. Each round costs many handshakes."""
+        await trio.sleep(self._world.jitter(_COMPARE_SECONDS))
         while True:
             found = await self._world.network.discover(f"peerd/{self._world.model.manifest.digest}")
-            live = {record.peer for record in self._live()}
-            self._probe(
-                [contact for contact in [*found, *self._unknown(self._seeds)] if contact.peer not in live]
-            )
+            self._visits.start(c for c in found if not self._members.directory.is_live(c.peer))
             await trio.sleep(self._world.jitter(_DISCOVER_SECONDS))
 
-    def _say_farewell(self) -> None:
-        """Waits for no answer. Those who miss it find out by silence."""
-        self._leaving = True
-        self._loads.clear()
-        farewell = Hello(self._sign_own_record(), self._directory.sequences)
-        for record in self._directory.live:
-            link = self._world.network.open(record.contact, DHT_SERVICE, Mailbox())
-            link.send(farewell)
-            link.close()
+
+def _offers(records: Sequence[PeerRecord]) -> object:
+    return [(gist_of(record), record.intent) for record in records]
+
+
+def _figures(records: Sequence[PeerRecord]) -> object:
+    return _offers(records), [(record.spans, record.sessions, record.round_trips) for record in records]

@@ -14,6 +14,9 @@ class Connection:
     def __init__(self, remote: str, accept: Accept, *, dialled: bool) -> None:
         self.table = LinkTable(remote, self._queue, accept, dialled=dialled)
         self.failure: str | None = None
+        self.greeted = False
+        self.retiring = False  # this side has promised to open no more links
+        self.dialled = dialled
         self._scope = trio.CancelScope()
         self._unsent: list[bytes] = []
         self._unsent_bytes = 0
@@ -22,6 +25,7 @@ class Connection:
         self._idle_ticker = trio.lowlevel.ParkingLot()
         self._connected = False
         self._silent_ticks = 0
+        self._idle_ticks = 0
 
     async def run(self, connect: Callable[[], Awaitable[Pipe]]) -> None:
         """Returns when the connection has failed and its links have been told."""
@@ -78,22 +82,38 @@ class Connection:
 
     async def _read(self, pipe: Pipe) -> None:
         reader = FrameReader()
-        greeted = False
         while True:
             data = await pipe.receive()
             self._silent_ticks = 0
             for frame in reader.feed(data):
                 if self.failure is not None:
                     return
-                if greeted:
-                    self.table.handle(frame)
-                else:
-                    Greeting().check(frame)
-                    greeted = True
-            self._notice_links()
+                self._handle(frame)
+                self._notice_links()
+
+    def _handle(self, frame: Frame) -> None:
+        if not self.greeted:
+            Greeting().check(frame)
+            self.greeted = True
+        elif frame.kind == Kind.STAY:
+            self.retiring = False
+        elif frame.kind != Kind.RETIRE:
+            self.table.handle(frame)
+        elif self.table.links:
+            self._queue(Frame(Kind.STAY))
+        elif self.retiring:
+            self.fail("the connection was idle")
+        else:
+            self._retire()
+
+    def _retire(self) -> None:
+        """It closes only once both sides have promised, so that no new link is on its way."""
+        self.retiring = True
+        self._queue(Frame(Kind.RETIRE))
 
     def _notice_links(self) -> None:
         if self.table.links:
+            self._idle_ticks = 0
             self._idle_ticker.unpark()
 
     async def _tick(self) -> None:
@@ -109,3 +129,6 @@ class Connection:
             if self._silent_ticks > limits.SILENT_TICKS:
                 self.fail("it fell silent")
             self._queue(Frame(Kind.HEARTBEAT))
+            self._idle_ticks += 1
+            if self._idle_ticks >= limits.IDLE_TICKS and not self.retiring:
+                self._retire()

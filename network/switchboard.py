@@ -49,7 +49,12 @@ class Switchboard:
     def open(self, contact: Contact, service: str, mailbox: Mailbox) -> Link:
         if contact.peer == self.peer:
             return self._near.open(service, mailbox)
-        working = [c for c in self._connections.get(contact.peer, ()) if c.failure is None]
+        # One that came in and has not greeted may be a probe, which is closed at once.
+        working = [
+            c
+            for c in self._connections.get(contact.peer, ())
+            if c.failure is None and not c.retiring and (c.greeted or c.dialled)
+        ]
         if not working:
             working.append(self._start(contact.peer, partial(self._transport.dial, contact), dialled=True))
         return working[-1].table.open(service, mailbox)

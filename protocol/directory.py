@@ -1,46 +1,45 @@
-"""One peer's knowledge of the others: whose record is newest, who is gone, and whom to try again."""
+"""One peer's knowledge of the others: whose record is newest, who is gone, and whom to try again.
 
-from collections.abc import Callable, Mapping
+Versions order what the swarm says of a peer, so all directories come to agree on those. Whether this
+peer can reach another is its own affair, and is never compared.
+"""
+
+import math
+import zlib
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import msgspec
 
 from peerd.protocol import limits
-from peerd.protocol.frames import DECODE_ERRORS
-from peerd.protocol.model import ModelInfo
-from peerd.protocol.records import PeerRecord, SignedRecord
+from peerd.protocol.records import PeerRecord, Rumour, SignedRecord
 
-_SIGNING_CONTEXT = b"peerd record\0"
+_BUCKETS = 32
 _FIRST_RETRY_SECONDS = 0.25
 _LAST_RETRY_SECONDS = 30.0
+_DOUBT_AGAIN_SECONDS = 60.0
+_LONGEST_DELAY_SECONDS = 30.0  # of a rumour that is merely late
 
 
-class BadRecord(Exception):
-    pass
+def version_of(record: PeerRecord, *, doubted: bool = False) -> int:
+    """A doubt outranks the record that it is about, and the next record outranks the doubt."""
+    return 2 * record.sequence + doubted
 
 
-def sign_record(record: PeerRecord, sign: Callable[[bytes], bytes]) -> SignedRecord:
-    payload = msgspec.msgpack.encode(record)
-    return SignedRecord(payload, sign(_SIGNING_CONTEXT + payload))
+def _bucket_of(peer: str) -> int:
+    return zlib.crc32(peer.encode()) % _BUCKETS
 
 
-def check_record(
-    signed: SignedRecord, model: ModelInfo, verify: Callable[[str, bytes, bytes], bool]
-) -> PeerRecord:
-    if len(signed.payload) > limits.RECORD_BYTES:
-        raise BadRecord(f"the record has {len(signed.payload)} bytes; the limit is {limits.RECORD_BYTES}")
-    try:
-        record = msgspec.msgpack.decode(signed.payload, type=PeerRecord)
-    except DECODE_ERRORS as error:
-        raise BadRecord(f"the record is malformed: {error}") from None
-    if not verify(record.peer, _SIGNING_CONTEXT + signed.payload, signed.signature):
-        raise BadRecord(f"the record of {record.peer} is not signed by it")
-    if record.model != model.manifest.digest:
-        raise BadRecord(f"{record.peer} serves model {record.model[:12]!r}, not {model.manifest}")
-    for load in record.spans:
-        if not load.span.blocks.start < load.span.blocks.end <= model.blocks:
-            raise BadRecord(f"{record.peer} claims blocks {load.span.blocks} of {model.blocks}")
-    return record
+def digests_of(versions: Mapping[str, int]) -> list[int]:
+    digests = [0] * _BUCKETS
+    for peer, version in sorted(versions.items()):
+        bucket = _bucket_of(peer)
+        digests[bucket] = zlib.crc32(f"{peer} {version} ".encode(), digests[bucket])
+    return digests
+
+
+def in_buckets(versions: Mapping[str, int], buckets: Container[int]) -> dict[str, int]:
+    return {peer: version for peer, version in versions.items() if _bucket_of(peer) in buckets}
 
 
 @dataclass
@@ -48,65 +47,143 @@ class _Known:
     record: PeerRecord
     signed: SignedRecord
     signed_at: float  # on our own clock, like every time here
-    gone: bool = False
-    retry_at: float = 0.0
+    doubted_at: float | None = None
+    gone_at: float | None = None  # it left, expired, or let a doubt stand
+    unreached: bool = False  # by us
+    retry_at: float = math.inf
     retry_after: float = _FIRST_RETRY_SECONDS
+    may_doubt_at: float = -math.inf
+
+    @property
+    def version(self) -> int:
+        return version_of(self.record, doubted=self.doubted_at is not None)
+
+    @property
+    def live(self) -> bool:
+        return self.gone_at is None and not self.unreached
+
+    @property
+    def standing(self) -> bool:
+        return self.gone_at is None and self.doubted_at is None
 
 
 class Directory:
     def __init__(self) -> None:
         self._known: dict[str, _Known] = {}
+        self._by_signature: dict[bytes, _Known] = {}
+
+    def __contains__(self, peer: str) -> bool:
+        return peer in self._known
 
     @property
     def live(self) -> list[PeerRecord]:
-        return [known.record for known in self._known.values() if not known.gone]
+        return [known.record for known in self._known.values() if known.live]
 
     @property
     def gone(self) -> list[PeerRecord]:
-        return [known.record for known in self._known.values() if known.gone]
+        return [known.record for known in self._known.values() if not known.live]
 
     @property
-    def sequences(self) -> dict[str, int]:
-        return {peer: known.record.sequence for peer, known in self._known.items()}
+    def versions(self) -> dict[str, int]:
+        """Leaves out the departed, whom each peer forgets in its own time."""
+        return {peer: known.version for peer, known in self._known.items() if known.standing}
 
-    def learn(self, record: PeerRecord, signed: SignedRecord, now: float, *, first_hand: bool) -> None:
-        """Only a peer's own voice brings it back: others may reach a peer that we cannot."""
-        old = self._known.get(record.peer)
-        if old is None and len(self._known) >= limits.KNOWN_PEERS:
-            return
-        if old is not None and record.sequence <= old.record.sequence:
-            old.gone = old.record.leaving or (old.gone and not first_hand)
-        elif signed.age < record.lifetime:
-            gone = record.leaving or (old is not None and old.gone and not first_hand)
-            retry_at = now + _LAST_RETRY_SECONDS if record.leaving else now
-            self._known[record.peer] = _Known(record, signed, now - signed.age, gone, retry_at)
+    def version(self, peer: str) -> int:
+        return self._known[peer].version if peer in self._known else -1
 
-    def newer_than(self, sequences: Mapping[str, int], now: float) -> list[SignedRecord]:
-        return [
-            msgspec.structs.replace(known.signed, age=now - known.signed_at)
-            for peer, known in self._known.items()
-            if known.record.sequence > sequences.get(peer, -1)
-            and now - known.signed_at < known.record.lifetime
-        ]
+    def is_live(self, peer: str) -> bool:
+        return peer in self._known and self._known[peer].live
 
-    def lose(self, peer: str, now: float) -> None:
-        """The first retry is due at once, and later ones ever more rarely."""
+    def record(self, peer: str) -> PeerRecord:
+        return self._known[peer].record
+
+    def recognise(self, signed: SignedRecord) -> PeerRecord | None:
+        """Every neighbour brings the same record, and one check of its signature is enough."""
+        known = self._by_signature.get(signed.signature)
+        return known.record if known and known.signed.payload == signed.payload else None
+
+    def rumour(self, peer: str, now: float) -> Rumour:
+        known = self._known[peer]
+        signed = msgspec.structs.replace(known.signed, age=now - known.signed_at)
+        return Rumour(signed, known.doubted_at is not None)
+
+    def is_replay(self, record: PeerRecord, now: float) -> bool:
+        known = self._known.get(record.peer)
+        if known is None or record.sequence >= known.record.sequence:
+            return False
+        return now - known.signed_at > _LONGEST_DELAY_SECONDS
+
+    def learn(self, record: PeerRecord, rumour: Rumour, now: float) -> bool:
+        """Returns whether it was news."""
+        known = self._known.get(record.peer)
+        if version_of(record, doubted=rumour.doubted) <= self.version(record.peer):
+            return False
+        if known is None:
+            if rumour.signed.age >= record.lifetime or not self._make_room():
+                return False
+            known = self._known[record.peer] = _Known(record, rumour.signed, now, gone_at=now)
+        else:
+            del self._by_signature[known.signed.signature]
+        if known.unreached and (not known.standing or record.contact != known.record.contact):
+            known.retry_at = now
+        known.record, known.signed, known.signed_at = record, rumour.signed, now - rumour.signed.age
+        self._by_signature[known.signed.signature] = known
+        known.doubted_at = now if rumour.doubted else None
+        if record.leaving or rumour.signed.age >= record.lifetime:
+            known.gone_at, known.retry_at = now, math.inf
+        elif not rumour.doubted:
+            known.gone_at = None
+        return True
+
+    def reach(self, peer: str) -> bool:
+        """Notes a peer's own voice, since others may reach one that we cannot. Returns whether it is back."""
         known = self._known.get(peer)
-        if known is not None and not known.gone:
-            known.gone, known.retry_at, known.retry_after = True, now, _FIRST_RETRY_SECONDS
+        if known is None or not known.unreached:
+            return False
+        known.unreached, known.retry_at, known.may_doubt_at = False, math.inf, -math.inf
+        return True
+
+    def lose(self, peer: str, now: float) -> bool:
+        """Notes that we failed to reach a peer. Returns whether that is a doubt for the others to hear."""
+        known = self._known.get(peer)
+        if known is None or known.gone_at is not None:
+            return False
+        if not known.unreached:
+            known.unreached, known.retry_at, known.retry_after = True, now, _FIRST_RETRY_SECONDS
+        if known.doubted_at is not None or now < known.may_doubt_at:
+            return False
+        known.doubted_at, known.may_doubt_at = now, now + _DOUBT_AGAIN_SECONDS
+        return True
+
+    def expire(self, now: float) -> None:
+        for known in self._known.values():
+            if known.gone_at is None and (
+                now - known.signed_at > known.record.lifetime
+                or (known.doubted_at is not None and now - known.doubted_at >= limits.DOUBT_SECONDS)
+            ):
+                known.gone_at = now
 
     def take_due(self, now: float) -> list[PeerRecord]:
-        """Lets records expire, and lists the gone peers whose retry is due."""
-        due = []
-        for peer, known in list(self._known.items()):
-            age = now - known.signed_at
-            if age > limits.FORGET_SECONDS:
-                del self._known[peer]
-                continue
-            if age > known.record.lifetime:
-                self.lose(peer, now)
-            if known.gone and known.retry_at <= now:
-                due.append(known.record)
-                known.retry_at = now + known.retry_after
-                known.retry_after = min(2 * known.retry_after, _LAST_RETRY_SECONDS)
-        return due
+        """Those whom we lost, at once and then ever more rarely. That ends if the swarm lost them too."""
+        due = [known for known in self._known.values() if known.retry_at <= now]
+        for known in due:
+            given_up = known.gone_at is not None and known.retry_after == _LAST_RETRY_SECONDS
+            known.retry_at = math.inf if given_up else now + known.retry_after
+            known.retry_after = min(2 * known.retry_after, _LAST_RETRY_SECONDS)
+        return [known.record for known in due]
+
+    def forget_old(self, now: float) -> list[PeerRecord]:
+        return [self._forget(peer) for at, peer in self._departures() if now - at >= limits.FORGET_SECONDS]
+
+    def _departures(self) -> list[tuple[float, str]]:
+        return [(known.gone_at, peer) for peer, known in self._known.items() if known.gone_at is not None]
+
+    def _make_room(self) -> bool:
+        if len(self._known) >= limits.KNOWN_PEERS and (departures := self._departures()):
+            self._forget(min(departures)[1])
+        return len(self._known) < limits.KNOWN_PEERS
+
+    def _forget(self, peer: str) -> PeerRecord:
+        known = self._known.pop(peer)
+        del self._by_signature[known.signed.signature]
+        return known.record

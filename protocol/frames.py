@@ -31,6 +31,8 @@ class Kind(enum.IntEnum):
     OPEN = 2  # the payload names a service
     MESSAGE = 3
     CLOSE = 4  # the payload gives a reason
+    RETIRE = 5  # the sender has no links here, and will open none
+    STAY = 6  # refuses a RETIRE that crossed a new link
 
 
 class Frame(NamedTuple):

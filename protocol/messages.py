@@ -13,7 +13,7 @@ from peerd.protocol.events import Done, Error, Progress, Route, RouteLeg, Token,
 from peerd.protocol.examination import DialPeers, DialReport, Examination, Examine
 from peerd.protocol.model import Blocks, ChatMessage, Count, Manifest, Positive, Sampling, Tensor
 from peerd.protocol.options import Options
-from peerd.protocol.records import Intent, Name, PeerRecord, SignedRecord, SpanLoad
+from peerd.protocol.records import Intent, Name, PeerRecord, Rumour, SignedRecord, SpanLoad
 from peerd.protocol.status import Status
 
 SESSION_SERVICE = "session"
@@ -175,15 +175,55 @@ class LegClosed(_Message, frozen=True):
 # To and from a DHT actor
 
 
+Rumours = Annotated[list[Rumour], msgspec.Meta(max_length=limits.KNOWN_PEERS + 1)]
+Versions = Annotated[dict[str, int], msgspec.Meta(max_length=limits.KNOWN_PEERS + 1)]
+
+
 class Hello(_Message, frozen=True):
     record: SignedRecord
-    known: Annotated[dict[str, int], msgspec.Meta(max_length=limits.KNOWN_PEERS)]  # sequence numbers
+    digests: list[int]  # one for each bucket of the sender's directory
 
 
 class Welcome(_Message, frozen=True):
     record: SignedRecord
-    others: Annotated[list[SignedRecord], msgspec.Meta(max_length=limits.KNOWN_PEERS)]
-    your_sequence: Annotated[int, msgspec.Meta(ge=0, le=2**61)]  # the caller's, before this `Hello`
+    buckets: list[int] = []  # whose digests differ
+    versions: Versions = {}  # of the peers in those buckets
+    yours: Rumour | None = None  # if it outranks the caller's record, as one from an earlier run may
+
+
+class Swap(_Message, frozen=True):
+    """Answered by `News` of the `wanted` peers, where the receiver has a higher version than is given."""
+
+    rumours: Rumours
+    wanted: Versions
+
+
+class Befriend(_Message, frozen=True):
+    """Opens a lasting link, on which both neighbours send `News`."""
+
+    record: SignedRecord
+
+
+class News(_Message, frozen=True):
+    rumours: Rumours
+
+
+class Ping(_Message, frozen=True):
+    """Answered by `Confirmed`."""
+
+
+class DialBack(_Message, frozen=True):
+    """Asks the receiver to dial the sender afresh, at the addresses in the sender's record."""
+
+    record: SignedRecord
+
+
+class DialledBack(_Message, frozen=True):
+    reached: bool
+
+
+class GetRecord(_Message, frozen=True):
+    """Answered by a `View` of the receiver alone, with the figures of this moment."""
 
 
 class GetSwarm(_Message, frozen=True):
@@ -263,6 +303,13 @@ WireMessage = (
     | LegClosed
     | Hello
     | Welcome
+    | Swap
+    | Befriend
+    | News
+    | Ping
+    | DialBack
+    | DialledBack
+    | GetRecord
     | GetSwarm
     | SwarmInfo
     | GetStatus

@@ -32,7 +32,7 @@ class SpanLoad(msgspec.Struct, frozen=True, tag="span_load"):
     legs: Count = 0
     reserved_bytes: Count = 0
     cached_bytes: Count = 0
-    seconds_per_block: Annotated[float, msgspec.Meta(gt=0)] | None = (
+    seconds_per_block: Annotated[float, msgspec.Meta(gt=0, le=86400)] | None = (
         None  # for one token; None until measured
     )
     draining: bool = False  # it takes no new sessions, and its own are to go elsewhere
@@ -100,3 +100,10 @@ class SignedRecord(msgspec.Struct, frozen=True, array_like=True):
     payload: bytes
     signature: bytes
     age: Annotated[float, msgspec.Meta(ge=0)] = 0.0
+
+
+class Rumour(msgspec.Struct, frozen=True, array_like=True):
+    """A record as it is passed on. Its peer answers a doubt by signing a newer one."""
+
+    signed: SignedRecord
+    doubted: bool = False  # somebody failed to reach its peer

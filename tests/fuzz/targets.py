@@ -11,7 +11,6 @@ import msgspec
 from peerd.daemon.settings import parse_config
 from peerd.protocol import events, messages
 from peerd.protocol.contact import Address, Contact
-from peerd.protocol.directory import BadRecord, check_record
 from peerd.protocol.errors import ClosedLeg, InvalidRequest, SetupError
 from peerd.protocol.frames import (
     Frame,
@@ -26,6 +25,7 @@ from peerd.protocol.invite import Invite, parse_invite
 from peerd.protocol.model import Blocks, ChatMessage, Manifest, ModelInfo, Sampling, Tensor
 from peerd.protocol.options import Options
 from peerd.protocol.records import PeerRecord, SignedRecord, SpanLoad
+from peerd.protocol.signing import BadRecord, check_record
 from peerd.protocol.status import peer_status
 from tests.protocol.swarms import holder
 
@@ -41,8 +41,8 @@ MESSAGES = [
         "l", "s", "m", Blocks(0, 3), [1], 9, "", Sampling(), messages.NextLeg("n", "x", CONTACT)
     ),
     messages.Step("l", 0, [1, 2], (0,), 1, Tensor("float32", (1, 2), bytes(8))),
-    messages.Hello(SIGNED, {"a": 1}),
-    messages.Welcome(SIGNED, [SIGNED], 1),
+    messages.Hello(SIGNED, [1, 2]),
+    messages.Welcome(SIGNED, [1], {"a": 1}, messages.Rumour(SIGNED)),
     messages.SwarmInfo(MODEL.manifest, [CONTACT]),
     messages.View([RECORD]),
     messages.LegFailed("busy", "no room"),

@@ -1,13 +1,16 @@
 """A `Transport` with delays, partitions and resets, under the production switchboard."""
 
 import hashlib
-from collections import deque
+from collections import Counter, deque
 
 import trio
 
 from peerd.network.transport import PipeBroken
 from peerd.protocol import limits
 from peerd.protocol.contact import Contact
+
+PACKET_BYTES = 82  # round each write: IP and TCP 52, Noise 18, yamux 12
+HANDSHAKE_BYTES = 2000  # an allowance for each side of a dial
 
 
 class Internet:
@@ -17,7 +20,10 @@ class Internet:
         self.pipes = []
         self.delays = {}  # one way, by peer; a path takes the sum of its two ends
         self.blocked = set()  # of (sender, receiver)
+        self.filtered = set()  # peers whose firewall drops every inbound dial
         self.bytes_sent = 0
+        self.traffic = Counter()  # bytes in and out by peer, with the overheads above
+        self.dials = Counter()  # by the peer that dialled
 
     def delay(self, sender, receiver):
         return self.delays.get(sender, 0) + self.delays.get(receiver, 0)
@@ -44,11 +50,13 @@ class FakePipe:
         self.incoming = deque()  # of (arrival time, bytes or None for the end)
         self.reader = trio.lowlevel.ParkingLot()
         self.other = None
-        self.closed = False
+        self.closed = self.stranded = False
         self._internet = internet
         internet.pipes.append(self)
 
     def _post(self, data):
+        if self.stranded:
+            return
         self.other.incoming.append(
             (trio.current_time() + self._internet.delay(self.local, self.remote), data)
         )
@@ -59,6 +67,8 @@ class FakePipe:
         if self.closed:
             raise PipeBroken("the connection was reset")
         self._internet.bytes_sent += len(data)
+        for peer in (self.local, self.remote):
+            self._internet.traffic[peer] += len(data) + PACKET_BYTES
         cut = self._internet.random.randrange(8 * len(data))  # now and then a frame arrives in two parts
         for part in (data[:cut], data[cut:]):
             if part:
@@ -93,7 +103,7 @@ class FakeTransport:
         self.topics = set()
         self.addresses = self.refusals = ()
         self._internet = internet
-        self._arrivals, self._backlog = trio.open_memory_channel(limits.HANDSHAKES)
+        self._arrivals, self._backlog = trio.open_memory_channel(limits.CONNECTIONS)
         internet.transports[peer] = self
 
     def unplug(self):
@@ -103,12 +113,24 @@ class FakeTransport:
             if pipe.local == self.peer:
                 pipe.close()
 
+    def move(self, *addresses):
+        """Nobody is told: what is sent on the old connections just never arrives."""
+        self.addresses = addresses
+        for pipe in self._internet.pipes:
+            pipe.stranded |= self.peer in (pipe.local, pipe.remote)
+
+    def _drops_dials_to(self, contact):
+        moved = contact.addresses and not set(contact.addresses) & set(self.addresses)
+        return self.frozen or moved or self.peer in self._internet.filtered
+
     async def dial(self, contact):
         internet, paths = self._internet, {(self.peer, contact.peer), (contact.peer, self.peer)}
+        internet.dials[self.peer] += 1
+        internet.traffic[self.peer] += 2 * PACKET_BYTES
         await trio.sleep(2 * internet.delay(self.peer, contact.peer))
         for _ in range(3):
             target = internet.transports.get(contact.peer)
-            if not (paths & internet.blocked or (target and target.frozen)):
+            if not (paths & internet.blocked or (target and target._drops_dials_to(contact))):
                 break
             await trio.sleep(limits.DIAL_SECONDS / 3)
         else:
@@ -117,6 +139,7 @@ class FakeTransport:
             raise PipeBroken("nothing listens there")
         near, far = FakePipe(internet, self.peer, contact.peer), FakePipe(internet, contact.peer, self.peer)
         near.other, far.other = far, near
+        internet.traffic.update({self.peer: HANDSHAKE_BYTES, contact.peer: HANDSHAKE_BYTES})
         target._arrivals.send_nowait(far)
         return near
 
@@ -130,10 +153,11 @@ class FakeTransport:
         return signature == hashlib.sha256(peer.encode() + data).digest()
 
     async def discover(self, topic):
-        """Finds everyone who offered the topic, provided that this peer is connected to someone."""
+        """Finds up to 20 who offered the topic, provided that this peer is connected to someone."""
         await trio.sleep(0.5)
         if not any(pipe.local == self.peer for pipe in self._internet.pipes):
             return []
         self.topics.add(topic)
         transports = self._internet.transports.values()
-        return [Contact(other.peer) for other in transports if topic in other.topics and other is not self]
+        found = [other for other in transports if topic in other.topics and other is not self]
+        return [Contact(other.peer, other.addresses) for other in found[-20:]]

@@ -10,10 +10,13 @@ from peerd.actors.route import Route, RouteFailed, TurnedAway
 from peerd.protocol import limits
 from peerd.protocol.admission import Demand, Ticket, first_reservation, length_ceiling
 from peerd.protocol.errors import Busy, Internal, NoRoute, TooLong
+from peerd.protocol.events import Waiting
 from peerd.protocol.routing import Holder, Hop, holders_of, longest_session, missing_blocks, plan_route
+from peerd.protocol.waiting import Patience, loading, why_no_route, why_waiting
 
 _FIRST_IN_QUEUE_SECONDS = 0.1
 _LATER_IN_QUEUE_SECONDS = 1.0
+_TELL_SECONDS = 1.0
 _STAY_SECONDS = 2.0  # on a draining span, after a handover that did not work
 _ASK_AGAIN_SECONDS = 1.0  # a draining span that refused may have reopened
 
@@ -22,19 +25,30 @@ class Admission:
     """One call's admission, repeated for each of its routes."""
 
     def __init__(
-        self, entry: Entry, route: Route, demand: Demand, log: FilteringBoundLogger, *, new: bool
+        self,
+        entry: Entry,
+        route: Route,
+        demand: Demand,
+        log: FilteringBoundLogger,
+        tell: Callable[[Waiting], None],
+        *,
+        new: bool,
     ) -> None:
         self._entry = entry
         self._route = route
         self._demand = demand
         self._log = log
+        self._tell = tell
+        self._told: str | None = None
+        self._quiet_until = 0.0
         self._ticket = Ticket(new, entry.next_arrival())
         self._previous: Sequence[Hop] = route.hops
         self._waited = 0.0
         self._length = 0
         self._stay_until = 0.0
         self._turned_away: dict[Holder, float] = {}  # until when
-        self._routeless = 0.0  # seconds spent waiting for blocks since the last route
+        self._patience = Patience()
+        self._shunned: str | None = None  # by the next route of this call alone
         self._raised: RouteFailed | None = None  # an engine's exception, until we know whose fault it was
         self.waiting_for: str | None = None
         self.ceiling = 0  # the length that the session may reach, once a route has been planned
@@ -48,6 +62,9 @@ class Admission:
         if self._raised is not None:
             raise _unrunnable(failure)
         self._raised = failure
+
+    def shun(self, peer: str) -> None:
+        self._shunned = peer
 
     def note_token(self) -> None:
         if self._raised is not None:
@@ -79,7 +96,7 @@ class Admission:
                         continue
                 await self._queue()
         finally:
-            self.waiting_for = None
+            self.waiting_for = self._told = None
             self._entry.leave_queue(self._ticket)
 
     async def _try(self, plan: list[Hop], open_route: Callable[[list[Hop]], Awaitable[None]]) -> str | None:
@@ -102,7 +119,7 @@ class Admission:
         self._entry.leave_queue(self._ticket)
         self._ticket = self._ticket._replace(new=False)
         self._previous = plan
-        self._waited = self._routeless = 0
+        self._waited, self._patience, self._shunned = 0, Patience(), None
         return None
 
     def _leaving(self, plan: list[Hop]) -> list[Hop]:
@@ -120,7 +137,7 @@ class Admission:
         now = trio.current_time()
         return [
             holder
-            for holder in holders_of(self._entry.live)
+            for holder in holders_of(self._entry.usable)
             if not (self._raised and holder.peer == self._raised.peer)
             and not (self._turned_away and self._turned_away.get(holder, 0) > now)
         ]
@@ -132,7 +149,9 @@ class Admission:
 
     def _plan_among(self, holders: list[Holder], room: int, busy: set[str]) -> list[Hop] | None:
         entry = self._entry
-        return plan_route(holders, entry.world.model.blocks, room, self._previous, entry.penalties(busy))
+        return plan_route(
+            holders, entry.world.model.blocks, room, self._previous, entry.penalties(busy, self._shunned)
+        )
 
     async def _queue(self) -> None:
         if self._waited > limits.QUEUE_SECONDS:
@@ -140,7 +159,7 @@ class Admission:
                 f"no route had room for {self.room} tokens within {limits.QUEUE_SECONDS:g} s; "
                 "try again later, or raise --attn-cache-size on the peers"
             )
-        self.waiting_for = "cache"
+        self._explain(f"queued until the peers have cache for {self.room} tokens")
         first = self._entry.queue.may_try(self._ticket)
         started = trio.current_time()
         await self._entry.wait_in_queue(
@@ -158,18 +177,22 @@ class Admission:
                 return plan
             if self._raised is not None:
                 raise _unrunnable(self._raised)
-            if self._routeless >= limits.MISSING_BLOCKS_SECONDS:
-                if not missing:
-                    raise NoRoute("the peers that had room for this session are gone; start them again")
-                ranges = " and ".join(map(str, missing))
-                lost = [hop.holder.peer for hop in self._previous if hop.holder not in holders]
-                cause = f" since {lost[0]} was lost" if lost else ""
-                raise NoRoute(f"no peer holds blocks {ranges}{cause}; start one with `--blocks {missing[0]}`")
-            self.waiting_for = "blocks"
+            claims = loading(entry.usable, missing, model.blocks)
+            if self._patience.exhausted:
+                live = {record.peer for record in entry.live}
+                lost = [hop.holder.peer for hop in self._previous if hop.holder.peer not in live]
+                raise NoRoute(why_no_route(entry.live, missing, claims, lost))
+            self._explain(why_waiting(missing, claims))
             await self._route.close(self._log)  # a waiting session holds nothing
             started = trio.current_time()
             await entry.wait_for_peers()
-            self._routeless += trio.current_time() - started
+            self._patience.spend(trio.current_time() - started, claims)
+
+    def _explain(self, reason: str) -> None:
+        self.waiting_for = reason
+        if reason != self._told and trio.current_time() >= self._quiet_until:
+            self._told, self._quiet_until = reason, trio.current_time() + _TELL_SECONDS
+            self._tell(Waiting(reason))
 
     def _fit(self, holders: list[Holder], busy: set[str]) -> list[Hop] | None:
         """`holders` cover every block. None if the room that the session once had is gone."""

@@ -50,7 +50,7 @@ class Call:
     def describe(self) -> SessionInfo:
         answer, admission = self._answer, self._admission
         if admission and admission.waiting_for:
-            state = f"waiting for {admission.waiting_for}"
+            state = f"waiting: {admission.waiting_for}"
         else:
             state = "generating" if answer and answer.completion_tokens else "reading"
         legs = self._route.describe()
@@ -116,7 +116,9 @@ class Call:
         check_length(demand, model.context, entry.settings.max_length)
         answer = self._answer = Answer(request, prompt, entry.settings.text, model.end_tokens)
         has_run = request.resumed or bool(request.history) or self._route.has_opened
-        admission = self._admission = Admission(entry, self._route, demand, self._log, new=not has_run)
+        admission = self._admission = Admission(
+            entry, self._route, demand, self._log, self._client.send, new=not has_run
+        )
         self._route.can_leave = admission.can_leave
         self._client.send(Accepted(prompt, entries_among(entry.live)))
         sampling = request.options.sampling(model.sampling)
@@ -175,7 +177,11 @@ class Call:
             self._client.send(events.Progress(position, self._answer.prompt_tokens))
 
     def _emit(self, token: events.Token) -> None:
-        assert self._admission is not None
+        assert self._admission is not None and self._answer is not None
         self._admission.note_token()
         self._failures = 0
         self._client.send(token)
+        if (cut := self.request.cut) and cut.after == self._answer.completion_tokens and not token.finish:
+            failure = self._route.cut(cut.block)
+            self._admission.shun(failure.peer)
+            raise failure

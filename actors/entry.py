@@ -40,14 +40,22 @@ class Entry:
         self.legs_on: Counter[str] = Counter()
         self._dht = dht
         self._arrivals = 0
+        self._hidden: set[str] = set()
         self._avoid_until: dict[str, float] = {}
         self._relay_until: dict[tuple[str, str], float] = {}
         self._draining_until: dict[tuple[str, str], float] = {}
         self._view_changed = trio.lowlevel.ParkingLot()
         self._queued: dict[Ticket, trio.lowlevel.ParkingLot] = {}
 
+    @property
+    def usable(self) -> list[PeerRecord]:
+        """Two peers that accept no connections have none to each other."""
+        own = self.world.network.peer
+        return [r for r in self.live if r.inbound or r.peer == own or own not in self._hidden]
+
     def see(self, live: list[PeerRecord]) -> None:
         self.live = live
+        self._hidden = {record.peer for record in live if not record.inbound}
         self._view_changed.unpark_all()
         self.wake_first()
 
@@ -80,12 +88,13 @@ class Entry:
         self._relay_until = _unexpired(self._relay_until) | {(sender, receiver): until}
 
     def relays(self, sender: str, receiver: str) -> bool:
-        return (sender, receiver) in _unexpired(self._relay_until)
+        unconnected = sender != receiver and {sender, receiver} <= self._hidden
+        return unconnected or (sender, receiver) in _unexpired(self._relay_until)
 
-    def penalties(self, busy: Container[str]) -> dict[str, float]:
+    def penalties(self, busy: Container[str], shunned: str | None) -> dict[str, float]:
         avoided = _unexpired(self._avoid_until)
         return {
-            peer: (peer in avoided) * routing.AVOIDED
+            peer: (peer in avoided or peer == shunned) * routing.AVOIDED
             + (peer in busy) * routing.BUSY
             + self.legs_on[peer] * routing.RUNNING_LEG
             for peer in (record.peer for record in self.live)

@@ -23,6 +23,10 @@ def check_request(request: Generate, model: ModelInfo) -> None:
     check_vocabulary("history", request.history, vocabulary)
     if request.unsettled > len(request.history):
         raise InvalidRequest("unsettled counts more tokens than the history has")
+    if request.cut and request.cut.block >= model.blocks:
+        raise InvalidRequest(
+            f"block {request.cut.block} cannot be cut; the model has blocks 0:{model.blocks}"
+        )
     if request.prompt is not None and request.messages is not None:
         raise InvalidRequest("give either a prompt or messages, not both")
     if request.messages is not None:

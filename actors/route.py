@@ -117,7 +117,7 @@ class Route:
             link, message = await self._mailbox.receive()
             self._note_while_closed(link, message)
             if isinstance(message, Vacate) and (leg := self._leg_on(link)):
-                spans = [holder.span.blocks for holder in self._entry.staying(holders_of(self._entry.live))]
+                spans = [holder.span.blocks for holder in self._entry.staying(holders_of(self._entry.usable))]
                 gaps = missing_blocks(spans, self._entry.world.model.blocks)
                 if not any(overlap(gap, leg.hop.blocks) for gap in gaps):
                     self._replace([other for other in self._legs if other is not leg])
@@ -178,6 +178,13 @@ class Route:
                 if len(sampled) == samples and all(token in self.vocabulary for token in sampled):
                     return sampled
         raise self._blame(leg, f"it answered a step with a wrong {type(message).__name__}")
+
+    def cut(self, block: int) -> RouteFailed:
+        """Abandons the leg that runs `block` as if its peer were lost, which nobody else is to believe."""
+        leg = next(leg for leg in self._legs if block < leg.hop.blocks.end)
+        leg.lost = True
+        leg.link.close()
+        return RouteFailed(leg.hop.holder.peer, "the caller asked for this leg to be cut")
 
     async def close(self, log: FilteringBoundLogger, keep: Container[Hop] = ()) -> list[ClosedLeg]:
         """Halts all legs, then closes them from last to first, within one grace.

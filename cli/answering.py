@@ -3,21 +3,27 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
+from typing import Protocol
 
 from peerd.cli.signals import interruptible
-from peerd.cli.terminal import Interrupted, harmless, progress_bars
-from peerd.client import Done, Progress, Route, Stream, Token
+from peerd.cli.terminal import Interrupted, harmless, note, progress_bars
+from peerd.client import Done, Progress, Route, Stream, Token, Waiting
 from peerd.protocol.engine import Progress as Report
 
-Show = Callable[[Route | Progress | Token], None]
+Shown = Waiting | Route | Progress | Token
+Show = Callable[[Shown], None]
 
 
-async def answer(
-    request: AbstractAsyncContextManager[Stream], show: Show, *, resumable: bool = False
-) -> Done:
+class Request(Protocol):
+    """`generate`, with all else filled in."""
+
+    def __call__(self, *, on_waiting: Show) -> AbstractAsyncContextManager[Stream]: ...
+
+
+async def answer(request: Request, show: Show, *, resumable: bool = False) -> Done:
     entered = None
     with interruptible(resumable=resumable):
-        async with request as stream:
+        async with request(on_waiting=show) as stream:
             entered = stream
             async for event in stream.events():
                 show(event)
@@ -32,8 +38,12 @@ class TextDisplay:
         self._report = report
         self._mid_line = False
 
-    def __call__(self, event: Route | Progress | Token) -> None:
+    def __call__(self, event: Shown) -> None:
         match event:
+            case Waiting(reason):
+                if sys.stdout.isatty():
+                    self.end_line()
+                note(f"Waiting: {reason}")
             case Progress(done, total):
                 self._report("reading the prompt", done, total)
             case Token(text=text):

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import io
 import sys
+from functools import partial
 
 from peerd.cli.answering import answer, text_display
 from peerd.cli.signals import Terminated, blocking_the_loop
@@ -74,7 +75,7 @@ def _read_line(prompt: str) -> str | None:
 async def _reply(
     swarm: Swarm, messages: list[dict[str, str]], options: OptionArguments, as_json: bool, interactive: bool
 ) -> Done:
-    request = swarm.generate(messages=messages, **options)
+    request = partial(swarm.generate, messages=messages, **options)
     if as_json:
         print_json(done := await answer(request, print_json, resumable=interactive))
         return done

@@ -1,5 +1,6 @@
 """`swarmctl`'s commands. Each imports what it needs as it runs, so that all of them start quickly."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -129,7 +130,7 @@ def generate(
 
     async def run(swarm: "Swarm") -> None:
         messages = [{"role": "user", "content": prompt}] if chat else None
-        request = swarm.generate(None if chat else prompt, messages=messages, **checked)
+        request = partial(swarm.generate, None if chat else prompt, messages=messages, **checked)
         if as_json:
             print_json(await answer(request, print_json))
         else:

@@ -8,15 +8,16 @@ import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 import trio
 
-from peerd.cli.answering import Show, answer, text_display
+from peerd.cli.answering import Show, Shown, answer, text_display
 from peerd.cli.scratch import Scratch, scratch_folder
 from peerd.cli.signals import interruptible
 from peerd.cli.tables import print_status
 from peerd.cli.terminal import Interrupted, note, print_json, progress_bars
-from peerd.client import Progress, Route, Token, connect
+from peerd.client import Route, Token, connect
 from peerd.daemon.loading import fetch_model
 from peerd.protocol.errors import SetupError
 from peerd.protocol.findings import short_id
@@ -107,7 +108,7 @@ class _Saboteur:
         self._times: list[float] = []
         self._victim: str | None = None
 
-    def __call__(self, event: Route | Progress | Token) -> None:
+    def __call__(self, event: Shown) -> None:
         self._show(event)
         if isinstance(event, Route):
             self._routes.append(event)
@@ -155,7 +156,7 @@ async def _ask(
     as_json: bool,
 ) -> None:
     async with connect(invite) as swarm:
-        request = swarm.generate(messages=[{"role": "user", "content": prompt}], **options)
+        request = partial(swarm.generate, messages=[{"role": "user", "content": prompt}], **options)
         if as_json:
             print_json(await answer(request, _Saboteur(peers, doomed, print_json)))
             return

@@ -14,7 +14,7 @@ from peerd.protocol.errors import (
     TooLong,
     Unreachable,
 )
-from peerd.protocol.events import Done, Progress, Route, Token
+from peerd.protocol.events import Done, Progress, Route, Token, Waiting
 from peerd.protocol.status import Status
 
 __all__ = [
@@ -36,5 +36,6 @@ __all__ = [
     "Token",
     "TooLong",
     "Unreachable",
+    "Waiting",
     "connect",
 ]

@@ -10,20 +10,21 @@ from peerd.client.entries import Entries
 from peerd.client.transcript import Transcript
 from peerd.protocol import limits
 from peerd.protocol.errors import Cancelled, ClosedLeg, DeadlineExceeded, SwarmError, Unreachable
-from peerd.protocol.events import Done, Error, FinishReason, Progress, Route, Token
+from peerd.protocol.events import Done, Error, FinishReason, Progress, Route, Token, Waiting
 from peerd.protocol.links import Link, Mailbox
 from peerd.protocol.messages import (
     SESSION_SERVICE,
     Accepted,
     Cancel,
     Confirmed,
+    Cut,
     Generate,
     LinkLost,
     Release,
     SwarmInfo,
 )
 
-Update = Accepted | Route | Progress | Token
+Update = Accepted | Waiting | Route | Progress | Token
 
 _RETRY_SECONDS = 0.25
 
@@ -55,7 +56,11 @@ class _Call:
             options = msgspec.structs.replace(
                 options, max_new_tokens=options.max_new_tokens - len(self._pieces)
             )
-        request = msgspec.structs.replace(self._request, options=options, resumed=self._route is not None)
+        cut, received = self._request.cut, len(self._pieces)
+        cut = Cut(cut.block, cut.after - received) if cut and cut.after > received else None
+        request = msgspec.structs.replace(
+            self._request, options=options, resumed=self._route is not None, cut=cut
+        )
         if self._accepted:
             request = self._transcript.continued_by(
                 msgspec.structs.replace(request, prompt=None, messages=None)
@@ -167,7 +172,7 @@ class Dialogue:
                 case Accepted():
                     self._entries.learn(message.entries)
                     call.receive(message)
-                case Route() | Progress() | Token():
+                case Waiting() | Route() | Progress() | Token():
                     call.receive(message)
 
     async def release(self) -> None:

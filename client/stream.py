@@ -13,10 +13,11 @@ from peerd.client.dialogue import Dialogue, Update
 from peerd.client.transcript import Transcript
 from peerd.network.loop import Loop, threadsafe, wait_through_cancellation
 from peerd.protocol.errors import Cancelled, SwarmError
-from peerd.protocol.events import Done, Error, Progress, Route, Token
+from peerd.protocol.events import Done, Error, Progress, Route, Token, Waiting
 from peerd.protocol.messages import Accepted, Generate
 
 Item = TypeVar("Item")
+OnWaiting = Callable[[Waiting], None]
 
 
 class _Iterator(Generic[Item]):
@@ -38,7 +39,14 @@ class Stream:
     Once it has ended, `result` or `error` says how. Leaving the block early ends it in `Cancelled`.
     """
 
-    def __init__(self, loop: Loop, dialogue: Dialogue, request: Generate, transcript: Transcript) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        dialogue: Dialogue,
+        request: Generate,
+        transcript: Transcript,
+        on_waiting: OnWaiting | None,
+    ) -> None:
         self.session = request.session
         self.error: SwarmError | None = None
         self._result: Done | None = None
@@ -46,6 +54,7 @@ class Stream:
         self._dialogue = dialogue
         self._transcript = transcript
         self._updates: deque[Update] = deque()
+        self._on_waiting = on_waiting
         self._changed = anyio.Event()
         wake = threadsafe(lambda: self._changed.set())
 
@@ -86,27 +95,36 @@ class Stream:
         if not self._ending.done():
             self._loop.soon(self._dialogue.cancel)
 
-    async def _wait_until(self, ready: Callable[[], object]) -> None:
+    async def _has_update(self) -> bool:
+        """Waits for the next update, and passes on the reasons for waiting. False after the last."""
         await anyio.lowlevel.checkpoint_if_cancelled()
-        while not ready() and not self._ending.done():
-            await self._changed.wait()
-            self._changed = anyio.Event()
+        while True:
+            ended = self._ending.done()  # read first: updates come from another thread
+            if not self._updates:
+                if ended:
+                    return False
+                await self._changed.wait()
+                self._changed = anyio.Event()
+            elif isinstance(waiting := self._updates[0], Waiting):
+                self._updates.popleft()
+                if self._on_waiting:
+                    self._on_waiting(waiting)
+            else:
+                return True
 
     async def _start(self) -> None:
         """Waits for a route. Only a prompt that got one joins the history."""
-        await self._wait_until(lambda: len(self._updates) > 1)
-        if len(self._updates) > 1:
-            accepted = self._updates.popleft()
+        accepted = self._updates.popleft() if await self._has_update() else None
+        if await self._has_update():
             assert isinstance(accepted, Accepted)
             self._transcript.add_prompt(accepted.prompt)
         elif isinstance(ending := self._ending.result(), Error):
             raise ending.exception()
 
     async def _next_event(self) -> Route | Progress | Token:
-        await self._wait_until(lambda: self._updates)
-        if self._updates:
+        if await self._has_update():
             update = self._updates.popleft()
-            assert not isinstance(update, Accepted)
+            assert not isinstance(update, Accepted | Waiting)
             if isinstance(update, Token):
                 self._transcript.add(update)
             return update
@@ -135,9 +153,13 @@ class Stream:
 
 @asynccontextmanager
 async def open_stream(
-    loop: Loop, dialogue: Dialogue, request: Generate, transcript: Transcript
+    loop: Loop,
+    dialogue: Dialogue,
+    request: Generate,
+    transcript: Transcript,
+    on_waiting: OnWaiting | None = None,
 ) -> AsyncIterator[Stream]:
-    stream = Stream(loop, dialogue, request, transcript)
+    stream = Stream(loop, dialogue, request, transcript, on_waiting)
     try:
         await stream._start()
         yield stream

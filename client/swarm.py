@@ -11,7 +11,7 @@ import trio
 
 from peerd.client.dialogue import Dialogue
 from peerd.client.entries import Entries
-from peerd.client.stream import Stream, open_stream
+from peerd.client.stream import OnWaiting, Stream, open_stream
 from peerd.client.transcript import Transcript
 from peerd.network.loop import Loop, open_loop, wait_through_cancellation
 from peerd.network.switchboard import open_switchboard
@@ -83,6 +83,7 @@ class Session:
         prompt: Prompt | None = None,
         *,
         messages: Messages | None = None,
+        on_waiting: OnWaiting | None = None,
         **options: Unpack[OptionArguments],
     ) -> AsyncIterator[Stream]:
         """Appends `prompt`, if any, and goes on. `messages` are a whole chat, and replace the history."""
@@ -95,7 +96,7 @@ class Session:
         request = transcript.continued_by(msgspec.structs.replace(request, max_length=self.max_length))
         self._calling = True
         try:
-            async with open_stream(self._loop, self._dialogue, request, transcript) as stream:
+            async with open_stream(self._loop, self._dialogue, request, transcript, on_waiting) as stream:
                 self._transcript, self._seed = transcript, request.options.seed or 0
                 yield stream
         finally:
@@ -120,13 +121,17 @@ class Swarm:
         prompt: Prompt | None = None,
         *,
         messages: Messages | None = None,
+        on_waiting: OnWaiting | None = None,
         **options: Unpack[OptionArguments],
     ) -> AsyncIterator[Stream]:
-        """Completes text, token ids or chat `messages`. Entering the block waits for a route."""
+        """Completes text, token ids or chat `messages`. Entering the block waits for a route.
+
+        `on_waiting` hears why, then and whenever the answer has to wait for another.
+        """
         request = _request(_new_id(), prompt, messages, options, _new_seed())
         if prompt is None and messages is None:
             raise InvalidRequest("prompt is missing; give some text, token ids or messages")
-        async with self._answer(request) as stream:
+        async with self._answer(request, on_waiting) as stream:
             yield stream
 
     def rehearse(
@@ -137,23 +142,30 @@ class Swarm:
         return self._answer(msgspec.structs.replace(request, cut=cut))
 
     @asynccontextmanager
-    async def _answer(self, request: Generate) -> AsyncIterator[Stream]:
+    async def _answer(self, request: Generate, on_waiting: OnWaiting | None = None) -> AsyncIterator[Stream]:
         dialogue = Dialogue(self._entries)
         try:
-            async with open_stream(self._loop, dialogue, request, Transcript()) as stream:
+            async with open_stream(self._loop, dialogue, request, Transcript(), on_waiting) as stream:
                 yield stream
         finally:
             self._loop.soon(dialogue.close)
 
     @asynccontextmanager
     async def session(
-        self, max_length: int, *, seed: int | None = None, timeout: float | None = None
+        self,
+        max_length: int,
+        *,
+        seed: int | None = None,
+        timeout: float | None = None,
+        on_waiting: OnWaiting | None = None,
     ) -> AsyncIterator[Session]:
         """Reserves room for `max_length` tokens, prompts included. `timeout` bounds the wait for it."""
         seed = _new_seed() if seed is None else check_number("seed", seed)
         session = Session(self._loop, Dialogue(self._entries), check_number("max_length", max_length), seed)
         try:
-            async with session.generate(max_new_tokens=0, timeout=timeout) as reserving:
+            async with session.generate(
+                max_new_tokens=0, timeout=timeout, on_waiting=on_waiting
+            ) as reserving:
                 await reserving.text()
             yield session
         finally:

@@ -13,7 +13,7 @@ from peerd.client.transcript import Transcript
 from peerd.protocol import batching, limits
 from peerd.protocol.contact import Address
 from peerd.protocol.events import Done
-from peerd.protocol.messages import Accepted, Generate
+from peerd.protocol.messages import Accepted, Cut, Generate
 from peerd.protocol.options import Options
 from tests.simulation.fake_model import BLOCKS, POISON, WORDS, reference
 from tests.simulation.swarm import open_swarm
@@ -224,7 +224,8 @@ class Storm:
                 options["max_new_tokens"], excuses = MAX_LENGTH, {"too_long"}
             case "timeout":
                 options["timeout"] = random.choice([0.01, 0.1, 2])
-        request = await self.follow(client.generate(prompt, **options), excuses)
+        cut = Cut(random.randrange(BLOCKS), random.randint(1, 8)) if random.random() < 0.1 else None
+        request = await self.follow(client.generate(prompt, fields={"cut": cut}, **options), excuses)
         self.require(
             request.code != "done" or not excuses or not request.ending, f"no {excuses} where one is due"
         )
@@ -306,6 +307,6 @@ class Storm:
             self.require(
                 leg.confirmed or self.struck & (involved | {leg.peer}), "a healthy leg is unconfirmed"
             )
-        if not self.struck:  # or a leg of an earlier route may rightly linger
+        if not self.struck and not request.message.cut:  # or a leg of an earlier route may rightly linger
             still_open = [peer for peer, owner in observer.open_legs.values() if owner == session]
             self.require(not still_open, "the caller got its ending before the legs closed")

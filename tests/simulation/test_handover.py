@@ -4,6 +4,7 @@ import trio
 
 from peerd.client.dialogue import Dialogue
 from peerd.protocol import limits
+from peerd.protocol.messages import Cut
 from tests.simulation.swarm import simulated
 
 HALVES = [(0, 3), (3, 6)]
@@ -122,3 +123,31 @@ async def test_restarting_every_peer_in_turn_under_load_changes_no_token(swarm):
         restarted.set()
     assert swarm.observer.find("session started", resumed=True)
     await swarm.assert_clean()
+
+
+@simulated
+async def test_a_cut_moves_one_call_and_troubles_no_other(swarm):
+    _, client, bystander = await streaming(swarm, [*HALVES, (3, 6)], tokens=60)
+    for block, moves in [(4, True), (0, False)]:
+        request = client.generate(PROMPT, max_new_tokens=9, fields={"cut": Cut(block, after=4)})
+        await request.assert_reference()
+        before, after = (route.legs[block // 3].peer for route in request.routes)
+        assert (before != after) == moves
+    await bystander.assert_reference()
+    assert len(bystander.routes) == 1 and not swarm.peers[0].sessions.entry._avoid_until
+    refused = await client.generate(PROMPT, fields={"cut": Cut(6, after=1)}).end()
+    assert refused.code == "invalid_request"
+    await swarm.assert_clean()
+
+
+@simulated
+async def test_a_cut_fires_once_wherever_the_client_resumes(swarm):
+    await swarm.add_peers(None, None, None, (0, 6), seconds=0.01)
+    request = (await swarm.add_client()).generate(PROMPT, max_new_tokens=30, fields={"cut": Cut(0, after=10)})
+    for tokens in (5, 15):
+        await request.until(tokens=tokens)
+        entry = swarm.observer.find("session started")[-1][1]
+        next(peer for peer in swarm.peers if peer.name == entry).kill()
+    await request.assert_reference()
+    cuts = swarm.observer.find("route failed")
+    assert len(cuts) == 1 and request.times[9] <= cuts[0][0] < request.times[10]

@@ -1,0 +1,99 @@
+"""How long a request waits for missing blocks, and what it tells its user."""
+
+from collections.abc import Sequence
+
+from peerd.protocol import limits
+from peerd.protocol.model import Blocks
+from peerd.protocol.records import Claim, PeerRecord
+from peerd.protocol.routing import draining_among, holders_of, missing_blocks, overlap
+
+
+def loading(records: Sequence[PeerRecord], missing: Sequence[Blocks], total: int) -> dict[str, Claim]:
+    """The claims on `missing` blocks, by peer. Empty unless they cover them all."""
+    claims = {
+        record.peer: claim
+        for record in records
+        if (claim := record.intent.claim) and not (record.intent.paused or record.intent.stopping)
+        if _touches(claim.blocks, missing)
+    }
+    unclaimed = missing_blocks((claim.blocks for claim in claims.values()), total)
+    return {} if any(_touches(gap, missing) for gap in unclaimed) else claims
+
+
+class Patience:
+    """Short while nobody is loading the blocks, and renewed whenever a loader advances."""
+
+    def __init__(self) -> None:
+        self._furthest: dict[
+            tuple[str, Blocks, str], int
+        ] = {}  # so that a peer in a crash loop is no advance
+        self._unclaimed = self._stalled = 0.0
+
+    def spend(self, seconds: float, claims: dict[str, Claim]) -> None:
+        if not claims:
+            self._unclaimed += seconds
+            return
+        self._unclaimed = 0
+        self._stalled += seconds
+        for peer, claim in claims.items():
+            if claim.done > self._furthest.get(key := (peer, claim.blocks, claim.stage), -1):
+                self._furthest[key], self._stalled = claim.done, 0
+
+    @property
+    def exhausted(self) -> bool:
+        return (
+            self._unclaimed >= limits.MISSING_BLOCKS_SECONDS
+            or self._stalled >= limits.STALLED_LOADING_SECONDS
+        )
+
+
+def why_waiting(missing: Sequence[Blocks], claims: dict[str, Claim]) -> str:
+    if claims:
+        return ", ".join(_describe(peer, claim) for peer, claim in sorted(claims.items()))
+    if missing:
+        return f"no peer serves blocks {_listed(missing)}"
+    return "the peers that had room for this session are gone"
+
+
+def why_no_route(
+    records: Sequence[PeerRecord], missing: Sequence[Blocks], claims: dict[str, Claim], lost: Sequence[str]
+) -> str:
+    """`records` are of all live peers, those that the entry cannot use included."""
+    if not missing:
+        return f"{why_waiting(missing, claims)}; start them again"
+    if claims:
+        return (
+            f"{why_waiting(missing, claims)}, with no advance for {limits.STALLED_LOADING_SECONDS:g} s; "
+            "look at the log there, or add a peer"
+        )
+    problem = why_waiting(missing, claims) + (f" since {lost[0]} was lost" if lost else "")
+    if paused := [_short(record.peer) for record in records if record.intent.paused]:
+        return f"{problem}; run `swarmctl resume` on {' or '.join(paused)} (paused), or add a peer"
+    draining = draining_among(records)
+    hidden = {record.peer for record in records if not record.inbound}
+    for holder in (holder for holder in holders_of(records) if _touches(holder.span.blocks, missing)):
+        if holder.name in draining:
+            return f"{problem}; {_short(holder.peer)} is draining, so add a peer"
+        if holder.peer in hidden:
+            return (
+                f"{problem}; neither {_short(holder.peer)} nor this entry accepts connections, "
+                "so enter at a peer that does"
+            )
+    return f"{problem}; add a peer with `peerd MODEL --join INVITE`"
+
+
+def _describe(peer: str, claim: Claim) -> str:
+    share = f" ({min(100, 100 * claim.done // claim.total)}%)" if claim.total else ""
+    return f"{_short(peer)} is loading blocks {claim.blocks}{share}"
+
+
+def _touches(blocks: Blocks, missing: Sequence[Blocks]) -> bool:
+    return any(overlap(blocks, gap) for gap in missing)
+
+
+def _listed(missing: Sequence[Blocks]) -> str:
+    return " and ".join(map(str, missing))
+
+
+def _short(peer: str) -> str:
+    return f"…{peer[-6:]}"

@@ -9,6 +9,7 @@ from typing import Any
 import click
 import trio
 
+from peerd.cli.signals import at_first_signal, soon
 from peerd.cli.terminal import complain, progress_bars
 from peerd.daemon.settings import OPTIONS, Settings, flag_of, load_settings
 from peerd.protocol import limits
@@ -19,14 +20,15 @@ from peerd.protocol.version import RELEASE
 _HELP = """Hold some of MODEL's blocks, and serve them with the other peers of a swarm.
 
 MODEL is a Hugging Face name or a folder. Once the peer serves, it prints `ready INVITE`. The invite lets
-other peers and clients in, so treat it as a password. Ctrl-C stops the peer.
+other peers and clients in, so treat it as a password. SIGTERM hands its sessions over and
+stops it; Ctrl-C stops it at once.
 
 \b
 On the first machine:
-  peerd HuggingFaceTB/SmolLM2-135M-Instruct --blocks 0:15 --listen 0.0.0.0
-On the second, which takes the blocks that are missing:
+  peerd HuggingFaceTB/SmolLM2-135M-Instruct --listen 0.0.0.0
+On each other, which chooses its blocks by itself:
   peerd HuggingFaceTB/SmolLM2-135M-Instruct --join INVITE
-On either:
+On any of them:
   swarmctl chat
 """
 _EPILOG = """Each option can also be a variable (PEERD_MAX_LENGTH=4096) or a line of the config file
@@ -54,7 +56,7 @@ def _command() -> click.Command:
 
 def run_command(arguments: list[str]) -> int:
     try:
-        _command().main(arguments, "peerd", standalone_mode=False)
+        return _command().main(arguments, "peerd", standalone_mode=False) or 0
     except click.ClickException as error:
         complain("peerd", f"{error.format_message()} See `peerd --help`.")
         return 2
@@ -64,7 +66,6 @@ def run_command(arguments: list[str]) -> int:
     except SetupError as error:
         complain("peerd", str(error))
         return 1
-    return 0
 
 
 class _BadSettings(SetupError):
@@ -77,8 +78,16 @@ def _serve(config: str | None, stop_with_stdin: bool, **flags: Any) -> None:
         settings = load_settings(given, os.environ, config)
     except SetupError as error:
         raise _BadSettings(error) from None
-    with ungrouped():
-        trio.run(_run, settings, stop_with_stdin)
+    try:
+        with ungrouped():
+            trio.run(_run, settings, stop_with_stdin)
+    except SetupError as error:
+        if settings.log_format == "text":
+            raise
+        from peerd.daemon.logs import make_logger
+
+        make_logger(settings.log_level, "json").error("cannot serve", reason=str(error))
+        raise click.exceptions.Exit(1) from None
 
 
 async def _run(settings: Settings, stop_with_stdin: bool) -> None:
@@ -86,16 +95,18 @@ async def _run(settings: Settings, stop_with_stdin: bool) -> None:
     from peerd.daemon.logs import configure_logging, make_logger
     from peerd.daemon.peer import serve_peer
 
-    configure_logging(settings.log_level)
-    log, stop = make_logger(settings.log_level), trio.Event()
-
-    async def on_signal() -> None:
-        await anext(signals)
-        stop.set()
+    configure_logging(settings.log_level, settings.log_format)
+    log = make_logger(settings.log_level, settings.log_format)
+    serving, stop, drain = trio.CancelScope(), trio.Event(), trio.Event()
 
     async def on_end_of_input() -> None:
         while await trio.to_thread.run_sync(os.read, 0, 4096, abandon_on_cancel=True):
             pass
+        stop.set()
+
+    async def stop_a_long_drain() -> None:
+        await drain.wait()
+        await trio.sleep(limits.DRAIN_SECONDS + limits.ENDING_GRACE_SECONDS)
         stop.set()
 
     async def stop_when_told() -> None:
@@ -105,16 +116,25 @@ async def _run(settings: Settings, stop_with_stdin: bool) -> None:
         log.error("leaving without the engine, whose last call has not returned")
         os._exit(1)
 
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals, progress_bars() as progress:
-        serving = trio.CancelScope()
+    with (
+        at_first_signal([signal.SIGINT], soon(stop.set), for_good=True),
+        at_first_signal([signal.SIGTERM], soon(drain.set), for_good=True),
+        progress_bars()
+        if settings.log_format == "text"
+        else contextlib.nullcontext(_no_progress) as progress,
+    ):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(stop_when_told)
-            nursery.start_soon(on_signal)
+            nursery.start_soon(stop_a_long_drain)
             if stop_with_stdin:
                 nursery.start_soon(on_end_of_input)
             with serving:
-                await serve_peer(settings, progress, log, lambda ready: _announce(ready.invite))
+                await serve_peer(settings, progress, log, lambda ready: _announce(ready.invite), drain)
             nursery.cancel_scope.cancel()
+
+
+def _no_progress(label: str, done: int, total: int) -> None:
+    """Among JSON logs there is no place for it; `swarmctl status` shows it."""
 
 
 def _announce(invite: str) -> None:

@@ -3,7 +3,7 @@
 import os
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -15,11 +15,12 @@ from peerd.protocol.errors import Unreachable
 from peerd.protocol.events import Error
 
 Reply = TypeVar("Reply")
-Command = Literal["invite", "status", "sessions", "cancel", "stop"]
+Command = Literal["invite", "status", "sessions", "cancel", "drain", "pause", "resume", "stop"]
 
 SOCKET_NAME = "admin.sock"
 _SOCKET_PATH_BYTES = 100  # systems allow 104 or 108
 _ANSWER_SECONDS = 15
+BEAT_SECONDS = 5
 
 
 class AdminRequest(msgspec.Struct, frozen=True):
@@ -28,8 +29,16 @@ class AdminRequest(msgspec.Struct, frozen=True):
 
 
 class AdminReply(msgspec.Struct, frozen=True):
+    """One line of an answer. All but the last are notes, which are empty if there is nothing to say."""
+
+    note: str | None = None
     result: msgspec.Raw = msgspec.Raw(b"null")
     error: Error | None = None
+
+
+class Handover(msgspec.Struct, frozen=True):
+    peer: str
+    complete: bool  # False if some sessions were still running when the time was up
 
 
 @contextmanager
@@ -43,14 +52,24 @@ def socket_path(folder: Path) -> Iterator[str]:
         yield f"{short}/state/{SOCKET_NAME}"
 
 
-def ask_peer(folder: Path, command: Command, expected: type[Reply], argument: str = "") -> Reply:
+def ask_peer(
+    folder: Path,
+    command: Command,
+    expected: type[Reply],
+    argument: str = "",
+    *,
+    show: Callable[[str], None] = lambda _: None,
+) -> Reply:
     try:
         with socket.socket(socket.AF_UNIX) as connection, socket_path(folder) as path:
             connection.settimeout(_ANSWER_SECONDS)
             connection.connect(path)
             connection.sendall(msgspec.json.encode(AdminRequest(command, argument)))
             connection.shutdown(socket.SHUT_WR)
-            reply = msgspec.json.decode(connection.makefile("rb").read(), type=AdminReply)
+            lines = connection.makefile("rb")
+            while (reply := msgspec.json.decode(lines.readline(), type=AdminReply)).note is not None:
+                if reply.note:
+                    show(reply.note)
     except PermissionError:
         raise Unreachable(
             f"the state folder {folder} belongs to another user; run this as that user"

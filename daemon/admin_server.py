@@ -1,6 +1,7 @@
 """The peer's side of the admin socket."""
 
 import contextlib
+import math
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,11 +11,13 @@ import msgspec
 import trio
 
 from peerd.actors.world import World
-from peerd.daemon.admin import SOCKET_NAME, AdminReply, AdminRequest, socket_path
+from peerd.daemon.admin import BEAT_SECONDS, SOCKET_NAME, AdminReply, AdminRequest, Handover, socket_path
+from peerd.daemon.upkeep import Upkeep
 from peerd.protocol import limits
-from peerd.protocol.errors import InvalidRequest, SetupError, SwarmError, Unreachable
+from peerd.protocol.errors import InvalidRequest, SetupError, SwarmError
 from peerd.protocol.events import Error
 from peerd.protocol.frames import DECODE_ERRORS
+from peerd.protocol.invite import Invite
 from peerd.protocol.links import ask
 from peerd.protocol.messages import (
     DHT_SERVICE,
@@ -28,16 +31,15 @@ from peerd.protocol.messages import (
 )
 
 _REQUEST_BYTES = 4096
-_CONVERSATION_SECONDS = 20
+_REQUEST_SECONDS = 20
 
 
 @dataclass(frozen=True)
 class AdminServer:
     world: World
     folder: Path
-    invite: str
-    serving: trio.Event
-    stop: Callable[[], None]
+    key: bytes
+    upkeep: Upkeep
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         file = self.folder / SOCKET_NAME
@@ -59,33 +61,37 @@ class AdminServer:
                 file.unlink(missing_ok=True)
 
     async def _converse(self, stream: trio.SocketStream) -> None:
-        with (
-            trio.move_on_after(_CONVERSATION_SECONDS) as scope,
-            contextlib.suppress(trio.BrokenResourceError),
-        ):
-            data = b""
+        data = b""
+        with trio.move_on_after(_REQUEST_SECONDS), contextlib.suppress(trio.BrokenResourceError):
             while len(data) <= _REQUEST_BYTES and (more := await stream.receive_some()):
                 data += more
+        lines, unsent = trio.open_memory_channel[AdminReply](math.inf)
+        async with trio.open_nursery() as nursery:
+            # A `stop` cancels this very task, and still deserves its answer.
+            writing = trio.CancelScope(shield=True)
+            nursery.start_soon(_write, stream, unsent, writing)
             try:
-                result = await self._obey(msgspec.json.decode(data, type=AdminRequest))
-                reply = AdminReply(msgspec.Raw(msgspec.json.encode(result)))
-            except DECODE_ERRORS as error:
-                reply = AdminReply(
-                    error=Error.of(InvalidRequest(f"this peer cannot read the command: {error}"))
-                )
-            except SwarmError as error:
-                reply = AdminReply(error=Error.of(error))
-            # A `stop` is cancelling this very task, and still deserves its answer.
-            scope.shield, scope.relative_deadline = True, limits.FLUSH_SECONDS
-            await stream.send_all(msgspec.json.encode(reply))
+                lines.send_nowait(await self._answer(data, lambda note: lines.send_nowait(AdminReply(note))))
+            finally:
+                lines.close()
+                writing.relative_deadline = limits.FLUSH_SECONDS
 
-    async def _obey(self, request: AdminRequest) -> object:
-        network, own = self.world.network, self.world.contact
+    async def _answer(self, data: bytes, tell: Callable[[str], None]) -> AdminReply:
+        try:
+            request = msgspec.json.decode(data, type=AdminRequest)
+        except DECODE_ERRORS as error:
+            return AdminReply(error=Error.of(InvalidRequest(f"this peer cannot read the command: {error}")))
+        try:
+            return AdminReply(result=msgspec.Raw(msgspec.json.encode(await self._obey(request, tell))))
+        except SwarmError as error:
+            return AdminReply(error=Error.of(error))
+
+    async def _obey(self, request: AdminRequest, tell: Callable[[str], None]) -> object:
+        network, own, upkeep = self.world.network, self.world.contact, self.upkeep
         match request.command:
-            case "invite" if not self.serving.is_set():  # until then, a failed start would void it
-                raise Unreachable("the peer is still loading; try again once it has printed `ready`")
             case "invite":
-                return self.invite
+                upkeep.require_serving()  # until then, a failed start would void it
+                return Invite(self.key, own).encode()
             case "status":
                 return (await ask(network, own, DHT_SERVICE, GetStatus(), StatusReport)).status
             case "sessions":
@@ -93,6 +99,24 @@ class AdminServer:
             case "cancel":
                 await ask(network, own, SESSION_SERVICE, CancelSession(request.argument), Confirmed)
                 return request.argument
+            case "drain":
+                return Handover(own.peer, await upkeep.drain(tell))
+            case "pause":
+                return Handover(own.peer, await upkeep.pause(tell))
+            case "resume":
+                return await upkeep.resume(tell)
             case "stop":
-                self.stop()
+                upkeep.stop()
                 return own.peer
+
+
+async def _write(
+    stream: trio.SocketStream, lines: trio.MemoryReceiveChannel[AdminReply], scope: trio.CancelScope
+) -> None:
+    """Sends an empty note when there is no other, so that a long command is told from a frozen peer."""
+    with scope, contextlib.suppress(trio.BrokenResourceError, trio.EndOfChannel):
+        while True:
+            line = AdminReply("")
+            with trio.move_on_after(BEAT_SECONDS):
+                line = await lines.receive()
+            await stream.send_all(msgspec.json.encode(line) + b"\n")

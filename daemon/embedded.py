@@ -9,6 +9,8 @@ from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
+import trio
+
 from peerd.daemon.logs import make_logger
 from peerd.daemon.peer import Ready, serve_peer
 from peerd.daemon.settings import load_settings
@@ -39,7 +41,8 @@ async def run_peer(model: str | os.PathLike[str], **options: Any) -> AsyncIterat
 
     async def serve(ready: Callable[[Ready], None]) -> None:
         try:
-            await serve_peer(settings, lambda *_: None, make_logger(settings.log_level), ready)
+            log = make_logger(settings.log_level, settings.log_format)
+            await serve_peer(settings, lambda *_: None, log, ready, trio.Event())
         finally:
             stopped.set_result(None)
 

@@ -16,7 +16,14 @@ def _escape_controls(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
     }
 
 
-def _processors() -> list[Processor]:
+def _processors(form: str) -> list[Processor]:
+    if form == "json":
+        return [
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            structlog.processors.format_exc_info,
+            structlog.processors.JSONRenderer(),
+        ]
     renderer = structlog.dev.ConsoleRenderer(
         colors=sys.stderr.isatty(),
         pad_event_to=16,
@@ -37,17 +44,17 @@ class _Stderr:
     debug = info = warning = error = msg
 
 
-def make_logger(level: str) -> FilteringBoundLogger:
+def make_logger(level: str, form: str) -> FilteringBoundLogger:
     """A program that has configured structlog keeps its own way of logging."""
     if structlog.is_configured():
         return cast(FilteringBoundLogger, structlog.get_logger("peerd"))
     filtering = structlog.make_filtering_bound_logger(level)
-    return cast(FilteringBoundLogger, structlog.wrap_logger(_Stderr(), _processors(), filtering).bind())
+    return cast(FilteringBoundLogger, structlog.wrap_logger(_Stderr(), _processors(form), filtering).bind())
 
 
-def configure_logging(level: str) -> None:
+def configure_logging(level: str, form: str) -> None:
     """For a process of our own, where every module's logger should look the same."""
     filtering = structlog.make_filtering_bound_logger(level)
     structlog.configure(
-        _processors(), filtering, logger_factory=lambda *_: _Stderr(), cache_logger_on_first_use=True
+        _processors(form), filtering, logger_factory=lambda *_: _Stderr(), cache_logger_on_first_use=True
     )

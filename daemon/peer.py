@@ -2,6 +2,7 @@
 
 import random
 import secrets
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -11,18 +12,21 @@ import msgspec
 import trio
 from structlog.typing import FilteringBoundLogger
 
+from peerd.actors.claims import Claims
 from peerd.actors.dht import DhtActor
 from peerd.actors.draft import Draft
 from peerd.actors.entry import EntrySettings
-from peerd.actors.span import SpanActor
+from peerd.actors.keeper import Keeper
 from peerd.actors.tree import taking_requests
 from peerd.actors.world import World
 from peerd.daemon.admin_server import AdminServer
 from peerd.daemon.compute import open_compute_thread
+from peerd.daemon.host import open_host
 from peerd.daemon.listening import listening
 from peerd.daemon.loading import Loader
 from peerd.daemon.settings import Settings, default_state_dir
 from peerd.daemon.state import Membership, StateFolder, open_state_folder
+from peerd.daemon.upkeep import Serving, Upkeep
 from peerd.engine.checkpoint import Checkpoint
 from peerd.engine.text import load_text
 from peerd.network.switchboard import open_switchboard
@@ -32,11 +36,11 @@ from peerd.protocol.errors import OtherModel, SetupError, SwarmError
 from peerd.protocol.invite import Invite, explain_unreachable
 from peerd.protocol.lifetime import running, ungrouped
 from peerd.protocol.links import Mailbox, Network, ask
-from peerd.protocol.messages import DHT_SERVICE, Announce, Confirmed, GetSwarm, SwarmInfo, View, Watch
+from peerd.protocol.messages import DHT_SERVICE, GetSwarm, SwarmInfo, View, Watch
 from peerd.protocol.model import Blocks, Manifest
-from peerd.protocol.routing import holders_of
 
 _REMEMBERED_CONTACTS = 32
+_QUANTIZATIONS = ("none", "int8", "int4")
 
 
 @dataclass(frozen=True)
@@ -47,12 +51,17 @@ class Ready:
 
 
 async def serve_peer(
-    settings: Settings, progress: Progress, log: FilteringBoundLogger, ready: Callable[[Ready], None]
+    settings: Settings,
+    progress: Progress,
+    log: FilteringBoundLogger,
+    ready: Callable[[Ready], None],
+    drain: trio.Event,
 ) -> None:
-    """Runs until it is cancelled, or stopped through its admin socket."""
+    """Runs until it is cancelled, has drained after `drain` was set, or is stopped through its socket."""
     with ungrouped(), trio.CancelScope() as lifetime:
         async with AsyncExitStack() as services:
             start = services.enter_async_context
+            upkeep = await start(running(Upkeep(log, drain, lifetime.cancel).run))
             folder = services.enter_context(open_state_folder(settings.state_dir or default_state_dir()))
             key, remembered = _choose_swarm(settings, folder)
             seeds = [
@@ -67,22 +76,26 @@ async def serve_peer(
             checkpoint = await _open_swarms_model(loader, network, folder, remembered)
             swarm = remembered or Membership(key, checkpoint.info.manifest, tuple(seeds))
             world = World(network, checkpoint.info, random.Random(), log)
-            invite = Invite(key, world.contact)
             await start(running(DhtActor(world, seeds).run))
-            serving = trio.Event()
-            await start(
-                running(AdminServer(world, folder.path, invite.encode(), serving, lifetime.cancel).run)
-            )
+            await start(running(AdminServer(world, folder.path, key, upkeep).run))
+            claims = Claims(world)
+            await start(running(claims.run))
 
-            entry, blocks = await _start_engines(world, loader, checkpoint, services)
+            swarm = msgspec.structs.replace(swarm, quantization=await _quantization(settings, claims, swarm))
+            entry, spent = await _load_entry(loader, checkpoint, services)
+            keeper = None
+            if settings.blocks is not None:
+                host = await start(open_host(world, loader, checkpoint, swarm.quantization, spent))
+                keeper = Keeper(world, claims, host, None if settings.blocks == "auto" else settings.blocks)
+                await start(running(keeper.run))
             folder.save(port=node.port, swarm=swarm)
             await start(running(partial(_remember_contacts, world, folder, node.port, swarm)))
-            await start(taking_requests(world, entry))
+            upkeep.serving = Serving(claims, keeper, await start(taking_requests(world, entry)))
 
+            blocks, invite = keeper.blocks if keeper else None, Invite(key, world.contact)
             log.info("serving", peer=node.peer, blocks=str(blocks or "none"), address=str(node.addresses[0]))
             if invite.is_loopback:
                 log.info(f"only this machine can join; to let others, add `--listen 0.0.0.0:{node.port}`")
-            serving.set()
             ready(Ready(node.peer, invite.encode(), blocks))
             try:
                 await trio.sleep_forever()
@@ -90,29 +103,30 @@ async def serve_peer(
                 log.info("stopping")
 
 
-async def _start_engines(
-    world: World, loader: Loader, checkpoint: Checkpoint, services: AsyncExitStack
-) -> tuple[EntrySettings, Blocks | None]:
-    """Loads the tokenizer, the draft and the spans, and starts an actor for each span."""
-    settings, max_length = loader.settings, loader.max_length(checkpoint)
+async def _quantization(settings: Settings, claims: Claims, swarm: Membership) -> str:
+    """The owner's choice, else that of most other peers, else this peer's last."""
+    chosen: str = settings.quantize
+    if chosen == "auto":
+        await claims.announce()
+        usual = Counter(record.intent.quantization for record in claims.live)
+        chosen = max(_QUANTIZATIONS, key=lambda name: (usual[name], name == swarm.quantization))
+    claims.state(quantization=chosen)
+    return chosen
+
+
+async def _load_entry(
+    loader: Loader, checkpoint: Checkpoint, services: AsyncExitStack
+) -> tuple[EntrySettings, int]:
+    """Loads the tokenizer and the draft, and says how much memory the draft took."""
+    max_length = loader.max_length(checkpoint)
     text = await loader.off_loop(lambda _: load_text(checkpoint))
-    draft, spent, blocks = None, 0, None
-    if settings.draft is not None:
-        engine, cache_bytes, spent, _ = await loader.draft(settings.draft, text, max_length)
+    draft, spent = None, 0
+    if loader.settings.draft is not None:
+        engine, cache_bytes, spent = await loader.draft(loader.settings.draft, text, max_length)
         draft = Draft(engine, services.enter_context(open_compute_thread()), cache_bytes=cache_bytes)
-    if settings.blocks is not None:
-        held = await _held_by_others(world) if settings.blocks == "auto" else []
-        spans = await loader.spans(checkpoint, held, spent)
-        for engine, cache_bytes, _, device in spans:
-            compute = services.enter_context(open_compute_thread())
-            span = SpanActor(
-                world, engine, compute, cache_bytes=cache_bytes, max_length=max_length, device=device
-            )
-            await services.enter_async_context(running(span.run))
-        blocks = Blocks(spans[0].engine.info.blocks.start, spans[-1].engine.info.blocks.end)
     # Tokenizing holds nothing, so an ending need not wait for it.
     offload = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
-    return EntrySettings(text, offload, max_length, draft), blocks
+    return EntrySettings(text, offload, max_length, draft), spent
 
 
 def _choose_swarm(settings: Settings, folder: StateFolder) -> tuple[bytes, Membership | None]:
@@ -155,12 +169,6 @@ async def _ask_manifest(network: Network, invites: Sequence[Invite]) -> Manifest
     if failures:
         raise SetupError(failures[0])
     return None
-
-
-async def _held_by_others(world: World) -> list[Blocks]:
-    await ask(world.network, world.contact, DHT_SERVICE, Announce(), Confirmed)  # so that the view is fresh
-    view = await ask(world.network, world.contact, DHT_SERVICE, Watch(), View)
-    return [holder.span.blocks for holder in holders_of(view.live)]
 
 
 async def _remember_contacts(

@@ -1,6 +1,8 @@
 """A peer's settings. Flags beat `PEERD_*` variables, which beat the TOML file."""
 
 import difflib
+import socket
+import sys
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -34,7 +36,9 @@ class Option(NamedTuple):
 
 
 def default_state_dir() -> Path:
-    return platformdirs.user_state_path("peerd")
+    """Machines that share a home directory each get their own. A Mac's name changes with its network."""
+    folder = platformdirs.user_state_path("peerd")
+    return folder if sys.platform == "darwin" else folder / socket.gethostname().partition(".")[0]
 
 
 def _option(default: Any, parse: Callable[[Any], Any], metavar: str, help: str, *, many: bool = False) -> Any:
@@ -56,8 +60,8 @@ class Settings:
         "auto",
         values.blocks,
         "START:END|auto|none",
-        "The blocks to hold, END not included. auto (the default) takes the missing blocks that fit in "
-        "memory, or makes a spare. none makes a peer that only takes requests.",
+        "The blocks to hold, END not included. auto (the default) chooses them from this peer's memory "
+        "and speed, and moves when the swarm needs it. none makes a peer that only takes requests.",
     )
     listen: values.Listen | None = _option(
         None,
@@ -112,12 +116,13 @@ class Settings:
         "auto|native|transformers",
         "How to run the blocks. auto (the default) takes the native kernel wherever it applies.",
     )
-    quantize: Literal["none", "int8", "int4"] = _option(
-        "none",
-        values.choice("none", "int8", "int4"),
-        "none|int8|int4",
+    quantize: Literal["auto", "none", "int8", "int4"] = _option(
+        "auto",
+        values.choice("auto", "none", "int8", "int4"),
+        "auto|none|int8|int4",
         "Round the weights as they load. int8 halves their memory and nearly doubles the speed, with "
-        "almost the same answers; int4 halves it again, and answers are noticeably worse.",
+        "almost the same answers; int4 halves it again, and answers are noticeably worse. auto (the "
+        "default) does as the swarm does.",
     )
     cache_dtype: Literal["auto", "float32", "float16"] = _option(
         "auto",
@@ -135,6 +140,9 @@ class Settings:
     )
     log_level: str = _option(
         "info", values.choice("debug", "info", "warning", "error"), "LEVEL", "debug, info, warning or error."
+    )
+    log_format: Literal["text", "json"] = _option(
+        "text", values.choice("text", "json"), "text|json", "json writes one object a line."
     )
 
 

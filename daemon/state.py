@@ -25,6 +25,7 @@ class Membership(msgspec.Struct, frozen=True):
     key: Key
     manifest: Manifest
     contacts: tuple[Contact, ...] = ()
+    quantization: str = "none"
 
 
 class State(msgspec.Struct, frozen=True):

@@ -15,12 +15,14 @@ import msgspec
 from peerd.engine.facts import file_hash
 from peerd.engine.hub import HubModel, open_hub, remember_manifest
 from peerd.engine.model_config import GenerationConfig, describe_model
+from peerd.engine.shards import files_of_span
 from peerd.engine.sources import Folder, Source
 from peerd.engine.unusable import gguf_refusal, other_format
 from peerd.engine.weights import Header, Safetensors, damaged, read_header
 from peerd.protocol.engine import Progress
 from peerd.protocol.errors import OtherModel, SetupError
-from peerd.protocol.model import Manifest, ModelInfo
+from peerd.protocol.model import Blocks, Manifest, ModelInfo
+from peerd.protocol.routing import missing_blocks
 
 T = TypeVar("T")
 
@@ -70,6 +72,23 @@ class Checkpoint:
 
         files = self.shards or dict.fromkeys(open_file(WEIGHTS).entries, WEIGHTS)
         return Safetensors(self.config, files, open_file)
+
+    @property
+    def can_download(self) -> bool:
+        return isinstance(self.source, HubModel)
+
+    def blocks_on_disk(self, *, tied: bool) -> list[Blocks]:
+        """The runs of blocks that can be loaded without a download."""
+        total, present = self.info.blocks, set(filter(self.source.has, self.weight_files))
+        if len(present) == len(self.weight_files):
+            return [Blocks(0, total)]
+        singles = (Blocks(block, block + 1) for block in range(total))
+        absent = (
+            single
+            for single in singles
+            if not (self.shards and files_of_span(self.shards, single, total, tied=tied) <= present)
+        )
+        return missing_blocks(absent, total)
 
     def fetch_weights(self, progress: Progress) -> None:
         weights = self.weights(progress)

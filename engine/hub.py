@@ -74,6 +74,9 @@ class HubModel:
         first = named[0] if isinstance(named, list) and named else named
         return first if isinstance(first, str) else None
 
+    def has(self, file: str) -> bool:
+        return self._cached(file) is not None
+
     def fetch(self, file: str, progress: Progress) -> Path:
         return self._cached(file) or Download(self.name, file, self._metadata(file, progress), progress).run()
 

@@ -33,6 +33,9 @@ class Source(Protocol):
     def original(self) -> str | None:
         """The model that this one was made from, if it says so."""
 
+    def has(self, file: str) -> bool:
+        """Whether the file is on this machine already."""
+
     def fetch(self, file: str, progress: Progress) -> Path:
         """The file on this machine, downloaded if need be."""
 
@@ -57,6 +60,9 @@ class Folder:
         self.files = frozenset(file for file in os.listdir(path) if (path / file).is_file())
         self._path = path
         self._swarm_hashes = expected.files if expected else {}
+
+    def has(self, file: str) -> bool:
+        return file in self.files and not self._pointer(file)
 
     def fetch(self, file: str, progress: Progress) -> Path:
         if file not in self.files:

@@ -50,7 +50,7 @@ def test_with_no_options_a_peer_serves_everything_privately_and_keeps_its_port(t
         with started("peerd", tiny_model, env=os.environ | variables, umask=0) as peer:
             invite = invite_of(peer)
             assert ": ready" in swarmctl("status", environment=variables).stdout
-            folder = tmp_path / "peerd"
+            folder = tmp_path / "peerd" / socket.gethostname().partition(".")[0]
             modes = {file.name: stat.S_IMODE(file.stat().st_mode) for file in [folder, *folder.iterdir()]}
             peer.terminate()
             more_output, log = peer.communicate()
@@ -58,7 +58,7 @@ def test_with_no_options_a_peer_serves_everything_privately_and_keeps_its_port(t
     assert address.is_loopback and address.port != DEFAULT_PORT
     assert f"--listen 0.0.0.0:{address.port}" in log
     assert (peer.returncode, more_output) == (0, "")
-    assert modes == {"peerd": 0o700, "state.json": 0o600, "lock": 0o600, "admin.sock": 0o600}
+    assert modes == {folder.name: 0o700, "state.json": 0o600, "lock": 0o600, "admin.sock": 0o600}
     with started("peerd", tiny_model, env=os.environ | variables) as peer:
         assert invite_of(peer) == invite
 

@@ -1,0 +1,170 @@
+"""The keeper. It owns a peer's spans: it chooses their blocks, loads them, and hands them over in order."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import trio
+
+from peerd.actors.claims import Claims
+from peerd.actors.span import SpanActor
+from peerd.actors.world import World
+from peerd.protocol import limits
+from peerd.protocol.engine import Progress
+from peerd.protocol.errors import SetupError
+from peerd.protocol.lifetime import running
+from peerd.protocol.model import Blocks
+from peerd.protocol.placement import refusal
+from peerd.protocol.records import Offer
+
+_GAP_DRAIN_SECONDS = 2.0
+_AFTER_FAILED_LOAD_SECONDS = 600.0
+_AFTER_FAILED_DRAIN_SECONDS = 60.0
+
+
+class Host(Protocol):
+    """The machine under a keeper."""
+
+    @property
+    def offer(self) -> Offer: ...
+
+    async def load(self, blocks: Blocks, progress: Progress) -> list[SpanActor]:
+        """Raises `SetupError`. `progress` may be called from any thread."""
+
+    async def reclaim(self) -> None:
+        """Gives the memory of the spans that were dropped back to the system."""
+
+
+class Keeper:
+    def __init__(self, world: World, claims: Claims, host: Host, blocks: Blocks | None) -> None:
+        """Without `blocks`, it chooses them."""
+        self.blocks = blocks  # held, or to be held after a pause
+        self._world = world
+        self._claims = claims
+        self._host = host
+        self._wanted = True  # whether the owner lets it hold anything
+        self._working = False  # loading, serving or handing over
+        self._serving = False
+        self._handed_over = True
+        self._failure: SetupError | None = None
+        self._work = trio.CancelScope()
+        self._changed = trio.lowlevel.ParkingLot()
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        """Has started once its first blocks are served. A failure to load those ends it."""
+        self._claims.state(offer=self._host.offer)
+        if self.blocks is None:
+            if (move := await self._claims.first_move()) is None:
+                raise refusal(self._host.offer)
+            self.blocks = move.blocks
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._keep)
+            await self._until_served()
+            task_status.started()
+
+    async def rest(self) -> bool:
+        """Hands the sessions over and frees the memory. False if some had to be cut off."""
+        self._wanted = False
+        self._work.cancel()
+        while self._working and not self._wanted:
+            await self._changed.park()
+        return self._handed_over
+
+    async def resume(self) -> None:
+        """Returns once the same blocks are served again, or after another `rest`. Raises `SetupError`."""
+        self._wanted, self._failure = True, None
+        self._changed.unpark_all()
+        await self._until_served()
+
+    async def _until_served(self) -> None:
+        while self._wanted and not self._serving:
+            await self._changed.park()
+        if self._failure is not None:
+            raise self._failure
+
+    async def _keep(self) -> None:
+        wanted = self.blocks
+        while True:
+            while not self._wanted:
+                await self._changed.park()
+            assert self.blocks is not None
+            self._working, self._handed_over = True, True
+            try:
+                wanted = await self._hold(wanted or self.blocks)
+            except SetupError as error:
+                self._recover(error, wanted or self.blocks)
+                wanted = None
+            await self._host.reclaim()
+            if not self._wanted:
+                wanted = None
+                self._claims.state(claim=None)
+            self._working = False
+            self._changed.unpark_all()
+
+    def _recover(self, error: SetupError, blocks: Blocks) -> None:
+        """After a failed move it returns to its last blocks. If those fail, it stays paused."""
+        if blocks == self.blocks:
+            self._wanted, self._failure = False, SetupError(str(error))  # whose traceback holds no weights
+            self._claims.state(paused=True)
+        self._claims.hold_still(_AFTER_FAILED_LOAD_SECONDS)
+        self._world.log.error("could not load", blocks=str(blocks), reason=str(error))
+
+    @contextlib.contextmanager
+    def _until_rest(self) -> Iterator[None]:
+        with trio.CancelScope(deadline=math.inf if self._wanted else -math.inf) as self._work:
+            yield
+
+    async def _hold(self, blocks: Blocks) -> Blocks | None:
+        """Loads and serves `blocks`, and returns those to move to. Nothing outlives it that holds weights."""
+        spans: list[SpanActor] = []
+        with self._until_rest():
+            async with self._claims.loading(blocks) as progress:
+                spans = await self._host.load(blocks, progress)
+        if not spans:
+            return None
+        async with contextlib.AsyncExitStack() as services:
+            for span in spans:
+                await services.enter_async_context(running(span.run))
+            self.blocks = blocks
+            self._claims.state(claim=None, offer=self._host.offer)
+            with self._until_rest():
+                return await self._serve(spans)
+            self._claims.state(claim=None)
+            self._handed_over = await _drain(spans, limits.DRAIN_SECONDS)
+        return None
+
+    async def _serve(self, spans: Sequence[SpanActor]) -> Blocks:
+        """Returns other blocks to hold, once no session is left on these."""
+        log = self._world.log
+        while True:
+            try:
+                self._serving = True
+                self._changed.unpark_all()
+                move = await self._claims.next_move()
+            finally:
+                self._serving = False
+            log.info("moving", blocks=str(self.blocks), to=str(move.blocks), reason=move.reason)
+            if move.reason == "gap":  # nobody could take the reservations of idle sessions over
+                drained = await _drain(spans, _GAP_DRAIN_SECONDS) or not await self._claims.has_legs()
+            else:
+                drained = await _drain(spans, limits.DRAIN_SECONDS)
+            if drained and await self._claims.still_wanted(move):
+                return move.blocks
+            log.info("staying", blocks=str(self.blocks), reason="they are still needed")
+            self._claims.state(claim=None)
+            self._claims.hold_still(0 if drained or move.reason == "gap" else _AFTER_FAILED_DRAIN_SECONDS)
+            for span in spans:
+                span.reopen()
+
+
+async def _drain(spans: Sequence[SpanActor], seconds: float) -> bool:
+    results = []
+
+    async def drain(span: SpanActor) -> None:
+        results.append(await span.drain(seconds))
+
+    async with trio.open_nursery() as nursery:
+        for span in spans:
+            nursery.start_soon(drain, span)
+    return all(results)

@@ -1,0 +1,153 @@
+"""This machine as its keeper uses it: what its devices could hold, and loading spans onto them."""
+
+import dataclasses
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from typing import NamedTuple, cast
+
+import msgspec
+import trio
+from humanfriendly import format_size
+
+from peerd.actors.span import SpanActor
+from peerd.actors.world import Offload, World
+from peerd.daemon.compute import open_compute_thread
+from peerd.daemon.loading import Loader
+from peerd.engine.bandwidth import bytes_per_second
+from peerd.engine.checkpoint import Checkpoint
+from peerd.engine.devices import Device, choose_devices
+from peerd.engine.loading import EngineOptions, choose_path, footprint, load_engine, stored_footprint
+from peerd.engine.native import Quantization
+from peerd.engine.reclaim import reclaim_memory
+from peerd.protocol.engine import Engine, Progress
+from peerd.protocol.errors import DoesNotFit, SetupError
+from peerd.protocol.model import Blocks
+from peerd.protocol.placement import cache_budget, spans_in
+from peerd.protocol.records import Offer, Room
+
+
+class _Place(NamedTuple):
+    options: EngineOptions
+    room: Room
+
+
+class Host:
+    def __init__(
+        self,
+        world: World,
+        loader: Loader,
+        checkpoint: Checkpoint,
+        places: Sequence[_Place],
+        threads: Sequence[Offload],
+    ) -> None:
+        self._world = world
+        self._loader = loader
+        self._checkpoint = checkpoint
+        self._places = places
+        self._threads = threads
+        self.offer = Offer(
+            tuple(place.room for place in places),
+            loader.settings.attn_cache_size,
+            loader.max_length(checkpoint),
+            movable=loader.settings.blocks == "auto",
+            only_on_disk=not checkpoint.can_download,
+        )
+
+    def look_at_disk(self) -> None:
+        on_disk = self._checkpoint.blocks_on_disk(tied=self.offer.rooms[0].footprint.shared_bytes > 0)
+        self.offer = msgspec.structs.replace(self.offer, on_disk=tuple(on_disk))
+
+    async def load(self, blocks: Blocks, progress: Progress) -> list[SpanActor]:
+        def load_all(show: Progress) -> dict[int, tuple[Engine, int]]:
+            def report(label: str, done: int, total: int) -> None:
+                show(label, done, total)
+                progress(label, done, total)
+
+            spans = spans_in(blocks, self.offer)
+            for index, part in spans.items():  # a refusal should come before any download
+                self._cache_bytes(part, self._places[index].room)
+            loaded = {index: self._load(part, self._places[index], report) for index, part in spans.items()}
+            self.look_at_disk()
+            return loaded
+
+        return [
+            SpanActor(
+                self._world,
+                engine,
+                self._threads[index],
+                cache_bytes=cache_bytes,
+                max_length=self.offer.max_length,
+                device=self._places[index].options.device,
+            )
+            for index, (engine, cache_bytes) in (await self._loader.off_loop(load_all)).items()
+        ]
+
+    async def reclaim(self) -> None:
+        await trio.to_thread.run_sync(reclaim_memory)
+
+    def _cache_bytes(self, blocks: Blocks, room: Room) -> int:
+        return cache_budget(blocks, room.footprint, room.memory, self.offer.cache, self.offer.max_length)
+
+    def _load(self, blocks: Blocks, place: _Place, report: Progress) -> tuple[Engine, int]:
+        checkpoint, options, log = self._checkpoint, place.options, self._world.log
+        path, declined = choose_path(checkpoint, options)
+        if declined:
+            log.warning("not using the native kernel, which is faster", reason=declined)
+        sizes = stored_footprint(checkpoint, blocks, options, report)
+        cache = self._cache_bytes(blocks, msgspec.structs.replace(place.room, footprint=sizes))
+        log.info(
+            "loading",
+            blocks=str(blocks),
+            device=options.device,
+            path=path,
+            quantization=options.quantize,
+            weights=format_size(sizes.weights(blocks)),
+            cache=format_size(cache),
+            threads=options.threads,
+        )
+        return load_engine(checkpoint, blocks, options, report), cache
+
+
+def _survey(loader: Loader, checkpoint: Checkpoint, quantization: str, spent: int) -> list[_Place]:
+    settings = loader.settings
+    common = EngineOptions(
+        loader.threads, settings.engine, cast(Quantization, quantization), settings.cache_dtype
+    )
+
+    def memory_on(device: Device) -> int:
+        if device.free_bytes is None:
+            return loader.memory - spent
+        memory = min(device.free_bytes, settings.memory or device.free_bytes)
+        return max(0, memory - spent) if device.name == "mps" else memory  # whose memory is the machine's
+
+    places = []
+    for device in choose_devices(settings.device, checkpoint, common):
+        options = dataclasses.replace(common, device=device.name)
+        sizes, memory = footprint(checkpoint, options), memory_on(device)
+        speed = bytes_per_second(device.name, options.threads) if memory else 1
+        places.append(_Place(options, Room(sizes, memory, speed)))
+    return places
+
+
+@asynccontextmanager
+async def open_host(
+    world: World, loader: Loader, checkpoint: Checkpoint, quantization: str, spent: int
+) -> AsyncIterator[Host]:
+    """`spent` is the RAM that the draft took."""
+    try:
+        places = await loader.off_loop(lambda _: _survey(loader, checkpoint, quantization, spent))
+    except SetupError as error:
+        if loader.settings.quantize != "auto" or quantization == "none":
+            raise
+        world.log.warning(f"the swarm uses {quantization}, which this peer cannot", reason=str(error))
+        places = await loader.off_loop(lambda _: _survey(loader, checkpoint, "none", spent))
+    with ExitStack() as stack:
+        threads = [stack.enter_context(open_compute_thread()) for _ in places]
+        host = Host(world, loader, checkpoint, places, threads)
+        await loader.off_loop(lambda _: host.look_at_disk())
+        try:
+            yield host
+        except DoesNotFit as error:
+            raise DoesNotFit(
+                f"{error} --draft takes another {format_size(spent)}." if spent else error
+            ) from None

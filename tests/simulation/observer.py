@@ -53,7 +53,7 @@ class RecordingLog:
     def info(self, event, **fields):
         self._observer.note(self._machine, event, self._fields | fields)
 
-    debug = warning = info
+    debug = warning = error = info
 
     def exception(self, event):
         self.info(event, traceback=traceback.format_exc())

@@ -105,10 +105,11 @@ class Keeper:
     def _recover(self, error: SetupError, blocks: Blocks) -> None:
         """After a failed move it returns to its last blocks. If those fail, it stays paused."""
         if blocks == self.blocks:
-            self._wanted, self._failure = False, SetupError(str(error))  # whose traceback holds no weights
+            self._wanted, self._failure = False, type(error)(str(error))  # whose traceback holds no weights
             self._claims.state(paused=True)
         self._claims.hold_still(_AFTER_FAILED_LOAD_SECONDS)
-        self._world.log.error("could not load", blocks=str(blocks), reason=str(error))
+        if not self._changed:  # else someone waits, and will report it
+            self._world.log.error("could not load", blocks=str(blocks), reason=str(error))
 
     @contextlib.contextmanager
     def _until_rest(self) -> Iterator[None]:

@@ -1,9 +1,9 @@
 """Parses `peerd`'s command line and runs the peer until a signal stops it."""
 
-import contextlib
 import os
 import signal
 import sys
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import click
@@ -119,9 +119,7 @@ async def _run(settings: Settings, stop_with_stdin: bool) -> None:
     with (
         at_first_signal([signal.SIGINT], soon(stop.set), for_good=True),
         at_first_signal([signal.SIGTERM], soon(drain.set), for_good=True),
-        progress_bars()
-        if settings.log_format == "text"
-        else contextlib.nullcontext(_no_progress) as progress,
+        progress_bars() if settings.log_format == "text" else nullcontext(_no_progress) as progress,
     ):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(stop_when_told)
@@ -138,5 +136,5 @@ def _no_progress(label: str, done: int, total: int) -> None:
 
 
 def _announce(invite: str) -> None:
-    with contextlib.suppress(BrokenPipeError):  # whoever started us has gone; `swarmctl invite` still works
+    with suppress(BrokenPipeError):  # whoever started us has gone; `swarmctl invite` still works
         print("ready", invite, file=sys.stdout, flush=True)

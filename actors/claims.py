@@ -16,7 +16,7 @@ from peerd.protocol.messages import DHT_SERVICE, Announce, Confirmed, View, Watc
 from peerd.protocol.model import Blocks
 from peerd.protocol.moves import Move, next_move
 from peerd.protocol.records import Claim, Intent, PeerRecord
-from peerd.protocol.routing import missing_blocks
+from peerd.protocol.routing import holders_of, missing_blocks
 
 # How long a move must have been wanted. A request that meets a gap waits only a few seconds for a claim.
 _GAP_SECONDS = 1.0
@@ -93,10 +93,11 @@ class Claims:
                 return move
             self.state(claim=None)
 
-    async def still_wanted(self, move: Move) -> bool:
+    async def may_unload(self) -> bool:
         """The last look before unloading: the peers that were to cover these blocks may have gone since."""
         await self.announce()
-        return self._stands(move)
+        held = (holder.span.blocks for holder in holders_of(self.live))
+        return bool(missing_blocks(held, self._world.model.blocks)) or not self.held_alone()
 
     @asynccontextmanager
     async def loading(self, blocks: Blocks) -> AsyncIterator[Progress]:
@@ -130,8 +131,11 @@ class Claims:
         return best is not None and best.blocks == move.blocks
 
     async def _lasting_wish(self) -> Move:
-        while True:
+        if (offer := self.intent.offer) and self._still_until > trio.current_time():
+            self.state(offer=msgspec.structs.replace(offer, movable=False))  # or others would count on us
             await trio.sleep_until(self._still_until)
+            self.state(offer=offer)
+        while True:
             while (move := self._best()) is None:
                 await self._changed.park()
             seconds = _GAP_SECONDS if move.reason == "gap" else _OTHER_SECONDS

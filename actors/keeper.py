@@ -150,7 +150,7 @@ class Keeper:
                 drained = await _drain(spans, _GAP_DRAIN_SECONDS) or not await self._claims.has_legs()
             else:
                 drained = await _drain(spans, limits.DRAIN_SECONDS)
-            if drained and await self._claims.still_wanted(move):
+            if drained and await self._claims.may_unload():
                 return move.blocks
             log.info("staying", blocks=str(self.blocks), reason="they are still needed")
             self._claims.state(claim=None)

@@ -21,7 +21,7 @@ from tests.product.harness import (
     wait_until,
 )
 
-HALF = ("--memory=1.4MB", "--max-length=64")  # room for three of the six blocks
+HALF = ("--memory=1.25MB", "--max-length=64")  # room for three of the six blocks
 
 
 @pytest.fixture

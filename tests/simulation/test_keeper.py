@@ -117,7 +117,8 @@ async def test_a_rest_abandons_loading_and_a_failed_return_leaves_the_peer_pause
     await trio.sleep(1)
     with trio.fail_after(LOADING_SECONDS - 2):
         await peer.keeper.rest()
-    assert peer.claims.intent.claim is None
+    await trio.sleep(LOADING_SECONDS)
+    assert peer.claims.intent.claim is None and peer.span is None
     peer.unreadable = {0}
     with pytest.raises(SetupError, match="damaged"):
         await peer.keeper.resume()

@@ -22,7 +22,7 @@ from peerd.engine.reclaim import reclaim_memory
 from peerd.protocol.engine import Engine, Progress
 from peerd.protocol.errors import DoesNotFit, SetupError
 from peerd.protocol.model import Blocks
-from peerd.protocol.placement import cache_budget, spans_in
+from peerd.protocol.placement import cache_budget, check_cache_size, spans_in
 from peerd.protocol.records import Offer, Room
 
 
@@ -141,6 +141,7 @@ async def open_host(
             raise
         world.log.warning(f"the swarm uses {quantization}, which this peer cannot", reason=str(error))
         places = await loader.off_loop(lambda _: _survey(loader, checkpoint, "none", spent))
+    check_cache_size(loader.settings.attn_cache_size, places[0].room.footprint, 1)
     with ExitStack() as stack:
         threads = [stack.enter_context(open_compute_thread()) for _ in places]
         host = Host(world, loader, checkpoint, places, threads)

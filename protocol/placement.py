@@ -111,16 +111,22 @@ def _least_cache(blocks: int, footprint: Footprint, cache: int | None, max_lengt
     return cache or footprint.cache.size(blocks, min(max_length, LEAST_CACHE_TOKENS))
 
 
-def cache_budget(
-    blocks: Blocks, footprint: Footprint, memory: int, cache: int | None, max_length: int
-) -> int:
-    weights = footprint.weights(blocks)
-    least = footprint.cache.size(blocks.count, 1)
+def check_cache_size(cache: int | None, footprint: Footprint, blocks: int) -> int:
+    """Returns the least that will do."""
+    least = footprint.cache.size(blocks, 1)
     if cache is not None and cache < least:
         raise SetupError(
             f"--attn-cache-size {format_size(cache)} holds no token; it needs at least {format_size(least)}. "
             "A size without a unit is in bytes, so write it like 300MB."
         )
+    return least
+
+
+def cache_budget(
+    blocks: Blocks, footprint: Footprint, memory: int, cache: int | None, max_length: int
+) -> int:
+    weights = footprint.weights(blocks)
+    least = check_cache_size(cache, footprint, blocks.count)
     if weights + (cache or least) > memory:
         raise DoesNotFit(
             f"blocks {blocks} need {format_size(weights)} of weights and {format_size(cache or least)} of "

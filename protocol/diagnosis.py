@@ -75,6 +75,8 @@ def coverage(status: Status) -> Iterator[Finding]:
     for gap in status.unclaimed:
         ways = [f"wait for {named(starting)} to start"] if starting else []
         ways += [f"run `swarmctl resume` at {named(paused, 'or')}"] if paused else []
+        if lost := [peer.id for peer in status.gone if peer.blocks and peer.blocks.covers(gap)]:
+            ways.append(f"bring back {named(lost, 'or')}")
         fix = ", or ".join([*ways, f"add a peer: {_JOIN} --blocks {gap}"])
         leaving = [peer.id for peer in status.peers if peer.blocks and overlap(peer.blocks, gap)]
         message = f"Nobody holds blocks {gap}" + (f" once {named(leaving)} has drained." if leaving else ".")

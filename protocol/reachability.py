@@ -10,9 +10,10 @@ from peerd.protocol.status import PeerStatus, Status
 _HERE = "this machine"
 _NEW_INVITE = "Run `swarmctl invite` on a peer of the swarm, and use that invite with --join."
 _OPEN_THE_PORT = (
-    "Let its port through the firewall there, and check its --listen and --announce. "
+    "let its port through the firewall, and check its --listen and --announce. "
     "Between networks, use an overlay such as WireGuard."
 )
+_MEND_THE_WAY = f"On that peer's machine, {_OPEN_THE_PORT}"
 
 
 def _is_wrong_key(dial: Dial) -> bool:
@@ -39,7 +40,7 @@ def way_in(facts: Facts) -> Iterator[Finding]:
             fix = f"The key is another swarm's, or has been replaced. {_NEW_INVITE}"
             yield Finding(level, "wrong_key", message, fix, [knock.peer])
         elif facts.invited or not answered:  # a state folder also remembers peers that left long ago
-            fix = f"Start that peer, or use another's invite. If it runs on another machine: {_OPEN_THE_PORT}"
+            fix = f"Start that peer, or use another's invite. If it does run, {_OPEN_THE_PORT}"
             yield Finding(level, "unreachable", message, fix, [knock.peer])
     if visit.failure and not answered:
         fix = "If it names versions, upgrade the older peerd. Otherwise read that peer's log."
@@ -62,15 +63,13 @@ def between_peers(visit: Visit, status: Status) -> Iterator[Finding]:
         failed = [dialler for dialler, failure in outcomes[peer.id].items() if failure]
         if peer.id in outbound:
             message = f"{_undialled(peer, outcomes[peer.id])} It serves over connections that it opens."
-            fix = f"None needed while a peer that it can dial runs. Otherwise: {_OPEN_THE_PORT}"
+            fix = f"None needed while a peer that it can dial runs. Otherwise {_OPEN_THE_PORT}"
             yield Finding("note", "outbound_only", message, fix, [peer.id])
         elif failed:
             cut_off = [other for other in failed if other in outbound or outcomes[other].get(peer.id)]
             message = _undialled(peer, outcomes[peer.id])
             message += f" There is no way between it and {named(cut_off)}." if cut_off else ""
-            yield Finding(
-                "fault" if cut_off else "warning", "unreachable", message, _OPEN_THE_PORT, [peer.id]
-            )
+            yield Finding("fault" if cut_off else "warning", "unreachable", message, _MEND_THE_WAY, [peer.id])
     for peer in (peer for peer in status.gone if peer.state == "silent"):
         yield _silent(peer, outcomes[peer.id], status.self)
 
@@ -93,7 +92,7 @@ def _silent(peer: PeerStatus, outcomes: dict[str, str | None], asked: str) -> Fi
     reaching = [dialler for dialler, failure in outcomes.items() if not failure and dialler != _HERE]
     if reaching and asked not in reaching:
         message += f" It answers {named(reaching)}, but {short_id(asked)} cannot use it."
-        return Finding("fault", "unreachable", message, _OPEN_THE_PORT, [peer.id])
+        return Finding("fault", "unreachable", message, _MEND_THE_WAY, [peer.id])
     message += f" It held blocks {peer.blocks}." if peer.blocks else ""
     fix = "Wake its machine or start it again; it returns with no new invite."
     return Finding("warning", "silent", message, fix, [peer.id])

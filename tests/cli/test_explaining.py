@@ -34,14 +34,23 @@ def test_doctor_names_the_file_in_which_another_model_differs(half_spared, tmp_p
     assert result.returncode == 1 and "They differ in model.safetensors" in result.stdout
 
 
-def test_doctor_tells_a_wrong_key_from_a_dead_peer(half_spared):
+def test_doctor_sees_a_wrong_key_from_both_sides(half_spared):
     code, found = doctor("--join", replace(parse_invite(half_spared.invite), key=bytes(32)).encode())
     assert (code, found["wrong_key"]["level"]) == (1, "fault")
+    assert "127.0.0.1" in doctor("--join", half_spared.invite)[1]["refused"]["message"]
 
 
 def test_doctor_without_a_peer_says_how_to_get_one():
     code, found = doctor()
     assert code == 1 and "peerd MODEL" in found["local_peer"]["fix"]
+
+
+def test_drill_cuts_every_leg_and_falls_short_where_there_is_no_spare(half_spared):
+    result = swarmctl("drill", "--json", "--join", half_spared.invite)
+    alone, spared = json.loads(result.stdout)["legs"]
+    assert result.returncode == 1 and "--blocks 0:3" in alone["shortfall"] and spared["shortfall"] is None
+    assert {spared["peer"], *spared["taken_over_by"]} == {peer.id for peer in half_spared.peers[1:]}
+    assert all(leg["matched"] and leg["match_owed"] and leg["pause_seconds"] > 0 for leg in (alone, spared))
 
 
 def test_doctor_and_watch_follow_a_peer_that_dies_and_loads_again(tiny_model):

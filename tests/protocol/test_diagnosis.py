@@ -84,6 +84,11 @@ def test_only_blocks_that_nobody_is_loading_ask_for_another_peer():
     assert found["missing_blocks"].fix.endswith("--blocks 4:6")
 
 
+def test_missing_blocks_name_the_peer_that_had_them():
+    drawing = draw_status(status(record("a", 0, 3), gone=[record("b", 3, 6), record("c", 0, 3)])).plain
+    assert "Nobody holds blocks 3:6. Bring back …b, or add a peer" in drawing
+
+
 def test_too_little_memory_says_how_much_more_is_needed():
     room = Room(Footprint((10_000,) * 6, 0, 0, 0, SHAPE), memory=45_000)
     found = findings(record("a", 0, 4, intent=Intent(Offer((room,), None, 1000, True))))["memory"]

@@ -7,7 +7,7 @@ from itertools import pairwise
 from humanfriendly.text import pluralize
 from rich.text import Text
 
-from peerd.cli.terminal import console, harmless, print_json
+from peerd.cli.terminal import console, harmless, note, print_json
 from peerd.client import Route, Swarm, SwarmError, Token
 from peerd.protocol.drill import Drill, Rehearsal, Run, judge
 from peerd.protocol.errors import NoRoute, error_for
@@ -30,6 +30,7 @@ async def drill(swarm: Swarm, seed: int, timeout: float, *, as_json: bool) -> bo
         request = swarm.rehearse(
             _PROMPT,
             cut,
+            on_waiting=lambda waiting: note(f"Waiting: {waiting.reason}"),
             max_new_tokens=tokens,
             seed=seed,
             temperature=1,  # a greedy choice would hide small differences
@@ -81,10 +82,13 @@ async def drill(swarm: Swarm, seed: int, timeout: float, *, as_json: bool) -> bo
 def _print_rehearsal(leg: Rehearsal) -> None:
     parts = [f"{named(leg.taken_over_by)} took over"] if leg.taken_over_by else []
     if leg.pause_seconds is not None:
-        tokens = "same tokens" if leg.matched else f"other tokens{'' if leg.match_owed else ' (none owed)'}"
+        tokens = (
+            "same tokens" if leg.matched else f"other tokens{'' if leg.match_owed else ' (no match is owed)'}"
+        )
         parts += [f"paused {leg.pause_seconds * 1000:,.0f} ms", tokens]
     console().print(
-        f"Cut {leg.start}:{leg.end} on {short_id(leg.peer)}: {', '.join(parts) or 'no pause measured'}."
+        f"Cut {leg.start}:{leg.end} on {short_id(leg.peer)}: {', '.join(parts) or 'no pause measured'}.",
+        soft_wrap=True,
     )
     if leg.shortfall:
         console().print(Text(f"  But {harmless(leg.shortfall)}", "red"), soft_wrap=True)

@@ -135,11 +135,15 @@ class Swarm:
             yield stream
 
     def rehearse(
-        self, prompt: Prompt, cut: Cut | None, **options: Unpack[OptionArguments]
+        self,
+        prompt: Prompt,
+        cut: Cut | None,
+        on_waiting: OnWaiting | None = None,
+        **options: Unpack[OptionArguments],
     ) -> AbstractAsyncContextManager[Stream]:
         """Like `generate`, but this request alone loses a leg on the way. `swarmctl drill` is built on it."""
         request = _request(_new_id(), prompt, None, options, _new_seed())
-        return self._answer(msgspec.structs.replace(request, cut=cut))
+        return self._answer(msgspec.structs.replace(request, cut=cut), on_waiting)
 
     @asynccontextmanager
     async def _answer(self, request: Generate, on_waiting: OnWaiting | None = None) -> AsyncIterator[Stream]:

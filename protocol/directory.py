@@ -7,7 +7,7 @@ peer can reach another is its own affair, and is never compared.
 import math
 import zlib
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -19,6 +19,7 @@ _FIRST_RETRY_SECONDS = 0.25
 _LAST_RETRY_SECONDS = 30.0
 _DOUBT_AGAIN_SECONDS = 60.0
 _LONGEST_DELAY_SECONDS = 30.0  # of a rumour that is merely late
+_REMEMBERED_SEQUENCES = 40  # enough to span that delay
 
 
 def version_of(record: PeerRecord, *, doubted: bool = False) -> int:
@@ -53,6 +54,7 @@ class _Known:
     retry_at: float = math.inf
     retry_after: float = _FIRST_RETRY_SECONDS
     may_doubt_at: float = -math.inf
+    learned: list[tuple[float, int]] = field(default_factory=list)  # when, and which sequence number
 
     @property
     def version(self) -> int:
@@ -109,9 +111,9 @@ class Directory:
 
     def is_replay(self, record: PeerRecord, now: float) -> bool:
         known = self._known.get(record.peer)
-        if known is None or record.sequence >= known.record.sequence:
-            return False
-        return now - known.signed_at > _LONGEST_DELAY_SECONDS
+        return known is not None and any(
+            record.sequence < sequence and now - at > _LONGEST_DELAY_SECONDS for at, sequence in known.learned
+        )
 
     def learn(self, record: PeerRecord, rumour: Rumour, now: float) -> bool:
         """Returns whether it was news."""
@@ -128,6 +130,7 @@ class Directory:
             known.retry_at = now
         known.record, known.signed, known.signed_at = record, rumour.signed, now - rumour.signed.age
         self._by_signature[known.signed.signature] = known
+        known.learned = [*known.learned[1 - _REMEMBERED_SEQUENCES :], (now, record.sequence)]
         known.doubted_at = now if rumour.doubted else None
         if record.leaving or rumour.signed.age >= record.lifetime:
             known.gone_at, known.retry_at = now, math.inf

@@ -67,7 +67,9 @@ def is_worth_telling(told: PeerRecord, current: PeerRecord, *, age: float, peers
 
 
 def _drifted(told: Mapping[str, float], current: Mapping[str, float]) -> bool:
-    return len(current) > len(told) or any(
+    """One more entry is no news in a long list, or each join would make every peer speak."""
+    grown = len(current) > len(told) and (len(told) < _SMALL_SWARM or len(current) >= 2 * len(told))
+    return grown or any(
         abs(current[peer] - told[peer]) > _DRIFT_SECONDS + _DRIFT_SHARE * told[peer]
         for peer in told.keys() & current.keys()
     )

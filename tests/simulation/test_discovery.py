@@ -38,10 +38,10 @@ async def test_a_peer_that_stops_says_so(swarm):
     await trio.sleep(0.01)
     assert list(seen_by(first)) == [first.name]
     status = await (await swarm.add_client()).status()
-    assert (status.ready, status.missing, [peer.id for peer in status.gone]) == (
+    assert (status.ready, status.missing, [(p.id, p.start, p.end) for p in status.gone]) == (
         False,
         [Blocks(3, 6)],
-        [second.name],
+        [(second.name, 3, 6)],
     )
 
 

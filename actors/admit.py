@@ -16,6 +16,7 @@ from peerd.protocol.waiting import Patience, loading, why_no_route, why_waiting
 
 _FIRST_IN_QUEUE_SECONDS = 0.1
 _LATER_IN_QUEUE_SECONDS = 1.0
+_USUAL_ANSWER_TOKENS = 256
 _TELL_SECONDS = 1.0
 _STAY_SECONDS = 2.0  # on a draining span, after a handover that did not work
 _ASK_AGAIN_SECONDS = 1.0  # a draining span that refused may have reopened
@@ -45,6 +46,7 @@ class Admission:
         self._previous: Sequence[Hop] = route.hops
         self._waited = 0.0
         self._length = 0
+        self._cached: dict[Hop, int] = {}
         self._stay_until = 0.0
         self._turned_away: dict[Holder, float] = {}  # until when
         self._patience = Patience()
@@ -75,9 +77,9 @@ class Admission:
         """Whether a route without draining spans is worth trying now."""
         return self._plan_staying(self._holders(), set()) is not None
 
-    async def admit(self, length: int, open_route: Callable[[list[Hop]], Awaitable[None]]) -> None:
+    async def admit(self, tokens: list[int], open_route: Callable[[list[Hop]], Awaitable[None]]) -> None:
         """Returns once `open_route` has. A failure other than a refusal is the caller's to handle."""
-        self._length = length
+        self._length, self._cached = len(tokens), self._entry.prefixes.cached(tokens)
         busy: set[str] = set()
         try:
             while True:
@@ -148,10 +150,11 @@ class Admission:
         return self._plan_among(self._entry.staying(holders), self.room, busy)
 
     def _plan_among(self, holders: list[Holder], room: int, busy: set[str]) -> list[Hop] | None:
-        entry = self._entry
-        return plan_route(
-            holders, entry.world.model.blocks, room, self._previous, entry.penalties(busy, self._shunned)
-        )
+        entry, new_tokens = self._entry, self._demand.max_new_tokens
+        expected = _USUAL_ANSWER_TOKENS if new_tokens is None else min(new_tokens + 1, _USUAL_ANSWER_TOKENS)
+        forecast = entry.forecaster.forecast(self._cached, expected, trio.current_time())
+        penalties = entry.penalties(busy, self._shunned)
+        return plan_route(holders, entry.world.model.blocks, room, self._previous, penalties, forecast)
 
     async def _queue(self) -> None:
         if self._waited > limits.QUEUE_SECONDS:

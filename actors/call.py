@@ -87,6 +87,8 @@ class Call:
         """Every ending takes this path, whatever its cause."""
         keep = self._route.hops if self.request.max_length is not None else []
         started = self._admission is not None
+        if self._answer and (error is None or self._answer.completion_tokens):
+            self._entry.prefixes.remember(self._answer.tokens, self._route.hops)
         closed = await self._route.close(self._log, keep)
         closed = (closed or self._last_closed) if started else []
         if error is None:
@@ -109,6 +111,7 @@ class Call:
         for peer in request.lost:  # or we might wait out the same silence again
             entry.avoid(peer)
         self._scope.deadline = self._started + (request.options.timeout or math.inf)
+        await entry.refresh()
         prompt = await tokenize(request, entry)
         demand = Demand(
             len(request.history) + len(prompt), request.options.max_new_tokens, request.max_length
@@ -129,7 +132,7 @@ class Call:
         announced: list[Hop] = []
         while True:
             try:
-                await admission.admit(len(answer.tokens), open_route)
+                await admission.admit(answer.tokens, open_route)
                 if announced != self._route.hops:
                     announced = self._route.hops
                     self._announce()

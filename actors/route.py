@@ -158,6 +158,8 @@ class Route:
             if not isinstance(message, LegOpened) or message.known > len(tokens):
                 raise self._blame(leg, f"it answered an opening with a wrong {type(message).__name__}")
             leg.known = message.known
+            if message.load:
+                self._entry.forecaster.hear(leg.hop.holder, message.load, trio.current_time())
         self.has_opened = True
         while self._aside:
             self._aside.pop().link.close()
@@ -216,6 +218,8 @@ class Route:
         for leg in self._legs:
             if leg.link not in links:
                 leg.link.close()
+        for peer in self._counted:
+            self._entry.forecaster.note_leaving(peer, trio.current_time())
         self._entry.legs_on.subtract(self._counted)
         self._counted = {leg.hop.holder.peer for leg in legs if not leg.kept}  # a reservation is no load
         self._entry.legs_on.update(self._counted)

@@ -89,6 +89,13 @@ def test_many_peers_with_small_caches_share_the_blocks():
     assert plan_route(holders[1:], 80, TOKENS) is None
 
 
+def test_a_large_swarm_is_routed_on_few_legs_and_round_all_avoided_peers():
+    holders = [holder(f"p{n}", n % 61, n % 61 + 20) for n in range(200)]
+    assert len(plan_route(holders, 80, TOKENS)) <= 5
+    avoided = {f"p{n}": AVOIDED for n in range(139)}
+    assert not any(hop.holder.peer in avoided for hop in plan_route(holders, 80, TOKENS, penalties=avoided))
+
+
 @seeded(200)
 @given(swarms, st.integers(0, 5))
 def test_survivors_keep_their_boundaries(holders, victim):

@@ -106,7 +106,7 @@ class Entry:
         unconnected = sender != receiver and {sender, receiver} <= self._hidden
         return unconnected or (sender, receiver) in _unexpired(self._relay_until)
 
-    def penalties(self, busy: Container[str], shunned: str | None) -> dict[str, float]:
+    def penalties(self, busy: Container[str], shunned: str | None = None) -> dict[str, float]:
         avoided = _unexpired(self._avoid_until)
         return {
             peer: (peer in avoided or peer == shunned) * routing.AVOIDED + (peer in busy) * routing.BUSY

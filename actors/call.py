@@ -111,7 +111,6 @@ class Call:
         for peer in request.lost:  # or we might wait out the same silence again
             entry.avoid(peer)
         self._scope.deadline = self._started + (request.options.timeout or math.inf)
-        await entry.refresh()
         prompt = await tokenize(request, entry)
         demand = Demand(
             len(request.history) + len(prompt), request.options.max_new_tokens, request.max_length

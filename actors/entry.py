@@ -1,6 +1,5 @@
 """What the sessions of one entry share: its view of the swarm, its grudges and its queue."""
 
-import math
 from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass
@@ -14,14 +13,13 @@ from peerd.protocol import limits, routing
 from peerd.protocol.admission import AdmissionQueue, Ticket
 from peerd.protocol.engine import Text
 from peerd.protocol.forecast import Forecaster
-from peerd.protocol.links import Link, ask
-from peerd.protocol.messages import DHT_SERVICE, Probe, Suspect, View, Watch
+from peerd.protocol.links import Link
+from peerd.protocol.messages import Probe, Suspect
 from peerd.protocol.prefixes import Prefixes
 from peerd.protocol.records import PeerRecord
 from peerd.protocol.routing import Holder, HolderName
 
 _PROBE_SECONDS = 0.25
-_REFRESH_SECONDS = 1.0
 _DRAINING_SECONDS = 3.0  # a span's own word outlasts its repeats, and bridges the gap to its next record
 
 Key = TypeVar("Key")
@@ -44,7 +42,6 @@ class Entry:
         self.legs_on: Counter[str] = Counter()
         self.forecaster = Forecaster(world.network.peer, world.model.blocks, self.legs_on)
         self.prefixes = Prefixes()
-        self._refreshed = -math.inf
         self._dht = dht
         self._arrivals = 0
         self._hidden: set[str] = set()
@@ -66,13 +63,6 @@ class Entry:
         self.forecaster.see(live, trio.current_time())
         self._view_changed.unpark_all()
         self.wake_first()
-
-    async def refresh(self) -> None:
-        """Views come unasked only when offers change, so speeds and loads have to be fetched."""
-        if trio.current_time() >= self._refreshed + _REFRESH_SECONDS:
-            self._refreshed = trio.current_time()
-            view = await ask(self.world.network, self.world.contact, DHT_SERVICE, Watch(), View)
-            self.forecaster.see(view.live, trio.current_time())
 
     async def wait_for_peers(self) -> None:
         """Returns when the view changes, or shortly."""

@@ -74,6 +74,7 @@ class SessionActor:
         self._sessions: list[_Session] = []  # those that have made a call
         self._nursery: trio.Nursery | None = None
         self._draining = False
+        self._entries: list[Contact] = []  # as clients last heard
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         with self._world.network.serve(SESSION_SERVICE, self._accept):
@@ -114,10 +115,11 @@ class SessionActor:
         _, message = await self._mailbox.receive()
         assert isinstance(message, View), "the DHT actor outlives this one"
         self.entry.see(message.live)
-        news = SwarmInfo(self._world.model.manifest, entries_among(message.live))
-        for session in self._sessions:
-            if session.running:
-                session.link.send(news)  # a long answer may outlive all the entries that it began with
+        if (entries := entries_among(message.live)) != self._entries:
+            self._entries = entries
+            for session in self._sessions:
+                if session.running:  # a long answer may outlive all the entries that it began with
+                    session.link.send(SwarmInfo(self._world.model.manifest, entries))
 
     def _report(self) -> None:
         self._dht.send(EntryLoad(len(self._sessions)))

@@ -15,7 +15,8 @@ _UNKNOWN_ROUND_TRIP = 1e-3
 _LEG_SECONDS = 2e-4  # to encode, queue and decode a step
 _DOUBT = 1.1  # a guess has to beat a measurement by this much
 _SPEED_SECONDS = 300  # a measurement that has not changed for so long may be of a passing trouble
-_LOAD_SECONDS = 30  # for how long word of a span's load holds, and how old it may be on arrival
+_RECORD_SECONDS = 30  # how old a record's load may be on arrival
+_HEARD_SECONDS = 5  # for how long a leg's word on its span's load is fresher than the record
 _READING_SHARE = 0.2  # a prompt's token costs this much of a generated one
 
 
@@ -55,8 +56,9 @@ class _Sighting:
     measured: float | None = None
     measured_at: float = 0
     sequence: int = -1  # of the last record heeded
-    others: int = 0  # legs of other entries
-    others_at: float = 0
+    recorded_legs: int = 0  # of other entries, by that record
+    heard_legs: int = 0  # and by the last leg to open
+    heard_until: float = 0
 
 
 class Forecaster:
@@ -74,7 +76,7 @@ class Forecaster:
     def see(self, records: Sequence[PeerRecord], now: float) -> None:
         self._records, known, self._spans = records, self._spans, {}
         vars(self).pop("_distances", None)
-        self._own_peaks = {p: peak for p, peak in self._own_peaks.items() if now - peak[1] < _LOAD_SECONDS}
+        self._own_peaks = {p: peak for p, peak in self._own_peaks.items() if now - peak[1] < _RECORD_SECONDS}
         for record in records:
             rooms = record.intent.offer.rooms if record.intent.offer else ()
             for index, load in enumerate(record.spans):
@@ -88,21 +90,23 @@ class Forecaster:
                     sighting.sequence = record.sequence
                     # The record may count legs of ours that have ended since.
                     own = max(self._own_legs[record.peer], self._own_peaks.get(record.peer, (0, 0))[0])
-                    self._note(sighting, load, own, now)
+                    sighting.recorded_legs = max(0, load.legs - own)
+                    self._note_speed(sighting, load, now)
 
     def hear(self, holder: Holder, load: SpanLoad, now: float) -> None:
         """From a leg that has just opened."""
         if sighting := self._spans.get(holder.name):
-            self._note(sighting, load, self._own_legs[holder.peer], now)
+            sighting.heard_legs = max(0, load.legs - self._own_legs[holder.peer])
+            sighting.heard_until = now + _HEARD_SECONDS
+            self._note_speed(sighting, load, now)
 
     def note_leaving(self, peer: str, now: float) -> None:
         """Comes just before one of our legs there is counted out."""
         peak, at = self._own_peaks.get(peer, (0, 0))
-        if self._own_legs[peer] >= peak or now - at >= _LOAD_SECONDS:
+        if self._own_legs[peer] >= peak or now - at >= _RECORD_SECONDS:
             self._own_peaks[peer] = self._own_legs[peer], now
 
-    def _note(self, sighting: _Sighting, load: SpanLoad, own: int, now: float) -> None:
-        sighting.others, sighting.others_at = max(0, load.legs - own), now
+    def _note_speed(self, sighting: _Sighting, load: SpanLoad, now: float) -> None:
         seconds, blocks = load.seconds_per_block, load.span.blocks
         if seconds and blocks.end == self._blocks:  # its measurement includes the head
             seconds *= blocks.count / (blocks.count + self._head_blocks)
@@ -119,7 +123,7 @@ class Forecaster:
         slowest = max(alone.values(), default=_UNKNOWN_BLOCK_SECONDS)
         loaded = {}
         for name, sighting in self._spans.items():
-            others = sighting.others if now - sighting.others_at < _LOAD_SECONDS else 0
+            others = sighting.heard_legs if now < sighting.heard_until else sighting.recorded_legs
             # A batch reads the weights once, so company costs less than its number.
             loaded[name] = alone[name] * math.sqrt(1 + others + self._own_legs[name[0]])
         savings = {

@@ -1,11 +1,11 @@
 """Routes follow speed, load and cached prefixes."""
 
-import msgspec
 import trio
 
 from tests.simulation.swarm import simulated
 
 WHOLE = (0, 6)
+RECORDS_SECONDS = 14  # for figures to reach every entry
 
 
 async def one_stream(swarm, client, prompt=(2,), **options):
@@ -44,23 +44,19 @@ async def test_a_lone_stream_takes_the_fastest_holder_of_each_block(swarm):
     await swarm.add_peer(None)
     slow, fast = await swarm.add_peer(WHOLE, seconds=0.01), await swarm.add_peer((2, 5))
     client = await swarm.add_client()
-    for request in [client.generate([2 + n], max_new_tokens=3) for n in range(4)]:
+    for request in [client.generate([2 + n], max_new_tokens=3 + 3 * n) for n in range(2)]:
         await request.end()
-    for peer in (slow, fast):
-        peer.span._pace.decoding = peer.seconds
-    await trio.sleep(11)
-    await client.status()
+    await trio.sleep(RECORDS_SECONDS)
     legs = (await one_stream(swarm, client)).routes[0].legs
     assert [(leg.peer, leg.start) for leg in legs] == [(slow.name, 0), (fast.name, 2), (slow.name, 5)]
 
 
 @simulated
 async def test_an_entry_steers_clear_of_another_entrys_load(swarm):
-    first, second, *_ = await swarm.add_peers(None, None, WHOLE, WHOLE)
+    first, second, *_ = await swarm.add_peers(None, None, WHOLE, WHOLE, seconds=0.02)
     client = await swarm.add_client(second)
-    running = (await swarm.add_client(first)).generate([2], max_new_tokens=100)
-    await running.until(tokens=1)
-    await client.status()
+    running = (await swarm.add_client(first)).generate([2], max_new_tokens=200)
+    await trio.sleep(RECORDS_SECONDS)
     assert swarm.holder(await one_stream(swarm, client), 0) is not swarm.holder(running, 0)
 
 
@@ -84,22 +80,14 @@ async def test_a_chats_next_turn_returns_to_its_prefix_though_that_peer_is_busie
     assert swarm.holder(again, 0) is home and again.ending.cached_tokens > len(chat)
 
 
-def hide(entry, *peers):
-    """Makes the entry believe that nobody can dial `peers`."""
-    names, entry = {peer.name for peer in peers}, entry.sessions.entry
-    see = entry.see
-    entry.see = lambda live: see([msgspec.structs.replace(r, inbound=r.peer not in names) for r in live])
-    entry.see(entry.live)
-
-
 @simulated
 async def test_peers_that_cannot_be_dialled_are_relayed_from_the_start_and_cannot_use_each_other(swarm):
-    entry, first, second = await swarm.add_peers(None, (0, 3), (3, 6))
-    swarm.internet.partition(first.name, second.name)
-    hide(entry, first, second)
-    client = await swarm.add_client()
-    assert len((await one_stream(swarm, client)).routes) == 1
-    hidden = await swarm.add_peer(None)
-    hide(hidden, hidden, second)
-    refused = await (await swarm.add_client(hidden)).generate([2]).end()
+    entry = await swarm.add_peer(None)
+    swarm.internet.filtered |= {"peer1", "peer2"}
+    first, _ = await swarm.add_peers((0, 3), (3, 6))
+    await trio.sleep(RECORDS_SECONDS)
+    assert len((await one_stream(swarm, await swarm.add_client(entry))).routes) == 1
+    assert not swarm.observer.find("route failed")
+    swarm.internet.filtered.remove(first.name)  # for a client on the same side of its firewall
+    refused = await (await swarm.add_client(first)).generate([2]).end()
     assert refused.code == "no_route" and "accepts connections" in refused.ending.message

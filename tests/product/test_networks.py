@@ -90,7 +90,7 @@ def test_a_peer_that_accepts_no_connection_serves_blocks(lan, reference):
     middle = lan.launch(lan.machine("10.0.0.3/24"), "2:4", "--join", entry.invite)
     hidden.wait_ready(), middle.wait_ready()
     assert tokens(home, entry.invite) == reference
-    wait_until(lambda: status_at(middle).ready)
+    wait_until(lambda: [peer.id for peer in status_at(middle).peers if not peer.inbound] == [hidden.id])
     assert tokens(home, middle.invite) == reference
 
 

@@ -138,7 +138,7 @@ class Forecaster:
         scale = statistics.median_low(
             [s.measured / s.offered for s in spans if s.measured and s.offered] or [1]
         )
-        known = [seconds for s in spans if (seconds := s.measured or scale * (s.offered or 0))]
+        known = [pace for s in spans if (pace := s.measured or scale * (s.offered or 0))]
         typical = statistics.median_low(known or [_UNKNOWN_BLOCK_SECONDS])
         seconds = {}
         for name, s in self._spans.items():

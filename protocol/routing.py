@@ -190,8 +190,8 @@ class _Sweep:
         self._warm: dict[int, list[tuple[int, int, float]]] = {}  # by start: holder, end and cost
         indices = {holder.name: index for index, holder in enumerate(holders)}
         for hop in dict.fromkeys([*previous, *forecast.savings]):
-            index, blocks = indices.get(hop.holder.name), hop.blocks
-            if index is not None and holders[index].span.blocks.covers(blocks):
+            index, blocks = indices.get(hop.holder.name, -1), hop.blocks
+            if index >= 0 and holders[index].span.blocks.covers(blocks):
                 change = self._changes[index][blocks.end] - self._changes[index][blocks.start]
                 cost = blocks.count * self._paces[index] + (0 if hop in previous else change)
                 saving = min(forecast.savings.get(hop, 0), _SAVING_LIMIT * blocks.count / total)

@@ -58,7 +58,8 @@ def _other_model(level: Level, whose: str, other: Manifest, served: Manifest) ->
 
 
 def _loading_words(peer: str, claim: Claim) -> str:
-    progress = f"{claim.stage} {claim.done / claim.total:.0%}".strip() if claim.total else claim.stage
+    stage = claim.stage[:1].lower() + claim.stage[1:]
+    progress = f"{stage} {claim.done / claim.total:.0%}".strip() if claim.total else stage
     return f"{short_id(peer)} is loading blocks {claim.blocks}" + (f" ({progress})." if progress else ".")
 
 
@@ -92,7 +93,9 @@ def spares(status: Status) -> Iterator[Finding]:
 
 
 def _memory(status: Status, examination: Examination | None) -> Iterator[Finding]:
-    if status.unclaimed and examination and (lacking := lacking_memory(examination.live, status.context)):
+    awaited = any(peer.state in ("paused", "starting") for peer in status.peers)  # their memory is unknown
+    live = examination.live if examination and status.unclaimed and not awaited else []
+    if lacking := lacking_memory(live, status.context):
         step = 10 ** max(len(str(lacking)) - 2, 0)
         size = format_size(-(-lacking // step) * step)  # never rounded down, so that it can be typed
         fix = (

@@ -1,9 +1,11 @@
 """What a swarm's records say about how much it can serve, and how much it can lose."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from peerd.protocol.forecast import Forecaster
 from peerd.protocol.model import Blocks
 from peerd.protocol.planning import least_tokens, missing_memory
 from peerd.protocol.records import PeerRecord
@@ -73,9 +75,11 @@ def lacking_memory(live: Sequence[PeerRecord], context: int) -> int:
 
 
 def stages_of_route(live: Sequence[PeerRecord], entry: str, total: int) -> list[Stage]:
-    """The measured parts of the route that a short request would take in an idle swarm."""
+    """The measured parts of the route that a short request would take now."""
     records = {record.peer: record for record in live}
-    hops = plan_route(taking_sessions(live), total, 1) or []
+    forecaster = Forecaster(entry, total, Counter())
+    forecaster.see(live, now=0)
+    hops = plan_route(taking_sessions(live), total, 1, forecast=forecaster.forecast({}, 1, now=0)) or []
     stages = [
         Stage(load.seconds_per_block * hop.blocks.count, hop.holder.peer, hop.blocks)
         for hop in hops

@@ -22,22 +22,18 @@ def doctor(*arguments):
     return result.returncode, {each["check"]: each for each in json.loads(result.stdout)["findings"]}
 
 
-def test_doctor_passes_a_swarm_that_serves_and_warns_of_its_single_loss(half_spared, tiny_model):
+def test_a_wrong_key_is_its_holders_fault_and_only_a_warning_in_the_swarm(half_spared, tiny_model):
+    code, found = doctor("--join", replace(parse_invite(half_spared.invite), key=bytes(32)).encode())
+    assert (code, found["wrong_key"]["level"]) == (1, "fault")
     first = half_spared.peers[0]
     code, found = doctor(tiny_model, "--state-dir", first.state_dir)
     assert (code, found["single_loss"]["peers"]) == (0, [first.id])
-    assert "--max-length" in found["context"]["fix"] and "loopback" in found and "unreachable" not in found
+    assert "127.0.0.1" in found["refused"]["message"] and "unreachable" not in found
 
 
 def test_doctor_names_the_file_in_which_another_model_differs(half_spared, tmp_path):
     result = swarmctl("doctor", save_tiny_llama(tmp_path, seed=1), "--join", half_spared.invite)
     assert result.returncode == 1 and "They differ in model.safetensors" in result.stdout
-
-
-def test_doctor_sees_a_wrong_key_from_both_sides(half_spared):
-    code, found = doctor("--join", replace(parse_invite(half_spared.invite), key=bytes(32)).encode())
-    assert (code, found["wrong_key"]["level"]) == (1, "fault")
-    assert "127.0.0.1" in doctor("--join", half_spared.invite)[1]["refused"]["message"]
 
 
 def test_doctor_without_a_peer_says_how_to_get_one():
@@ -70,7 +66,7 @@ def test_doctor_and_watch_follow_a_peer_that_dies_and_loads_again(tiny_model):
             peer.launch()
             wait_held(peer)
             code, found = doctor("--state-dir", peer.state_dir)
-            assert code == 1 and found.keys() & {"loading", "missing_blocks"}
+            assert code == 1 and "0:6" in found["loading"]["message"] and "missing_blocks" not in found
             rig(peer, hold=None)
             assert any(report.get("ready") for report in reports)
             watcher.send_signal(signal.SIGINT)

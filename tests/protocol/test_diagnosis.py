@@ -110,6 +110,11 @@ def test_the_slowest_hop_is_a_leg_or_a_link(trip, peers):
     assert sorted(found.peers) == peers
 
 
+def test_the_slowest_hop_is_on_the_route_that_requests_take():
+    slow = record("a", 0, 6, load={"seconds_per_block": 1})
+    assert findings(slow, record("b", 0, 6, load={"seconds_per_block": 0.01}))["slowest_hop"].peers == ["b"]
+
+
 @pytest.mark.parametrize(
     ("check", "level", "third", "facts"),
     [

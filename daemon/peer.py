@@ -94,7 +94,7 @@ async def serve_peer(
 
             blocks, invite = keeper.blocks if keeper else None, Invite(key, world.contact)
             log.info("serving", peer=node.peer, blocks=str(blocks or "none"), address=str(node.addresses[0]))
-            if invite.is_loopback:
+            if invite.is_loopback and all(a.is_loopback for seed in seeds for a in seed.addresses):
                 log.info(f"only this machine can join; to let others, add `--listen 0.0.0.0:{node.port}`")
             ready(Ready(node.peer, invite.encode(), blocks))
             try:
@@ -181,6 +181,8 @@ async def _remember_contacts(
     while isinstance(view := (await mailbox.receive())[1], View):
         live = {record.peer: record.contact for record in view.live if record.peer != world.contact.peer}
         contacts = [*live.values(), *(contact for contact in swarm.contacts if contact.peer not in live)]
+        if set(contacts[:_REMEMBERED_CONTACTS]) == set(swarm.contacts):
+            continue
         swarm = msgspec.structs.replace(swarm, contacts=tuple(contacts[:_REMEMBERED_CONTACTS]))
         try:
             await trio.to_thread.run_sync(partial(folder.save, port=port, swarm=swarm))

@@ -133,17 +133,32 @@ def _legs_held(record: PeerRecord, tokens: int) -> Legs:
     )
 
 
+def _legs_possible(offer: Offer, tokens: int) -> Legs:
+    (room,) = offer.rooms
+    sizes = room.footprint
+    runs = _runs(Blocks(0, len(sizes.block_bytes)))
+    return _legs(
+        room, (r for r in runs if sizes.weights(r) + sizes.cache.size(r.count, tokens) <= room.memory)
+    )
+
+
 def best_seconds(offers: Sequence[Offer], tokens: int) -> float:
     """The brute force: a token's time in the best of all placements with cache for `tokens`."""
-    rooms = [offer.rooms[0] for offer in offers]
-    sizes = rooms[0].footprint
-    total = len(sizes.block_bytes)
-    needs = [
-        (run, sizes.weights(run) + sizes.cache.size(run.count, tokens)) for run in _runs(Blocks(0, total))
-    ]
-    return _fastest(
-        [_legs(room, (run for run, need in needs if need <= room.memory)) for room in rooms], total
-    )
+    total = len(offers[0].rooms[0].footprint.block_bytes)
+    return _fastest([_legs_possible(offer, tokens) for offer in offers], total)
+
+
+def best_within_reach(swarm: Swarm, tokens: int) -> float:
+    """No moves that keep `tokens` of context can beat this: a peer that others can never replace stays."""
+    legs = {peer: _legs_held(record, tokens) for peer, record in swarm.records.items()}
+    fixed = {peer: record.intent.offer for peer, record in swarm.records.items() if record.intent.offer}
+
+    def replaceable(peer: str) -> bool:
+        return _fastest([legs[other] for other in legs if other != peer], swarm.total) < math.inf
+
+    while peer := next(filter(replaceable, fixed), None):
+        legs[peer] = _legs_possible(fixed.pop(peer), tokens)
+    return _fastest(list(legs.values()), swarm.total)
 
 
 def _fastest(peers: Sequence[Legs], total: int) -> float:
@@ -185,8 +200,12 @@ def grown(offers: Sequence[Offer], chance: random.Random, together: bool = False
 
 
 class Outcome(NamedTuple):
-    ratio: float  # to the best placement with the same context
-    short_of_context: bool  # some placement has a longer one
+    """Times per token, against the best placement that has the context which the swarm ended with."""
+
+    short_stream: float  # of 2,048 tokens
+    long_stream: float  # of that whole context
+    out_of_reach: bool  # no moves from there bring the long stream within the tolerance
+    short_of_context: bool  # some placement has a longer context
     moves: int
     uncoverings: int
 
@@ -195,11 +214,16 @@ def trial(seed: int, together: bool = False) -> Outcome:
     chance = random.Random(seed)
     offers = random_offers(chance)
     swarm = grown(offers, chance, together)
-    for index, tokens in enumerate(CONTEXTS):
-        if (seconds := swarm.seconds(tokens)) < math.inf:
-            short = index > 0 and best_seconds(offers, CONTEXTS[index - 1]) < math.inf
-            return Outcome(seconds / best_seconds(offers, tokens), short, len(swarm.moves), swarm.uncoverings)
-    return Outcome(math.inf, True, len(swarm.moves), swarm.uncoverings)
+    tokens = next((tokens for tokens in CONTEXTS if swarm.seconds(tokens) < math.inf), CONTEXTS[-1])
+    seconds, best = swarm.seconds(tokens), best_seconds(offers, tokens)
+    return Outcome(
+        swarm.seconds(CONTEXTS[-1]) / best,
+        seconds / best,
+        seconds > best * TOLERANCE and best_within_reach(swarm, tokens) > best * TOLERANCE,
+        tokens < CONTEXTS[0] and best_seconds(offers, 2 * tokens) < math.inf,
+        len(swarm.moves),
+        swarm.uncoverings,
+    )
 
 
 def main() -> None:
@@ -210,10 +234,18 @@ def main() -> None:
     if options.swarms < 1:
         parser.error("--swarms must be at least 1")
     outcomes = [trial(seed, options.together) for seed in range(options.swarms)]
-    ratios, moves = [outcome.ratio for outcome in outcomes], [outcome.moves for outcome in outcomes]
-    over = [seed for seed, ratio in enumerate(ratios) if ratio > TOLERANCE]
-    print(f"time per token against the best: mean {statistics.fmean(ratios):.3f}, worst {max(ratios):.3f}")
-    print(f"over {TOLERANCE:.2f}: {len(over)} of {len(ratios)}, seeds {over}")
+    moves = [outcome.moves for outcome in outcomes]
+    for name in ("short_stream", "long_stream"):
+        ratios = [getattr(outcome, name) for outcome in outcomes]
+        over = [seed for seed, ratio in enumerate(ratios) if ratio > TOLERANCE]
+        print(
+            f"{name.replace('_', ' ')}: mean {statistics.fmean(ratios):.3f}, worst {max(ratios):.3f}, ",
+            end="",
+        )
+        print(f"{len(over)} of {len(ratios)} over {TOLERANCE:.2f}, seeds {over}")
+    missed = [seed for seed, o in enumerate(outcomes) if o.long_stream > TOLERANCE and not o.out_of_reach]
+    print(f"of those, out of reach without a gap or less context: {sum(o.out_of_reach for o in outcomes)}")
+    print(f"not shown to be so: {len(missed)}, seeds {missed}")
     print(f"with a shorter context than the best: {sum(outcome.short_of_context for outcome in outcomes)}")
     print(f"moves for each swarm: mean {statistics.fmean(moves):.2f}, most {max(moves)}")
     print(f"moves that uncovered a block: {sum(outcome.uncoverings for outcome in outcomes)}")

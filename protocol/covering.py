@@ -41,20 +41,22 @@ class Sweep:
         return moves
 
     def _choices(self, end: int, unused: Sequence[int]) -> list[tuple[int, int, bool]]:
-        """Those that are there already, then those whose leaving uncovers least, then the nearest."""
+        """Those that are there already, then the fastest that nothing needs, then the nearest."""
         once = twice = 0
         for index in unused:
             mask = self._held[index].mask
             once, twice = once | mask, twice | once & mask
         alone = once & ~twice & ((1 << end) - 1)
         staying = sorted((start, i) for i in unused if (start := self._staying(i, end)) < end)
-        moving = sorted(
-            (self._held[i].end < end and -(self._held[i].mask & alone).bit_length(), start, i)
-            for i in unused
-            if (start := self._reaches[i].start(end)) < end
-        )
-        moving.sort(key=lambda choice: (choice[0] != 0, self._members[choice[2]].holding is not None))
-        return [(i, start, True) for start, i in staying] + [(i, start, False) for _, start, i in moving]
+        moving = []
+        for index in unused:
+            if (start := self._reaches[index].start(end)) < end:
+                member, uncovers = self._members[index], (self._held[index].mask & alone).bit_length()
+                rate = member.seconds(start, end) / (end - start)
+                moving.append((uncovers > 0, -uncovers, member.holding is not None, rate, index, start))
+        return [(i, start, True) for start, i in staying] + [
+            (i, start, False) for *_, i, start in sorted(moving)
+        ]
 
     def _staying(self, index: int, end: int) -> int:
         held = self._held[index]

@@ -5,6 +5,7 @@ import itertools
 import statistics
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from peerd.protocol.model import Blocks, CacheShape, Footprint
@@ -52,7 +53,8 @@ def _blocks_cached(shape: CacheShape, tokens: int, budget: int) -> int:
     return max(0, budget - output) // max(1, shape.size(1, tokens) - output)
 
 
-class Member(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Member:
     peer: str
     holding: Holding | None  # what it claims, else what it serves
     offer: Offer | None  # None if it cannot move
@@ -66,6 +68,10 @@ class Member(NamedTuple):
     def seconds(self, start: int, end: int) -> float:
         """What a leg adds to each token."""
         return self.hop + (self.work.before[end] - self.work.before[start]) * self.pace
+
+    def window_after(self, blocks: Blocks, tokens: int) -> Window:
+        """Its window once it has moved to `blocks`."""
+        return _once_loaded(blocks, self.offer).window(tokens) if self.offer else self.window(tokens)
 
     def has_on_disk(self, blocks: Blocks) -> bool:
         return self.offer is not None and any(run.covers(blocks) for run in self.offer.on_disk)
@@ -83,9 +89,29 @@ class Work:
 _work = functools.lru_cache(maxsize=64)(Work)
 
 
-def served_by(record: PeerRecord, total: int) -> Holding | None:
-    if record.leaving or record.intent.paused or record.intent.stopping:
-        return None
+# Equal members are one object, so that a swarm is recognised by identity and a change of load costs little.
+_member = functools.lru_cache(maxsize=2048)(Member)
+
+
+class _Same:
+    """A record as a cache's key. Records are frozen, but hold a dict."""
+
+    def __init__(self, record: PeerRecord) -> None:
+        self.record = record
+
+    def __hash__(self) -> int:
+        return id(self.record)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.record is self.record
+
+
+def member_of(record: PeerRecord, total: int, heed_claim: bool) -> Member | None:
+    """None for a peer that holds and offers nothing."""
+    return _member_of(_Same(record), total, heed_claim)
+
+
+def _served_by(record: PeerRecord, total: int) -> Holding | None:
     spans = sorted((load.span for load in record.spans if not load.draining), key=lambda span: span.blocks)
     if not spans or any(a.blocks.end != b.blocks.start for a, b in itertools.pairwise(spans)):
         return None
@@ -94,8 +120,9 @@ def served_by(record: PeerRecord, total: int) -> Holding | None:
     return Holding(blocks, spans[0].max_length, caches) if blocks.start < blocks.end <= total else None
 
 
-def member_of(record: PeerRecord, total: int, heed_claim: bool) -> Member | None:
-    """None for a peer that holds and offers nothing."""
+@functools.lru_cache(maxsize=2048)
+def _member_of(same: _Same, total: int, heed_claim: bool) -> Member | None:
+    record = same.record
     offer, claim = record.intent.offer, record.intent.claim
     if record.leaving or record.intent.paused or record.intent.stopping:
         return None
@@ -104,16 +131,16 @@ def member_of(record: PeerRecord, total: int, heed_claim: bool) -> Member | None
     if offer and claim and heed_claim and Blocks(0, total).covers(claim.blocks):
         holding: Holding | None = _once_loaded(claim.blocks, offer)
     else:
-        holding = served_by(record, total)
+        holding = _served_by(record, total)
         if not holding and not (offer and offer.movable and (claim or not record.spans)):
             return None
     trips = record.round_trips.values()
     hop = max(_LAN_HOP_SECONDS, round(statistics.median(trips) / 2, 3)) if trips else _LAN_HOP_SECONDS
     if not offer:
         pace = record.spans[0].seconds_per_block or _UNMEASURED_BLOCK_SECONDS
-        return Member(record.peer, holding, None, _work((1,) * total, 0), pace, hop)
+        return _member(record.peer, holding, None, _work((1,) * total, 0), pace, hop)
     work, pace = _speed_of(offer)
-    return Member(record.peer, holding, offer if offer.movable else None, work, pace, hop)
+    return _member(record.peer, holding, offer if offer.movable else None, work, pace, hop)
 
 
 @functools.lru_cache(maxsize=1024)

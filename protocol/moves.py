@@ -1,8 +1,8 @@
 """Decides which blocks a peer takes next. `docs/placement.md` gives the rules."""
 
+import contextlib
 import functools
 import itertools
-import math
 import zlib
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -10,12 +10,10 @@ from typing import Literal, NamedTuple
 from peerd.protocol.covering import Sweep
 from peerd.protocol.members import (
     NOTHING,
-    Holding,
     Member,
     Window,
     member_of,
     reach_of,
-    served_by,
     uncovered_end,
     usable_context,
 )
@@ -23,6 +21,7 @@ from peerd.protocol.model import Blocks
 from peerd.protocol.placement import CONTEXTS, LONG_CONTEXT
 from peerd.protocol.rearranging import LEAST_GAIN, Guard, Search, Step, TooHard
 from peerd.protocol.records import PeerRecord
+from peerd.protocol.timing import Stream
 
 Reason = Literal["join", "gap", "context", "speed", "spare"]
 
@@ -45,7 +44,7 @@ def next_move(records: Sequence[PeerRecord], me: str, total: int) -> Move | None
     swarm = _swarm_seen_by(mine, records, total)
     index = [other.peer for other in swarm.members].index(me)
     if not member.holding:
-        window = swarm.place_to_join(index)
+        window = swarm.place_to_join(index, claim.blocks if claim else None)
         return Move(window.blocks, "join") if window else None
     move = swarm.move_of(index)
     if not move or move.blocks == member.holding.blocks:
@@ -67,8 +66,8 @@ def _swarm_seen_by(mine: PeerRecord, records: Sequence[PeerRecord], total: int) 
         if member := member_of(record, total, heeded):
             members.append(member)
             claimed |= heeded
-            if holding := served_by(record, total) if heeded else member.holding:
-                served.append(holding)
+            if serving := member_of(record, total, heed_claim=False) if heeded else member:
+                served.append(serving)
     return _swarm(tuple(members), tuple(served), claimed, total)
 
 
@@ -81,20 +80,14 @@ class _Course(NamedTuple):
     route: int | None = None  # a bit for each member that must stay for speed; None if no search says
 
 
-class _Times(NamedTuple):
-    """The least time that a token takes up to each boundary, and from it on."""
-
-    before: list[float]
-    after: list[float]
-
-
 class _Swarm:
     def __init__(
-        self, members: tuple[Member, ...], served: tuple[Holding, ...], claimed: bool, total: int
+        self, members: tuple[Member, ...], served: tuple[Member, ...], claimed: bool, total: int
     ) -> None:
-        self.members, self._served, self._claimed, self._total = members, served, claimed, total
-        self.complete = not uncovered_end((holding.window(1) for holding in served), total)
-        lengths = [(m.offer or m.holding).max_length for m in members]  # type: ignore[union-attr]
+        self.members, self._claimed, self._total = members, claimed, total
+        self._served = [member.holding for member in served if member.holding]
+        self.complete = not uncovered_end((holding.window(1) for holding in self._served), total)
+        lengths = [known.max_length for m in members if (known := m.offer or m.holding)]
         capped = {min(tokens, cap) for tokens in CONTEXTS for cap in (min(lengths), max(lengths))}
         self._contexts = sorted(capped | {1}, reverse=True)
 
@@ -105,20 +98,20 @@ class _Swarm:
         if steps or not self.complete:
             window = dict(steps[:1] if self.complete else steps).get(index)
             return Move(window.blocks, reason) if window else None
-        needed = self._on_route(index) if route is None else route >> index & 1
+        needed = (route or 0) >> index & 1 or any(stream.needs(index) for stream in self._streams)
         if route is None and (window := self._faster_place(index, tokens, LEAST_GAIN)):
             return Move(window.blocks, "speed")
         if not needed and (window := self._better_spare(index, tokens)):
             return Move(window.blocks, "spare" if tokens == self._context else "context")
         return None
 
-    def place_to_join(self, index: int) -> Window | None:
+    def place_to_join(self, index: int, claimed: Blocks | None) -> Window | None:
         steps, _, tokens, route = self._course
         if planned := next((window for mover, window in steps if mover == index), None):
             return planned
         if route is None and self._context and (faster := self._faster_place(index, self._context, 0)):
             return faster
-        places = (self._neediest(index, fewer, steps) for fewer in self._contexts if fewer <= tokens)
+        places = (self._neediest(index, t, steps, claimed) for t in self._contexts if t <= tokens)
         return next(filter(None, places), None)
 
     def can_do_without(self, index: int, longest: int) -> bool:
@@ -154,15 +147,15 @@ class _Swarm:
 
     def _improvement(self) -> _Course:
         now = self._context
+        if len(self.members) > _SEARCHED_PEERS:
+            return _Course((), "speed", now)
         kept = usable_context([m.holding for m in self.members if m.holding], self._total, LONG_CONTEXT)
         for tokens in (tokens for tokens in self._contexts if tokens >= now):
-            try:
-                guard = Guard(kept) if tokens == now else Guard(kept, self._route, self._times.after[0])
-                if plan := self._search(tokens, guard).best():
-                    route = plan.chain | guard.route
-                    return _Course(plan.steps, "speed" if tokens == now else "context", tokens, route)
-            except TooHard:
-                continue
+            # A longer context is left to peers that no stream needs, so it slows none.
+            routes = [(stream.route, stream.seconds if tokens == now else 0.0) for stream in self._streams]
+            with contextlib.suppress(TooHard):
+                if plan := self._search(tokens, Guard(kept, routes)).best():
+                    return _Course(plan.steps, "speed" if tokens == now else "context", tokens, plan.chain)
         return _Course((), "speed", now)
 
     def _search(self, tokens: int, guard: Guard | None) -> Search:
@@ -171,41 +164,21 @@ class _Swarm:
         return Search(self.members, self._total, tokens, guard)
 
     @functools.cached_property
-    def _legs(self) -> list[Window]:
-        """A span with too little cache for all its blocks counts as only the last of them."""
-        return [Window(w.end - w.limit, w.end, w.limit) for w in self._windows(self._context)]
-
-    @functools.cached_property
-    def _times(self) -> _Times:
-        return _times(self.members, self._legs, self._total)
-
-    @functools.cached_property
-    def _route(self) -> int:
-        return sum(self._on_route(index) << index for index in range(len(self.members)))
-
-    def _on_route(self, index: int) -> bool:
-        held = self.members[index].window(self._context)
-        if not held.limit or self._times.after[0] == math.inf:
-            return bool(held.limit)
-        if _time_through(self.members[index], held, self._times) > self._times.after[0] * (1 + 1e-9):
-            return False
-        return self._times_without(index).after[0] > self._times.after[0] * (1 + 1e-9)
-
-    def _times_without(self, index: int) -> _Times:
-        return _times(self.members, [*self._legs[:index], NOTHING, *self._legs[index + 1 :]], self._total)
+    def _streams(self) -> list[Stream]:
+        """One for each context that can be served now, the longest first."""
+        layouts = dict.fromkeys(tuple(self._windows(t)) for t in self._contexts if t <= self._context)
+        return [Stream(self.members, windows, self._total) for windows in layouts]
 
     def _faster_place(self, index: int, tokens: int, gain: float) -> Window | None:
-        """The span that speeds a stream most while everybody else stays."""
-        member, now = self.members[index], self._times.after[0]
-
-        def best(times: _Times) -> Window | None:
-            windows = reach_of(member.offer, tokens, self._total).windows
-            found = [(s, w) for s, w in _times_through(member, windows, times) if s < now * (1 - gain - 1e-9)]
-            fetching = [(s * (1 + _NEAR_TIE * (not member.has_on_disk(w.blocks))), w) for s, w in found]
-            return min(fetching)[1] if found else None
-
-        window = best(self._times)
-        return best(self._times_without(index)) if window and member.holding else window
+        """The span that speeds a stream most while everybody else stays, and slows none."""
+        member, longest = self.members[index], self._streams[0]
+        now = min([longest.seconds, *(stream.seconds for stream in self._streams if stream.needs(index))])
+        windows = reach_of(member.offer, tokens, self._total).windows
+        found = [
+            (seconds * (1 + _NEAR_TIE * (not member.has_on_disk(window.blocks))), window)
+            for seconds, window in longest.faster_than(now * (1 - gain), index, windows)
+        ]
+        return min(found)[1] if found else None
 
     def _holders(self, tokens: int, without: int, steps: Sequence[Step] = ()) -> list[int]:
         changes = [0] * (self._total + 1)
@@ -216,7 +189,9 @@ class _Swarm:
             changes[end] -= 1
         return list(itertools.accumulate(changes[:-1]))
 
-    def _neediest(self, index: int, tokens: int, steps: Sequence[Step] = ()) -> Window | None:
+    def _neediest(
+        self, index: int, tokens: int, steps: Sequence[Step] = (), claimed: Blocks | None = None
+    ) -> Window | None:
         """The span over the most blocks with the fewest other holders."""
         member, holders = self.members[index], self._holders(tokens, index, steps)
         need = [
@@ -225,18 +200,25 @@ class _Swarm:
         ]
         edges = {0, self._total} | {b for b in range(1, self._total) if holders[b - 1] != holders[b]}
         # Gaps fill from the front, in one piece. Spares that start together scatter.
+        crowded = sum(other.holding is None for other in self.members) > _SEARCHED_PEERS
         salt = 0 if 0 in holders else zlib.crc32(member.peer.encode())
 
         def worth(window: Window) -> tuple[float, bool, int]:
             bonus = 1 + _NEAR_TIE * member.has_on_disk(window.blocks)
-            flush = window.start in edges or window.end in edges
+            flush = (window.start in edges or window.end in edges) and not (salt and crowded)
             return (
                 (need[window.end] - need[window.start]) * bonus,
                 flush,
                 -((window.start + salt) % self._total),
             )
 
-        return max(reach_of(member.offer, tokens, self._total).windows, key=worth, default=None)
+        windows = reach_of(member.offer, tokens, self._total).windows
+        best = max(windows, key=worth, default=None)
+        # A spare's claim stands unless it is far worse, or each new claim would unsettle all later ones.
+        if best and claimed and 0 not in holders:
+            kept = next((w for w in windows if (w.start, w.end) == (claimed.start, claimed.end)), best)
+            return kept if 2 * worth(kept)[0] > worth(best)[0] else best
+        return best
 
     def _better_spare(self, index: int, tokens: int) -> Window | None:
         """Worth a move if it leaves no block with one holder, or fewer by a quarter of the span."""
@@ -250,52 +232,3 @@ class _Swarm:
 
 
 _swarm = functools.lru_cache(maxsize=4)(_Swarm)
-
-
-def _times(members: Sequence[Member], legs: Sequence[Window], total: int) -> _Times:
-    held = [(m.work.before, m.pace, m.hop, leg) for m, leg in zip(members, legs, strict=True) if leg.limit]
-    return _Times(_sweep(held, total, 1), _sweep(held, total, -1))
-
-
-def _sweep(held: Sequence[tuple[list[int], float, float, Window]], total: int, direction: int) -> list[float]:
-    """The least time between each boundary and the model's start (direction 1) or end (-1)."""
-    origin = 0 if direction > 0 else total
-    entering: dict[int, list[tuple[float, list[int], float, float, int]]] = {}
-    for work, pace, hop, leg in held:
-        first, last = (leg.start, leg.end)[::direction]
-        entering.setdefault(first, []).append((math.inf, work, pace * direction, hop, last))
-    times = [math.inf] * (total + 1)
-    times[origin] = best = 0.0
-    running: list[tuple[float, list[int], float, float, int]] = []
-    for at in range(origin, total - origin, direction):
-        following, before, best, continuing = at + direction, best, math.inf, []
-        for seconds, work, pace, hop, last in running + entering.get(at, []):
-            if seconds > before + hop:
-                seconds = before + hop
-            seconds += (work[following] - work[at]) * pace
-            if seconds < best:
-                best = seconds
-            if following != last:
-                continuing.append((seconds, work, pace, hop, last))
-        times[following], running = best, continuing
-    return times
-
-
-def _time_through(member: Member, window: Window, times: _Times) -> float:
-    return _times_through(member, [window], times)[0][0]
-
-
-def _times_through(member: Member, windows: Sequence[Window], times: _Times) -> list[tuple[float, Window]]:
-    """For each window, about the time of the fastest route that has a leg in it."""
-    into = [
-        seconds - work * member.pace for seconds, work in zip(times.before, member.work.before, strict=True)
-    ]
-    out = [
-        seconds + work * member.pace for seconds, work in zip(times.after, member.work.before, strict=True)
-    ]
-    found = []
-    for window in windows:
-        entries = into[window.start : window.end]
-        start = window.start + entries.index(entry := min(entries))
-        found.append((entry + member.hop + min(out[start + 1 : window.end + 1]), window))
-    return found

@@ -1,7 +1,9 @@
 """Searches a small swarm for its fastest chain of peers, and for an order of moves that gets there."""
 
+import functools
 import heapq
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,7 +14,7 @@ LEAST_GAIN = 0.03
 _MOVE_COST = 0.005
 _FETCH_COST = 0.005
 
-_EFFORT = 1500  # chains looked at, after which the search gives up
+_EFFORT = 3000  # chains looked at, after which the search gives up
 
 Step = tuple[int, Window]  # a member's index, and where it goes
 
@@ -30,8 +32,7 @@ class Guard(NamedTuple):
     """What a complete swarm must keep."""
 
     tokens: int  # the context, after every step
-    route: int = 0  # these members move only for a chain that takes at most `seconds`
-    seconds: float = math.inf
+    routes: Sequence[tuple[int, float]]  # the members of each move only for a chain that is no slower
 
 
 class _Chain(NamedTuple):
@@ -48,25 +49,58 @@ class _Chain(NamedTuple):
     ordered: bool = False
 
 
+def _ever_free(members: Sequence[Member], total: int, tokens: int) -> set[int]:
+    """Leaves out those whose blocks the others could not cover, however they moved."""
+    fixed = {index: member.window(tokens).mask for index, member in enumerate(members)}
+    free, width = set[int](), 0
+    while True:
+        for index in fixed:
+            held = functools.reduce(operator.or_, (mask for i, mask in fixed.items() if i != index), 0)
+            if members[index].offer and held.bit_count() + width >= total:
+                break
+        else:
+            return free
+        del fixed[index]
+        free.add(index)
+        width += max(
+            members[index].window(tokens).limit, reach_of(members[index].offer, tokens, total).widest
+        )
+
+
+def _rough_best(members: Sequence[Member], total: int, tokens: int) -> float:
+    """A token's time if the fastest held all they can. It does not change as they move."""
+    seconds, left = 0.0, total
+    for member in sorted(members, key=lambda member: member.work.block * member.pace):
+        width = reach_of(member.offer, tokens, total).widest if member.offer else member.window(tokens).limit
+        seconds += member.work.block * member.pace * min(width, left)
+        left -= min(width, left)
+    return seconds
+
+
 class Search:
     """Best first, from the last block back, so that the peer with the embedding takes what is left."""
 
     def __init__(self, members: Sequence[Member], total: int, tokens: int, guard: Guard | None) -> None:
         self._members, self._total, self._guard = members, total, guard
         self._held = [member.window(tokens) for member in members]
-        self._reaches = [reach_of(member.offer, tokens, total) for member in members]
+        free = _ever_free(members, total, guard.tokens) if guard else range(len(members))
+        self._reaches = [
+            reach_of(m.offer if i in free else None, tokens, total) for i, m in enumerate(members)
+        ]
         widths = [max(held.limit, r.widest) for held, r in zip(self._held, self._reaches, strict=True)]
         self._rates = sorted(
             (member.work.block * member.pace + member.hop / width, width, 1 << index)
             for index, (member, width) in enumerate(zip(members, widths, strict=True))
             if width
         )
-        self._scale = self._least_to_come(total, 0, 0, 0.0)
+        self._scale = _rough_best(members, total, tokens)
         self._effort = 0
 
     def best(self) -> Plan | None:
         """None if no chain can be reached."""
-        queue = [_Chain(self._scale, self._total, self._total, -1, 0, 0.0, 0.0, ())]
+        queue = [
+            _Chain(self._least_to_come(self._total, 0, 0, 0.0), self._total, self._total, -1, 0, 0.0, 0.0, ())
+        ]
         seen = set()
         while queue and queue[0].estimate < math.inf:
             chain = heapq.heappop(queue)
@@ -120,7 +154,11 @@ class Search:
                 if width <= blocks:
                     seconds, blocks = seconds + width * rate, blocks - width
                     continue
-                return seconds + blocks * rate - min(width - blocks, spare) * max(0.0, spare_rate - rate)
+                taken = min(width - blocks, spare) if rate < spare_rate else 0
+                seconds += blocks * rate - taken * (spare_rate - rate)
+                blocks, spare = 0, spare - taken
+                if not taken:
+                    break
         return math.inf if blocks else seconds
 
     def _toll(self, steps: Sequence[Step]) -> float:
@@ -134,7 +172,7 @@ class Search:
 
     def _in_safe_order(self, chain: _Chain, guard: Guard) -> tuple[Step, ...] | None:
         """The chain's moves, each made once others cover the mover. Idle peers stand in where none do."""
-        pinned = guard.route if chain.seconds > guard.seconds else 0
+        pinned = functools.reduce(operator.or_, (route for route, s in guard.routes if chain.seconds > s), 0)
         waiting = dict(chain.steps)
         if any(pinned >> index & 1 for index in waiting):
             return None
@@ -152,8 +190,8 @@ class Search:
                 for index, window in stand_ins:
                     held[index] = window
                 steps += stand_ins
-            held[mover] = waiting.pop(mover)
-            steps.append((mover, held[mover]))
+            steps.append((mover, window := waiting.pop(mover)))
+            held[mover] = self._members[mover].window_after(window.blocks, guard.tokens)
         return tuple(steps)
 
     def _stand_ins(self, held: list[Window], mover: int, others: list[int], tokens: int) -> list[Step]:

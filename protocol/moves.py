@@ -150,13 +150,19 @@ class _Swarm:
         if len(self.members) > _SEARCHED_PEERS:
             return _Course((), "speed", now)
         kept = usable_context([m.holding for m in self.members if m.holding], self._total, LONG_CONTEXT)
-        for tokens in (tokens for tokens in self._contexts if tokens >= now):
+
+        def course(tokens: int) -> _Course | None:
             # A longer context is left to peers that no stream needs, so it slows none.
             routes = [(stream.route, stream.seconds if tokens == now else 0.0) for stream in self._streams]
             with contextlib.suppress(TooHard):
                 if plan := self._search(tokens, Guard(kept, routes)).best():
                     return _Course(plan.steps, "speed" if tokens == now else "context", tokens, plan.chain)
-        return _Course((), "speed", now)
+            return None
+
+        faster = course(now) or _Course((), "speed", now)
+        if faster.steps and all(member.holding for member in self.members):
+            return faster  # left halfway, it could leave the stream slower than it was
+        return next(filter(None, (course(tokens) for tokens in self._contexts if tokens > now)), faster)
 
     def _search(self, tokens: int, guard: Guard | None) -> Search:
         if len(self.members) > _SEARCHED_PEERS:

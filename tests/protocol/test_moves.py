@@ -62,7 +62,7 @@ def test_peers_that_start_together_cover_the_model_without_moving(chance):
     assert all(move.reason == "spare" for move in swarm.moves)
 
 
-@pytest.mark.parametrize("seed", [*range(14, 24), 42, 79])
+@pytest.mark.parametrize("seed", [*range(14, 24), 42, 79, 252, 323])
 def test_a_slower_joiner_never_slows_a_stream_or_shortens_its_context(seed):
     chance = random.Random(seed)
     offers = random_offers(chance)

@@ -1,9 +1,11 @@
 """Applies the stop rules to sampled tokens and gives each its text."""
 
+from peerd.protocol import limits
 from peerd.protocol.engine import Text
 from peerd.protocol.errors import ClosedLeg
-from peerd.protocol.events import Done, FinishReason, Token
+from peerd.protocol.events import Done, FinishReason, Logprob, Token
 from peerd.protocol.messages import Generate
+from peerd.protocol.model import Scores
 from peerd.protocol.streaming import TextStream
 
 
@@ -12,10 +14,15 @@ class Answer:
         options = request.options
         self.tokens = request.history + prompt
         self.prompt_tokens = len(self.tokens)
+        self.start = self.prompt_tokens - (
+            0 if prompt else request.answered
+        )  # it may have begun in an earlier call
         self.finish: FinishReason | None = "length" if options.max_new_tokens == 0 else None
         self._end_tokens = frozenset() if options.ignore_eos else end_tokens
         self._goes_on = request.max_length is not None
         self._max_new_tokens = options.max_new_tokens
+        self._token_ceiling = options.token_ceiling or limits.PROMPT_TOKENS
+        self._piece = text.piece
         self.ceiling = 0  # the length that the session may reach, once it has a route
         carried = (0, 0) if prompt else (request.unsettled, request.shown)
         self._stream = TextStream(text.decode, self.tokens, options.stop, *carried)
@@ -30,13 +37,14 @@ class Answer:
     @property
     def limit(self) -> int:
         """The length at which this call ends."""
-        return self.ceiling if self._max_new_tokens is None else self.prompt_tokens + self._max_new_tokens
+        limit = self.ceiling if self._max_new_tokens is None else self.prompt_tokens + self._max_new_tokens
+        return min(limit, self.prompt_tokens + self._token_ceiling)
 
     def count_guesses(self, sent: int, accepted: int) -> None:
         self._guessed += sent
         self.accepted += accepted
 
-    def add(self, token: int) -> Token:
+    def add(self, token: int, scores: Scores | None = None) -> Token:
         self.tokens.append(token)
         ended = token in self._end_tokens
         text = "" if ended else self._stream.push(token)
@@ -50,7 +58,12 @@ class Answer:
             text += self._stream.held_back
             self._flushed = True
         self._pieces.append(text)
-        return Token(token, text, holding=bool(self._held_back), finish=self.finish)
+        if scores is None:
+            return Token(token, text, bool(self._held_back), self.finish)
+        own, *top = (
+            Logprob(*pair, self._piece(pair[0])) for pair in [(token, scores.sampled), *scores.likeliest]
+        )
+        return Token(token, text, bool(self._held_back), self.finish, own, tuple(top))
 
     @property
     def _held_back(self) -> str:

@@ -11,7 +11,7 @@ from peerd.actors.dht import entries_among
 from peerd.actors.drive import decode, read_tokens
 from peerd.actors.entry import Entry
 from peerd.actors.guessing import guessing
-from peerd.actors.prompt import check_request, tokenize
+from peerd.actors.prompt import check_request, prepare
 from peerd.actors.route import Route, RouteFailed, Vacated
 from peerd.protocol import events, limits
 from peerd.protocol.admission import Demand, check_length
@@ -19,6 +19,7 @@ from peerd.protocol.errors import ClosedLeg, DeadlineExceeded, Internal, NoRoute
 from peerd.protocol.links import Link
 from peerd.protocol.messages import Accepted, Generate, SessionInfo
 from peerd.protocol.model import Sampling
+from peerd.protocol.reports import Stopwatch
 from peerd.protocol.routing import Hop
 
 _BACKOFF_SECONDS = 0.05
@@ -40,6 +41,7 @@ class Call:
         self._last_closed: list[ClosedLeg] = []
         self._cached_tokens: int | None = None
         self._reached = 0  # the furthest position that has passed through every block
+        self._watch = Stopwatch(self._started)
         self._failures = 0  # since it last moved
 
     def interrupt(self, error: SwarmError) -> None:
@@ -102,7 +104,12 @@ class Call:
         guesses = (
             {"accepted_guesses": self._answer.accepted} if self._answer and self._answer.accepted else {}
         )
-        self._log.info("session ended", ending=error.code if error else "done", closed=order, **guesses)
+        ending, prompt_tokens = (
+            error.code if error else "done",
+            self._answer.prompt_tokens if self._answer else 0,
+        )
+        self._log.info("session ended", ending=ending, closed=order, **guesses)
+        self._entry.settings.report(self._watch.report(ending, prompt_tokens, self._cached_tokens or 0))
 
     async def _generate(self) -> None:
         request, entry, model = self.request, self._entry, self._entry.world.model
@@ -111,9 +118,13 @@ class Call:
         for peer in request.lost:  # or we might wait out the same silence again
             entry.avoid(peer)
         self._scope.deadline = self._started + (request.options.timeout or math.inf)
-        prompt = await tokenize(request, entry)
+        prepared, options = await prepare(request, entry), request.options
+        prompt = prepared.ids
         demand = Demand(
-            len(request.history) + len(prompt), request.options.max_new_tokens, request.max_length
+            len(request.history) + len(prompt),
+            options.max_new_tokens,
+            request.max_length,
+            options.token_ceiling,
         )
         check_length(demand, model.context, entry.settings.max_length)
         answer = self._answer = Answer(request, prompt, entry.settings.text, model.end_tokens)
@@ -122,8 +133,8 @@ class Call:
             entry, self._route, demand, self._log, self._client.send, new=not has_run
         )
         self._route.can_leave = admission.can_leave
-        self._client.send(Accepted(prompt, entries_among(entry.live)))
-        sampling = request.options.sampling(model.sampling)
+        self._client.send(Accepted(prompt, entries_among(entry.live), prepared.grammar, prepared.form))
+        sampling = options.sampling(model.sampling, prepared.grammar, answer.start)
 
         async def open_route(plan: list[Hop]) -> None:
             await self._route.open(plan, request.session, answer.tokens, admission.room, sampling)
@@ -151,6 +162,7 @@ class Call:
 
     def _announce(self) -> None:
         legs = self._route.describe()
+        self._watch.note_route(trio.current_time())
         self._client.send(events.Route(self.request.session, legs))
         self._log.info("route opened", legs=[f"{leg.start}:{leg.end} {leg.peer}" for leg in legs])
         if self._cached_tokens is None:
@@ -167,11 +179,11 @@ class Call:
 
     async def _drive(self, answer: Answer, room: int, sampling: Sampling) -> None:
         route, tokens = self._route, answer.tokens
-        sampled = await read_tokens(route, tokens, 0 if answer.finish else 1, self._note_reached)
+        first = await read_tokens(route, tokens, 0 if answer.finish else 1, self._note_reached)
         allowed = self.request.options.speculate and all(hop.holder.span.rewinds for hop in route.hops)
         draft = self._entry.settings.draft
         with guessing(tokens, room, sampling, draft, self._log) if allowed else nullcontext() as guesser:
-            await decode(route, answer, sampled, room, guesser, self._emit)
+            await decode(route, answer, first, room, guesser, self._emit)
 
     def _note_reached(self, position: int) -> None:
         if position > self._reached and self._answer and not self._answer.completion_tokens:
@@ -182,6 +194,7 @@ class Call:
         assert self._admission is not None and self._answer is not None
         self._admission.note_token()
         self._failures = 0
+        self._watch.note_token(trio.current_time())
         self._client.send(token)
         if (cut := self.request.cut) and cut.after == self._answer.completion_tokens and not token.finish:
             failure = self._route.cut(cut.block)

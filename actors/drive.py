@@ -12,31 +12,32 @@ from peerd.actors.route import Route
 from peerd.protocol import limits
 from peerd.protocol.events import Token
 from peerd.protocol.ledger import common_prefix
+from peerd.protocol.messages import StepDone
 
 
 async def read_tokens(
     route: Route, tokens: list[int], samples: int, reached: Callable[[int], None]
-) -> list[int]:
+) -> StepDone:
     """Sends what any leg lacks, and always the last token, in a window of steps. Returns what was sampled."""
     total = len(tokens)
     position = max(0, min(route.known, total - 1))
     ends: deque[int] = deque()
-    sampled: list[int] = []
+    done = StepDone(total)
     while position < total or ends:
         while position < total and len(ends) < limits.WINDOW_STEPS:
             ends.append(min(position + limits.STEP_TOKENS, total))
             route.feed(position, tokens[position : ends[-1]], samples if ends[-1] == total else 0)
             position = ends[-1]
         end = ends.popleft()
-        sampled = await route.acknowledged(end, samples if end == total else 0)
+        done = await route.acknowledged(end, samples if end == total else 0)
         reached(end)
-    return sampled
+    return done
 
 
 async def decode(
     route: Route,
     answer: Answer,
-    sampled: list[int],
+    done: StepDone,
     room: int,
     guesser: Guesser | None,
     emit: Callable[[Token], None],
@@ -45,10 +46,11 @@ async def decode(
 
     A guess counts only if it is what the last leg sampled before it, so guessing never changes the answer.
     """
-    tokens = answer.tokens
+    tokens, sampled = answer.tokens, done.sampled
     while sampled:
+        scores = iter(done.scores)
         for token in sampled:
-            emit(answer.add(token))
+            emit(answer.add(token, next(scores, None)))
             if answer.finish or len(tokens) >= room:
                 return
         most = min(limits.GUESSES, min(room, answer.limit) - len(tokens) - 1)
@@ -58,9 +60,9 @@ async def decode(
         route.feed(len(tokens) - 1, [tokens[-1], *guesses], 1 + len(guesses))
         if guesser:
             await guesser.catch_up()
-        sampled = await route.acknowledged(len(tokens) + len(guesses), 1 + len(guesses))
-        accepted = common_prefix(guesses, sampled)
+        done = await route.acknowledged(len(tokens) + len(guesses), 1 + len(guesses))
+        accepted = common_prefix(guesses, done.sampled)
         if guesser:
             guesser.learn(len(guesses), accepted, trio.current_time() - started)
         answer.count_guesses(len(guesses), accepted)
-        sampled = sampled[: accepted + 1]
+        sampled = done.sampled[: accepted + 1]

@@ -1,7 +1,7 @@
 """What the sessions of one entry share: its view of the swarm, its grudges and its queue."""
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -17,6 +17,7 @@ from peerd.protocol.links import Link
 from peerd.protocol.messages import Probe, Suspect
 from peerd.protocol.prefixes import Prefixes
 from peerd.protocol.records import PeerRecord
+from peerd.protocol.reports import CallReport
 from peerd.protocol.routing import Holder, HolderName
 
 _PROBE_SECONDS = 0.25
@@ -31,6 +32,7 @@ class EntrySettings:
     offload: Offload
     max_length: int
     draft: Draft | None = None
+    report: Callable[[CallReport], None] = lambda _: None
 
 
 class Entry:

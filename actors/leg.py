@@ -103,7 +103,7 @@ class Leg:
             return
         step, end = self.steps.popleft(), len(work.tokens)
         if self.opening.next is None:
-            self.control.send(StepDone(end, list(outcome.sampled)))
+            self.control.send(StepDone(end, list(outcome.sampled), list(outcome.scores)))
             return
         onward = Step(
             leg=self.opening.next.leg,

@@ -5,6 +5,7 @@ from functools import partial
 import msgspec
 
 from peerd.actors.entry import Entry
+from peerd.protocol.chat import Prepared
 from peerd.protocol.errors import InvalidRequest, TooLong
 from peerd.protocol.messages import Generate
 from peerd.protocol.model import ModelInfo
@@ -21,8 +22,9 @@ def check_request(request: Generate, model: ModelInfo) -> None:
     if ids > 2 * model.context:  # refused before the ids are read; a near miss gets its exact numbers later
         raise TooLong(f"a prompt of {ids} tokens is over the model's context of {model.context} tokens")
     check_vocabulary("history", request.history, vocabulary)
-    if request.unsettled > len(request.history):
-        raise InvalidRequest("unsettled counts more tokens than the history has")
+    check_vocabulary("logit_bias", list(request.options.logit_bias or ()), vocabulary)
+    if max(request.unsettled, request.answered) > len(request.history):
+        raise InvalidRequest("unsettled or answered counts more tokens than the history has")
     if request.cut and request.cut.block >= model.blocks:
         raise InvalidRequest(
             f"block {request.cut.block} cannot be cut; the model has blocks 0:{model.blocks}"
@@ -39,7 +41,11 @@ def check_request(request: Generate, model: ModelInfo) -> None:
         check_vocabulary("prompt", request.prompt, vocabulary)
 
 
-async def tokenize(request: Generate, entry: Entry) -> list[int]:
+async def prepare(request: Generate, entry: Entry) -> Prepared:
+    return Prepared(await _tokenize(request, entry), request.grammar)
+
+
+async def _tokenize(request: Generate, entry: Entry) -> list[int]:
     text, context = entry.settings.text, entry.world.model.context
     if request.messages is not None:
         characters = sum(len(message.content) for message in request.messages)

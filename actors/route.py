@@ -168,7 +168,7 @@ class Route:
         first, *later = self._legs
         first.link.send(Step(first.id, position, ids, tuple(leg.known or 0 for leg in later), samples))
 
-    async def acknowledged(self, end: int, samples: int) -> list[int]:
+    async def acknowledged(self, end: int, samples: int) -> StepDone:
         """Waits for the oldest step to leave the last leg, and returns what was sampled there."""
         leg, message = await self._receive()
         while isinstance(message, Vacate):
@@ -178,7 +178,7 @@ class Route:
         match message:
             case StepDone(sampled=sampled) if leg is self._legs[-1] and message.end == end:
                 if len(sampled) == samples and all(token in self.vocabulary for token in sampled):
-                    return sampled
+                    return message
         raise self._blame(leg, f"it answered a step with a wrong {type(message).__name__}")
 
     def cut(self, block: int) -> RouteFailed:

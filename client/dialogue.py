@@ -52,10 +52,9 @@ class _Call:
         options = self._request.options
         if options.timeout is not None:
             options = msgspec.structs.replace(options, timeout=max(self.deadline - trio.current_time(), 1e-9))
-        if options.max_new_tokens is not None:
-            options = msgspec.structs.replace(
-                options, max_new_tokens=options.max_new_tokens - len(self._pieces)
-            )
+        for name in ("max_new_tokens", "token_ceiling"):
+            if (limit := getattr(options, name)) is not None:
+                options = msgspec.structs.replace(options, **{name: limit - len(self._pieces)})
         cut, received = self._request.cut, len(self._pieces)
         cut = Cut(cut.block, cut.after - received) if cut and cut.after > received else None
         request = msgspec.structs.replace(
@@ -73,6 +72,7 @@ class _Call:
                 return
             case Accepted():
                 self._accepted = True
+                self._request = msgspec.structs.replace(self._request, grammar=update.grammar)
                 self._transcript.add_prompt(update.prompt)
             case Route():
                 self._route = update

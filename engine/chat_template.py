@@ -12,8 +12,8 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from peerd.protocol.chat import ChatMessage
 from peerd.protocol.errors import InvalidRequest
-from peerd.protocol.model import ChatMessage
 
 
 class GenerationTag(Extension):

@@ -1,13 +1,13 @@
 """The engine over either backend: checks inputs, batches them, keeps outputs and samples."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from peerd.engine.backend import Backend, Floats, Rows, State
 from peerd.engine.outputs import Outputs
-from peerd.engine.sampler import sample
+from peerd.engine.sampler import sample, score
 from peerd.engine.weights import STORAGE, from_float32, to_float32
 from peerd.protocol.engine import Outcome, Work
 from peerd.protocol.model import Blocks, ModelInfo, Tensor
@@ -58,7 +58,7 @@ class Engine:
             self._check(work)
         if fresh := [work for work in batch if work.position < len(work.tokens)]:
             self._compute(fresh)
-        logits = iter(self._logits(batch))
+        logits: Iterator[Floats] = iter(self._logits(batch))
         outcomes = []
         for work in batch:
             end = len(work.tokens)
@@ -67,8 +67,12 @@ class Engine:
                 rows = from_float32(work.cache.outputs.read(end - work.outputs, end), self.info.dtype)
                 hidden = Tensor(self.info.dtype, rows.shape, rows.tobytes())
             positions = range(end - work.samples + 1, end + 1)
-            sampled = [sample(next(logits), work.sampling, work.tokens, position) for position in positions]
-            outcomes.append(Outcome(hidden, sampled))
+            sampled, scores = [], []
+            for position, row in zip(positions, logits, strict=False):
+                sampled.append(sample(row, work.sampling, work.tokens, position))
+                if work.sampling.logprobs is not None:
+                    scores.append(score(row, sampled[-1], work.sampling.logprobs))
+            outcomes.append(Outcome(hidden, sampled, scores))
         return outcomes
 
     def _check(self, work: Work) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerd.engine.backend import Floats
-from peerd.protocol.model import Sampling
+from peerd.protocol.model import Sampling, Scores
 
 Doubles = NDArray[np.float64]
 Ids = NDArray[np.intp]
@@ -23,7 +23,7 @@ DRAW_GROUP = 256
 
 def sample(logits: Floats, sampling: Sampling, tokens: Sequence[int], position: int) -> int:
     """The token for `position`, which follows `tokens[:position]`. The logits must be finite."""
-    if sampling.temperature == 0 and sampling.repetition_penalty == 1:
+    if sampling.temperature == 0 and not _adjusts(sampling):
         return int(logits.argmax())
     ids, weights = candidates(logits, sampling, tokens, position)
     index = _draw(weights, uniform(sampling.seed, position))
@@ -35,13 +35,12 @@ def candidates(
 ) -> tuple[Ids | None, Doubles]:
     """The ids that pass the filters (None for all), and weights in proportion to their chances.
 
-    The order is transformers': repetition penalty, temperature, top-k, top-p, min-p.
+    The order is transformers': bias, penalties, temperature, top-k, top-p, min-p.
     """
     scores: NDArray[Any] = logits  # widened as late as possible, since top-k leaves few
     with np.errstate(over="ignore", under="ignore"):
-        if sampling.repetition_penalty != 1:
-            scores = logits.astype(np.float64)
-            _penalize(scores, np.array(tokens[:position], np.intp), sampling.repetition_penalty)
+        if _adjusts(sampling):
+            scores = _adjusted(logits, sampling, np.array(tokens[:position], np.intp))
         if sampling.temperature == 0:
             return np.array([scores.argmax()]), np.ones(1)
         ids = None
@@ -65,6 +64,29 @@ def uniform(seed: int, position: int) -> float:
     counter = (seed % 2**64).to_bytes(8, "little") + position.to_bytes(8, "little")
     bits = int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest(), "little") >> 12
     return (bits + 0.5) / 2**52
+
+
+def score(logits: Floats, token: int, rivals: int) -> Scores:
+    shifted = np.subtract(logits, logits.max(), dtype=np.float64)
+    shifted -= np.log(np.exp(np.maximum(shifted, SMALLEST_EXPONENT)).sum())
+    rivals = min(rivals, len(shifted))
+    best = np.argpartition(-shifted, rivals - 1)[:rivals].tolist() if rivals else []
+    likeliest = sorted(((each, float(shifted[each])) for each in best), key=lambda pair: (-pair[1], pair[0]))
+    return Scores(float(shifted[token]), likeliest)
+
+
+def _adjusts(sampling: Sampling) -> bool:
+    penalizes = sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
+    return bool(penalizes or sampling.logit_bias)
+
+
+def _adjusted(logits: Floats, sampling: Sampling, seen: Ids) -> Doubles:
+    scores = logits.astype(np.float64)
+    scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+    _penalize(scores, seen, sampling.repetition_penalty)
+    answered, counts = np.unique(seen[sampling.answer_start :], return_counts=True)
+    scores[answered] -= sampling.frequency_penalty * counts + sampling.presence_penalty
+    return scores
 
 
 def _penalize(scores: Doubles, seen: Ids, penalty: float) -> None:

@@ -1,5 +1,6 @@
 """The tokenizer and chat template, giving the same ids as transformers' `AutoTokenizer`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,12 +9,18 @@ from tokenizers import Tokenizer, pre_tokenizers
 from peerd.engine.chat_template import ChatTemplate
 from peerd.engine.checkpoint import CONFIG, TOKENIZER, Checkpoint, read_json
 from peerd.engine.weights import damaged
+from peerd.protocol.chat import ChatMessage
 from peerd.protocol.errors import InvalidRequest, SetupError
-from peerd.protocol.model import ChatMessage
 
 # transformers runs tokenizer.json as it stands for these classes, and rebuilds it for most others.
 PLAIN_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
 GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+
+# Byte-level vocabularies write a printable byte as itself, and number the others from U+0100.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
 
 
 class Text:
@@ -22,6 +29,8 @@ class Text:
         tokenizer.no_padding()
         self._tokenizer = tokenizer
         self._template = template
+        self._added = tokenizer.get_added_tokens_decoder()
+        self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
 
     def encode(self, text: str, *, first: bool) -> list[int]:
         try:
@@ -45,6 +54,16 @@ class Text:
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._tokenizer.decode(list(ids), skip_special_tokens=True)
         return text
+
+    def piece(self, token: int) -> bytes:
+        if added := self._added.get(token):
+            return str(added.content).encode()
+        written: str = self._tokenizer.id_to_token(token) or ""
+        if self._byte_level:
+            return bytes(_BYTE_OF.get(letter, 0) for letter in written)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", written):
+            return bytes.fromhex(byte[1])
+        return written.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
 
 def load_text(checkpoint: Checkpoint) -> Text:

@@ -13,6 +13,7 @@ class Demand(NamedTuple):
     prompt_tokens: int
     max_new_tokens: int | None
     max_length: int | None  # of a session that keeps its reservation between calls
+    token_ceiling: int | None = None
 
     @property
     def least(self) -> int:
@@ -48,6 +49,7 @@ def check_length(demand: Demand, context: int, entry_limit: int) -> None:
 def length_ceiling(demand: Demand, holders: Sequence[Holder], blocks: int, limit: int) -> int:
     """The length that the session may reach. `holders` cover every block."""
     needed = demand.max_length or demand.least
+    limit = min(limit, demand.prompt_tokens + (demand.token_ceiling or limit))
     room = longest_session(holders, blocks, limit if demand.open_ended else needed)
     if room >= needed:
         return room

@@ -5,7 +5,8 @@ from typing import Any, Protocol
 
 import msgspec
 
-from peerd.protocol.model import Blocks, CacheShape, ChatMessage, Sampling, Tensor
+from peerd.protocol.chat import ChatMessage
+from peerd.protocol.model import Blocks, CacheShape, Sampling, Scores, Tensor
 
 # One leg's attention cache and outputs. Only its engine looks inside; dropping it frees it.
 Cache = Any
@@ -35,6 +36,7 @@ class Work(msgspec.Struct, frozen=True):
 class Outcome(msgspec.Struct, frozen=True):
     hidden: Tensor | None = None
     sampled: Sequence[int] = ()
+    scores: Sequence[Scores] = ()
 
 
 class EngineInfo(msgspec.Struct, frozen=True):
@@ -77,3 +79,6 @@ class Text(Protocol):
 
     def decode(self, ids: Sequence[int]) -> str:
         """Skips special tokens, and gives U+FFFD for an incomplete character."""
+
+    def piece(self, token: int) -> bytes:
+        """A token's own bytes, whatever stands round it."""

@@ -37,11 +37,19 @@ class Progress(msgspec.Struct, frozen=True, tag="progress"):
     total: int
 
 
+class Logprob(msgspec.Struct, frozen=True):
+    id: int
+    logprob: float
+    piece: bytes  # which may be part of a character
+
+
 class Token(msgspec.Struct, frozen=True, tag="token", omit_defaults=True):
     id: int
     text: str
     holding: bool = False  # some text is held back: part of a character or of a possible stop string
     finish: FinishReason | None = None  # set on the last token
+    logprob: Logprob | None = None  # only if the request asked
+    top_logprobs: tuple[Logprob, ...] = ()
 
 
 class Done(msgspec.Struct, frozen=True, tag="done", omit_defaults=True):

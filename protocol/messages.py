@@ -8,10 +8,11 @@ from typing import Annotated, Literal
 import msgspec
 
 from peerd.protocol import limits
+from peerd.protocol.chat import ChatMessage, ReplyForm
 from peerd.protocol.contact import Contact, PeerId
 from peerd.protocol.events import Done, Error, Progress, Route, RouteLeg, Token, Waiting
 from peerd.protocol.examination import DialPeers, DialReport, Examination, Examine
-from peerd.protocol.model import Blocks, ChatMessage, Count, Manifest, Positive, Sampling, Tensor
+from peerd.protocol.model import Blocks, Count, Manifest, Positive, Sampling, Scores, Tensor
 from peerd.protocol.options import Options
 from peerd.protocol.records import Intent, Name, PeerRecord, Rumour, SignedRecord, SpanLoad
 from peerd.protocol.status import Status
@@ -54,6 +55,8 @@ class Generate(_Message, frozen=True):
     resumed: bool = False
     lost: Annotated[list[PeerId], msgspec.Meta(max_length=limits.ENTRIES_OFFERED)] = []  # earlier entries
     cut: Cut | None = None
+    answered: Count = 0  # how many of the history's last tokens were generated since its last prompt
+    grammar: str | None = None  # of a resumed call, as it was accepted
 
 
 class Accepted(_Message, frozen=True):
@@ -61,6 +64,8 @@ class Accepted(_Message, frozen=True):
 
     prompt: list[int]
     entries: list[Contact]
+    grammar: str | None = None
+    form: ReplyForm = ReplyForm()
 
 
 class Cancel(_Message, frozen=True):
@@ -142,6 +147,7 @@ class Step(_Message, frozen=True):
 class StepDone(_Message, frozen=True):
     end: Count
     sampled: list[int] = []
+    scores: list[Scores] = []  # one for each, if the leg was opened with `logprobs`
 
 
 Fault = Literal["busy", "draining", "peer", "link", "request"]

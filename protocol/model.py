@@ -5,6 +5,8 @@ from typing import Annotated
 
 import msgspec
 
+from peerd.protocol import limits
+
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -51,6 +53,19 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     seed: int = 0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    logprobs: Annotated[int, msgspec.Meta(ge=0, le=limits.TOP_LOGPROBS)] | None = None  # of how many rivals
+    grammar: str | None = None  # that the answer follows
+    answer_start: Count = 0  # the position from which the grammar and the two penalties count
+
+
+class Scores(msgspec.Struct, frozen=True, array_like=True):
+    """The model's own log-probabilities, before any penalty or filter."""
+
+    sampled: float
+    likeliest: list[tuple[int, float]]
 
 
 class ModelInfo(msgspec.Struct, frozen=True):
@@ -96,8 +111,3 @@ class Tensor(msgspec.Struct, frozen=True, array_like=True):
     dtype: str
     shape: tuple[int, ...]
     data: bytes
-
-
-class ChatMessage(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    role: str
-    content: str

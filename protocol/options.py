@@ -10,8 +10,9 @@ from typing import Any, TypedDict
 import msgspec
 
 from peerd.protocol import limits
+from peerd.protocol.chat import ChatMessage, Tool, ToolChoice
 from peerd.protocol.errors import InvalidRequest, TooLong
-from peerd.protocol.model import ChatMessage, Sampling
+from peerd.protocol.model import Sampling
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -29,9 +30,20 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     adapter: str | None = None
     timeout: float | None = None
     speculate: bool = True
+    token_ceiling: int | None = None  # like `max_new_tokens`, but it need not fit, and is not reserved
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    logprobs: int | None = None
+    json_schema: dict[str, Any] | None = None
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] | None = None
 
-    def sampling(self, defaults: Sampling) -> Sampling:
-        given = {name: getattr(self, name) for name in Sampling.__struct_fields__}
+    def sampling(self, defaults: Sampling, grammar: str | None = None, answer_start: int = 0) -> Sampling:
+        given = {name: getattr(self, name, None) for name in Sampling.__struct_fields__}
+        given |= {"grammar": grammar, "answer_start": answer_start}
         return msgspec.structs.replace(defaults, **{k: v for k, v in given.items() if v is not None})
 
 
@@ -50,6 +62,16 @@ class OptionArguments(TypedDict, total=False):
     adapter: str | None
     timeout: float | None
     speculate: bool
+    token_ceiling: int | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    json_schema: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any] | Tool] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 _NUMBERS: dict[str, tuple[type, str, Callable[[Any], bool]]] = {
@@ -61,7 +83,20 @@ _NUMBERS: dict[str, tuple[type, str, Callable[[Any], bool]]] = {
     "top_p": (float, "a number above 0, at most 1", lambda x: 0 < x <= 1),
     "min_p": (float, "a number from 0 to 1", lambda x: 0 <= x <= 1),
     "repetition_penalty": (float, "a finite number above 0 (1 is none)", lambda x: 0 < x < math.inf),
+    "token_ceiling": (int, "a whole number, 1 or more", lambda n: 1 <= n < 2**63),
+    "frequency_penalty": (float, "a number from -2 to 2", lambda x: -2 <= x <= 2),
+    "presence_penalty": (float, "a number from -2 to 2", lambda x: -2 <= x <= 2),
+    "logit_bias": (float, "a number from -100 to 100 for each token", lambda x: -100 <= x <= 100),
+    "logprobs": (int, f"a whole number, 0 to {limits.TOP_LOGPROBS}", lambda n: 0 <= n <= limits.TOP_LOGPROBS),
     "timeout": (float, "a finite number of seconds above 0", lambda x: 0 < x < math.inf),
+}
+
+
+_STRUCTURES: dict[str, Any] = {
+    "json_schema": dict[str, Any],
+    "tools": tuple[Tool, ...],
+    "tool_choice": ToolChoice,
+    "chat_template_kwargs": dict[str, Any],
 }
 
 
@@ -111,6 +146,25 @@ def _check_stops(value: Any) -> tuple[str, ...]:
     return tuple(stops)
 
 
+def _check_biases(value: Any) -> dict[int, float]:
+    if not isinstance(value, Mapping) or not all(map(_is_token_id, value)):
+        raise _refusal("logit_bias", "a map from token ids to numbers", value)
+    if len(value) > limits.BIASED_TOKENS:
+        raise InvalidRequest(f"logit_bias has {len(value)} tokens; the limit is {limits.BIASED_TOKENS}")
+    return {int(token): check_number("logit_bias", bias) for token, bias in value.items()}
+
+
+def _is_token_id(token: Any) -> bool:
+    return isinstance(token, numbers.Integral) and not isinstance(token, bool) and 0 <= int(token) < 2**31
+
+
+def _check_structure(name: str, value: Any) -> Any:
+    try:
+        return msgspec.convert(value, _STRUCTURES[name])
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"{name} is malformed: {error}") from None
+
+
 def check_options(given: Mapping[str, Any]) -> Options:
     checked: dict[str, Any] = {}
     for name, value in given.items():
@@ -119,7 +173,11 @@ def check_options(given: Mapping[str, Any]) -> Options:
             raise InvalidRequest(f"there is no option {name!r}; the nearest is {nearest!r}")
         if value is None:
             continue
-        if name in _NUMBERS:
+        if name == "logit_bias":
+            value = _check_biases(value)
+        elif name in _STRUCTURES:
+            value = _check_structure(name, value)
+        elif name in _NUMBERS:
             value = check_number(name, value)
         elif name == "stop":
             value = _check_stops(value)
@@ -150,7 +208,7 @@ def check_prompt(prompt: Any) -> str | list[int]:
     if set(map(type, prompt)) == {int} and 0 <= min(prompt) <= max(prompt) < 2**31:
         return list(prompt)  # the usual case, ten times as fast
     for token in prompt:
-        if not isinstance(token, numbers.Integral) or isinstance(token, bool) or not 0 <= int(token) < 2**31:
+        if not _is_token_id(token):
             hint = "; pass a chat as messages=" if isinstance(token, Mapping) else ""
             raise InvalidRequest(f"prompt holds {show(token)}, which is not a token id{hint}")
     return [int(token) for token in prompt]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from peerd.protocol import limits
+from peerd.protocol.findings import short_id
 from peerd.protocol.model import Blocks
 from peerd.protocol.records import Claim, PeerRecord
 from peerd.protocol.routing import draining_among, holders_of, missing_blocks, overlap
@@ -67,16 +68,16 @@ def why_no_route(
             "look at the log there, or add a peer"
         )
     problem = why_waiting(missing, claims) + (f" since {lost[0]} was lost" if lost else "")
-    if paused := [_short(record.peer) for record in records if record.intent.paused]:
+    if paused := [short_id(record.peer) for record in records if record.intent.paused]:
         return f"{problem}; run `swarmctl resume` on {' or '.join(paused)} (paused), or add a peer"
     draining = draining_among(records)
     hidden = {record.peer for record in records if not record.inbound}
     for holder in (holder for holder in holders_of(records) if _touches(holder.span.blocks, missing)):
         if holder.name in draining:
-            return f"{problem}; {_short(holder.peer)} is draining, so add a peer"
+            return f"{problem}; {short_id(holder.peer)} is draining, so add a peer"
         if holder.peer in hidden:
             return (
-                f"{problem}; neither {_short(holder.peer)} nor this entry accepts connections, "
+                f"{problem}; neither {short_id(holder.peer)} nor this entry accepts connections, "
                 "so enter at a peer that does"
             )
     return f"{problem}; add a peer with `peerd MODEL --join INVITE`"
@@ -84,7 +85,7 @@ def why_no_route(
 
 def _describe(peer: str, claim: Claim) -> str:
     share = f" ({min(100, 100 * claim.done // claim.total)}%)" if claim.total else ""
-    return f"{_short(peer)} is loading blocks {claim.blocks}{share}"
+    return f"{short_id(peer)} is loading blocks {claim.blocks}{share}"
 
 
 def _touches(blocks: Blocks, missing: Sequence[Blocks]) -> bool:
@@ -93,7 +94,3 @@ def _touches(blocks: Blocks, missing: Sequence[Blocks]) -> bool:
 
 def _listed(missing: Sequence[Blocks]) -> str:
     return " and ".join(map(str, missing))
-
-
-def _short(peer: str) -> str:
-    return f"…{peer[-6:]}"

@@ -87,7 +87,8 @@ from peerd.engine.checkpoint import open_checkpoint
 from peerd.engine.loading import EngineOptions, footprint, load_engine
 from peerd.engine.text import load_text
 from peerd.protocol.engine import Work
-from peerd.protocol.model import Blocks, ChatMessage
+from peerd.protocol.chat import ChatMessage
+from peerd.protocol.model import Blocks
 
 checkpoint = open_checkpoint({CHAT_MODEL!r}, progress=lambda *_: None)
 footprint(checkpoint, EngineOptions(1))

@@ -5,8 +5,8 @@ import transformers
 from tokenizers import Tokenizer, processors
 
 from peerd.engine.text import load_text
+from peerd.protocol.chat import ChatMessage
 from peerd.protocol.errors import InvalidRequest, SetupError
-from peerd.protocol.model import ChatMessage
 from tests.engine.driving import checkpoint_of
 from tests.models import CHAT_MODEL, GPT2_MODEL, START_TOKEN, save_tiny_llama
 

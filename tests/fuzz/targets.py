@@ -10,6 +10,7 @@ import msgspec
 
 from peerd.daemon.settings import parse_config
 from peerd.protocol import events, messages
+from peerd.protocol.chat import ChatMessage
 from peerd.protocol.contact import Address, Contact
 from peerd.protocol.errors import ClosedLeg, InvalidRequest, SetupError
 from peerd.protocol.frames import (
@@ -22,7 +23,7 @@ from peerd.protocol.frames import (
     encode_message,
 )
 from peerd.protocol.invite import Invite, parse_invite
-from peerd.protocol.model import Blocks, ChatMessage, Manifest, ModelInfo, Sampling, Tensor
+from peerd.protocol.model import Blocks, Manifest, ModelInfo, Sampling, Tensor
 from peerd.protocol.options import Options
 from peerd.protocol.records import PeerRecord, SignedRecord, SpanLoad
 from peerd.protocol.signing import BadRecord, check_record

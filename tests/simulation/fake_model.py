@@ -59,6 +59,9 @@ class FakeText:
     def encode_chat(self, messages):
         raise InvalidRequest("this model has no chat template")
 
+    def piece(self, token):
+        return PIECES[token]
+
     def decode(self, ids):
         return b"".join(PIECES[token] for token in ids).decode(errors="replace")
 

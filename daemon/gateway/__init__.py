@@ -1,0 +1,1 @@
+"""The HTTP gateway: OpenAI's API, a live page and metrics. See `docs/http.md`."""

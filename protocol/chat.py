@@ -1,0 +1,68 @@
+"""What goes into a chat, and the parts that its reply has."""
+
+from typing import Any, Literal
+
+import msgspec
+
+
+class ToolCall(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+class Tool(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None  # a JSON schema
+    strict: bool = False  # enforce the schema whenever the tool is called
+
+
+class NamedTool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+
+
+ToolChoice = Literal["auto", "none", "required"] | NamedTool
+
+
+class ChatMessage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    role: str
+    content: str
+    name: str | None = None
+    reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+
+
+class ReplyForm(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How this model marks reasoning and tool calls in this reply. The default is plain text."""
+
+
+class Prepared(msgspec.Struct, frozen=True):
+    """A prompt as tokens, and what its reply must be."""
+
+    ids: list[int]
+    grammar: str | None = None
+    form: ReplyForm = ReplyForm()
+
+
+class Content(msgspec.Struct, frozen=True):
+    text: str
+
+
+class Reasoning(msgspec.Struct, frozen=True):
+    text: str
+
+
+class CallStarted(msgspec.Struct, frozen=True):
+    index: int
+    id: str
+    name: str
+
+
+class CallArguments(msgspec.Struct, frozen=True):
+    index: int
+    text: str
+
+
+Part = Content | Reasoning | CallStarted | CallArguments

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from peerd.protocol.members import Member, Window, reach_of
+from peerd.protocol.holdings import Member, Window, reach_of
 
 _ENDS_TRIED = 4
 

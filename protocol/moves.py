@@ -1,26 +1,29 @@
 """Decides which blocks a peer takes next. `docs/placement.md` gives the rules."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import zlib
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from peerd.protocol.covering import Sweep
-from peerd.protocol.members import (
+from peerd.protocol.holdings import (
     NOTHING,
     Member,
     Window,
+    covered_context,
     member_of,
     reach_of,
     uncovered_end,
-    usable_context,
 )
 from peerd.protocol.model import Blocks
 from peerd.protocol.placement import CONTEXTS, LONG_CONTEXT
 from peerd.protocol.rearranging import LEAST_GAIN, Guard, Search, Step, TooHard
-from peerd.protocol.records import PeerRecord
+from peerd.protocol.records import Intent, PeerRecord
 from peerd.protocol.timing import Stream
 
 Reason = Literal["join", "gap", "context", "speed", "spare"]
@@ -59,16 +62,29 @@ def next_move(records: Sequence[PeerRecord], me: str, total: int) -> Move | None
 
 def _swarm_seen_by(mine: PeerRecord, records: Sequence[PeerRecord], total: int) -> "_Swarm":
     """Of two claims that have not begun to load, the one with the lower peer id does not see the other."""
-    members, served, claimed = [], [], False
+    members, served, downloading, claimed = [], [], [], False
     for record in sorted(records, key=lambda record: record.contact.peer):
         claim = record.intent.claim
         heeded = bool(claim and (claim.stage or not mine.intent.claim or record.peer < mine.peer))
         if member := member_of(record, total, heeded):
             members.append(member)
             claimed |= heeded
+            if heeded and _must_download(record.intent):
+                downloading.append(record.peer)
             if serving := member_of(record, total, heed_claim=False) if heeded else member:
                 served.append(serving)
-    return _swarm(tuple(members), tuple(served), claimed, total)
+    return _swarm(tuple(members), tuple(served), claimed, frozenset(downloading), total)
+
+
+def _must_download(intent: Intent) -> bool:
+    offer, claim = intent.offer, intent.claim
+    return bool(offer and claim and not any(run.covers(claim.blocks) for run in offer.on_disk))
+
+
+def _without_downloads(member: Member, downloading: bool) -> Member:
+    if downloading:
+        return dataclasses.replace(member, holding=None, offer=None)
+    return dataclasses.replace(member, offer=member.offer and replace(member.offer, only_on_disk=True))
 
 
 class _Course(NamedTuple):
@@ -82,9 +98,15 @@ class _Course(NamedTuple):
 
 class _Swarm:
     def __init__(
-        self, members: tuple[Member, ...], served: tuple[Member, ...], claimed: bool, total: int
+        self,
+        members: tuple[Member, ...],
+        served: tuple[Member, ...],
+        claimed: bool,
+        downloading: frozenset[str],
+        total: int,
     ) -> None:
         self.members, self._claimed, self._total = members, claimed, total
+        self._downloading = downloading
         self._served = [member.holding for member in served if member.holding]
         self.complete = not uncovered_end((holding.window(1) for holding in self._served), total)
         lengths = [known.max_length for m in members if (known := m.offer or m.holding)]
@@ -115,7 +137,7 @@ class _Swarm:
         return next(filter(None, places), None)
 
     def can_do_without(self, index: int, longest: int) -> bool:
-        tokens = usable_context(self._served, self._total, longest)
+        tokens = covered_context(self._served, self._total, longest)
         others = (member.window(tokens) for other, member in enumerate(self.members) if other != index)
         return not uncovered_end(others, self._total)
 
@@ -129,9 +151,20 @@ class _Swarm:
 
     @functools.cached_property
     def _course(self) -> _Course:
-        return self._improvement() if self.complete and self._context else self._repair()
+        if self.complete and self._context:
+            return self._improvement()
+        return self._repair_from_disk() or self._repair() or _Course((), "gap", self._contexts[0])
 
-    def _repair(self) -> _Course:
+    def _repair_from_disk(self) -> _Course | None:
+        """A download can take hours, so a gap does not wait for one if weights on disk can close it."""
+        if self.complete or not self._downloading:
+            return None
+        members = tuple(_without_downloads(m, m.peer in self._downloading) for m in self.members)
+        if not any(member.offer or member.holding for member in members):
+            return None
+        return _Swarm(members, (), False, frozenset(), self._total)._repair()
+
+    def _repair(self) -> _Course | None:
         """Nothing runs while blocks are missing, so any peer may move, and all at once."""
         for tokens in self._contexts:
             try:
@@ -143,13 +176,13 @@ class _Swarm:
                 sweep = Sweep(self.members, self._total, tokens)
                 if sweep.possible() and (moves := sweep.moves()) is not None:
                     return _Course(tuple(moves.items()), "gap", tokens)
-        return _Course((), "gap", self._contexts[0])
+        return None
 
     def _improvement(self) -> _Course:
         now = self._context
         if len(self.members) > _SEARCHED_PEERS:
             return _Course((), "speed", now)
-        kept = usable_context([m.holding for m in self.members if m.holding], self._total, LONG_CONTEXT)
+        kept = covered_context([m.holding for m in self.members if m.holding], self._total, LONG_CONTEXT)
 
         def course(tokens: int) -> _Course | None:
             # A longer context is left to peers that no stream needs, so it slows none.

@@ -1,8 +1,5 @@
 """How one peer's blocks and cache share its memory."""
 
-import itertools
-from collections.abc import Sequence
-
 from humanfriendly import format_size
 
 from peerd.protocol.errors import DoesNotFit, SetupError
@@ -58,57 +55,6 @@ def refusal(offer: Offer) -> DoesNotFit:
         f"{format_size(cache)} of cache, and this peer may use {format_size(room.memory)}. "
         "Raise --memory, or use `--blocks none` to be only an entry."
     )
-
-
-def neediest_blocks(held: Sequence[Blocks], total: int) -> Blocks:
-    """The first run of blocks with the fewest holders: a gap, else one that has no spare."""
-    holders = [sum(span.start <= block < span.end for span in held) for block in range(total)]
-    start = holders.index(min(holders))
-    return Blocks(start, start + len(list(itertools.takewhile(holders[start].__eq__, holders[start:]))))
-
-
-def choose_blocks(
-    held: Sequence[Blocks], footprint: Footprint, memory: int, cache: int | None, max_length: int
-) -> Blocks:
-    """As many of the neediest blocks as fit."""
-    wanted = neediest_blocks(held, len(footprint.block_bytes))
-    if blocks := _fitting(wanted, Room(footprint, memory), cache, max_length):
-        return blocks
-    weights = footprint.weights(Blocks(wanted.start, wanted.start + 1))
-    raise DoesNotFit(
-        f"not even block {wanted.start} fits: it needs {format_size(weights)} of weights and "
-        f"{format_size(_least_cache(1, footprint, cache, max_length))} of cache, and this peer may use "
-        f"{format_size(memory)}. Raise --memory, or use `--blocks none` to be only an entry."
-    )
-
-
-def spread_blocks(
-    asked: Blocks | None, held: Sequence[Blocks], rooms: Sequence[Room], cache: int | None, max_length: int
-) -> dict[int, Blocks]:
-    """A span for some of the `rooms`, by index. They fill in order, with `asked` or the neediest blocks.
-
-    The last room gets all that is left of `asked`, even if `cache_budget` must then refuse it.
-    """
-    rest = asked or neediest_blocks(held, len(rooms[0].footprint.block_bytes))
-    spans: dict[int, Blocks] = {}
-    for index, room in enumerate(rooms):
-        last = asked is not None and index == len(rooms) - 1
-        if rest.count and (blocks := rest if last else _fitting(rest, room, cache, max_length)):
-            spans[index], rest = blocks, Blocks(blocks.end, rest.end)
-    return spans or {0: choose_blocks(held, rooms[0].footprint, rooms[0].memory, cache, max_length)}
-
-
-def _fitting(wanted: Blocks, room: Room, cache: int | None, max_length: int) -> Blocks | None:
-    for end in range(wanted.end, wanted.start, -1):
-        blocks = Blocks(wanted.start, end)
-        least = _least_cache(blocks.count, room.footprint, cache, max_length)
-        if room.footprint.weights(blocks) + least <= room.memory:
-            return blocks
-    return None
-
-
-def _least_cache(blocks: int, footprint: Footprint, cache: int | None, max_length: int) -> int:
-    return cache or footprint.cache.size(blocks, min(max_length, LEAST_CACHE_TOKENS))
 
 
 def check_cache_size(cache: int | None, footprint: Footprint, blocks: int) -> int:

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from peerd.protocol.members import NOTHING, Member, Window, reach_of, uncovered_end
+from peerd.protocol.holdings import NOTHING, Member, Window, reach_of, uncovered_end
 
 # Shares of a token's time. Moves must gain the first between them, and each must gain its own cost too.
 LEAST_GAIN = 0.03

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from peerd.protocol.members import NOTHING, Member, Window
+from peerd.protocol.holdings import NOTHING, Member, Window
 
 _ROUNDING = 1 + 1e-9
 

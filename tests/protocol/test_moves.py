@@ -204,6 +204,21 @@ def test_blocks_on_disk_bind_a_folder_and_settle_a_tie_for_others():
         assert swarm.ask(front).blocks == Blocks(0, 6)
 
 
+@pytest.mark.parametrize("bystanders", [0, 12])
+@pytest.mark.parametrize("movable", [True, False])
+def test_a_gap_waits_for_a_download_only_if_no_spare_has_the_weights_on_disk(movable, bystanders):
+    front, back, whole = (Blocks(0, 6),), (Blocks(6, 12),), (Blocks(0, 12),)
+    others = {f"other{n}": (offer(6, 1e11), 0, 6) for n in range(1 + bystanders)}
+    swarm = swarm_of(loader=offer(6, movable=movable), spare=(offer(6, on_disk=whole), 0, 6), **others)
+    swarm.claim("loader", Claim(Blocks(6, 12), "Downloading"))
+    assert [swarm.ask(peer) for peer in ("spare", "other0")] == [Move(Blocks(6, 12), "gap"), None]
+    intend(swarm, "spare", offer=offer(6, on_disk=front))
+    assert swarm.ask("spare") is None
+    intend(swarm, "spare", offer=offer(6, on_disk=whole))
+    intend(swarm, "loader", offer=offer(6, movable=movable, on_disk=back))
+    assert swarm.ask("spare") is None
+
+
 def test_a_peer_with_several_devices_takes_what_they_hold_together():
     (room,) = offer(5).rooms
     assert swarm_of(a=replace(offer(5), rooms=(room, room))).ask("a") == Move(Blocks(0, 10), "join")

@@ -3,10 +3,9 @@ from itertools import combinations_with_replacement, pairwise, permutations
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks, CacheShape, Footprint
-from peerd.protocol.placement import cache_budget, choose_blocks
-from peerd.protocol.planning import least_tokens, memory_needed, missing_memory, share_of, split_blocks
+from peerd.protocol.placement import cache_budget
+from peerd.protocol.planning import memory_needed, missing_memory, share_of, split_blocks
 from tests.protocol.seeded import seeded
 
 
@@ -62,22 +61,6 @@ def test_a_share_is_the_cache_that_the_peer_takes(sizes, spare, max_length):
         <= budget
         < sizes.cache.size(whole.count, share.tokens + 1)
     )
-
-
-@seeded(300)
-@given(footprints(), machines, st.integers(1, 100) | st.just(10**5))
-def test_what_peers_cover_by_their_own_choice_is_planned_too(sizes, memories, context):
-    held = []
-    for memory in memories:
-        try:
-            held.append(choose_blocks(held, sizes, memory, None, context))
-        except SetupError:
-            continue
-        if held[-1].end == len(sizes.block_bytes):
-            assert split_blocks(sizes, memories, least_tokens(context))
-            return
-    if len(memories) == 1:
-        assert split_blocks(sizes, memories, least_tokens(context)) is None
 
 
 @seeded(200)

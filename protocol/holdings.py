@@ -177,7 +177,9 @@ def uncovered_end(windows: Iterable[Window], total: int) -> int:
     return end
 
 
-def usable_context(holdings: Sequence[Holding], total: int, at_most: int) -> int:
+def covered_context(holdings: Sequence[Holding], total: int, at_most: int) -> int:
+    """The longest session that these positions cover. Unlike `status`, it can judge spans not yet loaded."""
+
     def too_long(tokens: int) -> bool:
         return uncovered_end((holding.window(tokens) for holding in holdings), total) > 0
 

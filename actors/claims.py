@@ -16,7 +16,7 @@ from peerd.protocol.messages import DHT_SERVICE, Announce, Confirmed, View, Watc
 from peerd.protocol.model import Blocks
 from peerd.protocol.moves import Move, next_move
 from peerd.protocol.records import Claim, Intent, PeerRecord
-from peerd.protocol.routing import holders_of, missing_blocks
+from peerd.protocol.routing import draining_among, holders_of, missing_blocks
 
 # How long a move must have been wanted. A request that meets a gap waits only a few seconds for a claim.
 _GAP_SECONDS = 1.0
@@ -64,9 +64,10 @@ class Claims:
     def held_alone(self) -> list[Blocks]:
         """This peer's blocks that no other could take over."""
         total = self._world.model.blocks
-        others = [load for record in self.live if record is not self._own for load in record.spans]
+        draining = draining_among(self.live)
+        others = [h for h in holders_of(self.live) if h.peer != self._own.peer and h.name not in draining]
         not_ours = missing_blocks((load.span.blocks for load in self._own.spans), total)
-        return missing_blocks([*not_ours, *(load.span.blocks for load in others if not load.draining)], total)
+        return missing_blocks([*not_ours, *(holder.span.blocks for holder in others)], total)
 
     async def first_move(self) -> Move | None:
         """Claims blocks for a peer that holds none. If it keeps meeting rivals, a later move mends that."""
@@ -93,11 +94,12 @@ class Claims:
                 return move
             self.state(claim=None)
 
-    async def may_unload(self) -> bool:
+    async def may_unload(self, move: Move) -> bool:
         """The last look before unloading: the peers that were to cover these blocks may have gone since."""
         await self.announce()
         held = (holder.span.blocks for holder in holders_of(self.live))
-        return bool(missing_blocks(held, self._world.model.blocks)) or not self.held_alone()
+        mending = move.reason == "gap" and bool(missing_blocks(held, self._world.model.blocks))
+        return mending or not self.held_alone()
 
     @asynccontextmanager
     async def loading(self, blocks: Blocks) -> AsyncIterator[Progress]:

@@ -20,7 +20,6 @@ from peerd.protocol.records import Offer
 
 _GAP_DRAIN_SECONDS = 2.0
 _AFTER_FAILED_LOAD_SECONDS = 600.0
-_AFTER_FAILED_DRAIN_SECONDS = 60.0
 
 
 class Host(Protocol):
@@ -65,17 +64,22 @@ class Keeper:
 
     async def rest(self) -> bool:
         """Hands the sessions over and frees the memory. False if some had to be cut off."""
-        self._wanted = False
-        self._work.cancel()
+        self._want(False)
         while self._working and not self._wanted:
             await self._changed.park()
         return self._handed_over
 
     async def resume(self) -> None:
         """Returns once the same blocks are served again, or after another `rest`. Raises `SetupError`."""
-        self._wanted, self._failure = True, None
-        self._changed.unpark_all()
+        self._failure = None
+        self._want(True)
         await self._until_served()
+
+    def _want(self, wanted: bool) -> None:
+        if wanted != self._wanted:
+            self._wanted, self._serving = wanted, False
+            self._work.cancel()
+            self._changed.unpark_all()
 
     async def _until_served(self) -> None:
         while self._wanted and not self._serving:
@@ -107,19 +111,20 @@ class Keeper:
         if blocks == self.blocks:
             self._wanted, self._failure = False, type(error)(str(error))  # whose traceback holds no weights
             self._claims.state(paused=True)
-        self._claims.hold_still(_AFTER_FAILED_LOAD_SECONDS)
+        else:
+            self._claims.hold_still(_AFTER_FAILED_LOAD_SECONDS)
         if not self._changed:  # else someone waits, and will report it
             self._world.log.error("could not load", blocks=str(blocks), reason=str(error))
 
     @contextlib.contextmanager
-    def _until_rest(self) -> Iterator[None]:
-        with trio.CancelScope(deadline=math.inf if self._wanted else -math.inf) as self._work:
+    def _while_wanted(self, wanted: bool = True) -> Iterator[None]:
+        with trio.CancelScope(deadline=math.inf if self._wanted == wanted else -math.inf) as self._work:
             yield
 
     async def _hold(self, blocks: Blocks) -> Blocks | None:
         """Loads and serves `blocks`, and returns those to move to. Nothing outlives it that holds weights."""
         spans: list[SpanActor] = []
-        with self._until_rest():
+        with self._while_wanted():
             async with self._claims.loading(blocks) as progress:
                 spans = await self._host.load(blocks, progress)
         if not spans:
@@ -129,16 +134,21 @@ class Keeper:
                 await services.enter_async_context(running(span.run))
             self.blocks = blocks
             self._claims.state(claim=None, offer=self._host.offer)
-            with self._until_rest():
-                return await self._serve(spans)
-            self._claims.state(claim=None)
-            self._handed_over = await _drain(spans, limits.DRAIN_SECONDS)
-        return None
+            while True:
+                with self._while_wanted():
+                    return await self._serve(spans)
+                self._claims.state(claim=None)
+                with self._while_wanted(False):
+                    self._handed_over = await _drain(spans, limits.DRAIN_SECONDS)
+                    return None
 
     async def _serve(self, spans: Sequence[SpanActor]) -> Blocks:
         """Returns other blocks to hold, once no session is left on these."""
         log = self._world.log
         while True:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            for span in spans:
+                span.reopen()
             try:
                 self._serving = True
                 self._changed.unpark_all()
@@ -150,13 +160,10 @@ class Keeper:
                 drained = await _drain(spans, _GAP_DRAIN_SECONDS) or not await self._claims.has_legs()
             else:
                 drained = await _drain(spans, limits.DRAIN_SECONDS)
-            if drained and await self._claims.may_unload():
+            if drained and await self._claims.may_unload(move):
                 return move.blocks
             log.info("staying", blocks=str(self.blocks), reason="they are still needed")
             self._claims.state(claim=None)
-            self._claims.hold_still(0 if drained or move.reason == "gap" else _AFTER_FAILED_DRAIN_SECONDS)
-            for span in spans:
-                span.reopen()
 
 
 async def _drain(spans: Sequence[SpanActor], seconds: float) -> bool:

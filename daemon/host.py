@@ -1,8 +1,9 @@
 """This machine as its keeper uses it: what its devices could hold, and loading spans onto them."""
 
 import dataclasses
+import threading
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import NamedTuple, cast
 
 import msgspec
@@ -45,6 +46,7 @@ class Host:
         self._checkpoint = checkpoint
         self._places = places
         self._threads = threads
+        self._loading = threading.Lock()  # a cancelled load runs on to its next report
         self.offer = Offer(
             tuple(place.room for place in places),
             loader.settings.attn_cache_size,
@@ -58,17 +60,14 @@ class Host:
         self.offer = msgspec.structs.replace(self.offer, on_disk=tuple(on_disk))
 
     async def load(self, blocks: Blocks, progress: Progress) -> list[SpanActor]:
-        def load_all(show: Progress) -> dict[int, tuple[Engine, int]]:
+        def load(show: Progress) -> dict[int, tuple[Engine, int]]:
             def report(label: str, done: int, total: int) -> None:
                 show(label, done, total)
                 progress(label, done, total)
 
-            spans = spans_in(blocks, self.offer)
-            for index, part in spans.items():  # a refusal should come before any download
-                self._cache_bytes(part, self._places[index].room)
-            loaded = {index: self._load(part, self._places[index], report) for index, part in spans.items()}
-            self.look_at_disk()
-            return loaded
+            with self._loading, suppress(trio.Cancelled):  # whose traceback would hold the weights
+                return self._load_all(blocks, report)
+            return {}
 
         return [
             SpanActor(
@@ -79,11 +78,24 @@ class Host:
                 max_length=self.offer.max_length,
                 device=self._places[index].options.device,
             )
-            for index, (engine, cache_bytes) in (await self._loader.off_loop(load_all)).items()
+            for index, (engine, cache_bytes) in (await self._loader.off_loop(load)).items()
         ]
 
     async def reclaim(self) -> None:
-        await trio.to_thread.run_sync(reclaim_memory)
+        def reclaim() -> None:
+            with self._loading:
+                reclaim_memory()
+
+        await trio.to_thread.run_sync(reclaim, abandon_on_cancel=True)
+
+    def _load_all(self, blocks: Blocks, report: Progress) -> dict[int, tuple[Engine, int]]:
+        spans = spans_in(blocks, self.offer)
+        for index, part in spans.items():  # a refusal should come before any download
+            self._cache_bytes(part, self._places[index].room)
+        loaded = {index: self._load(part, self._places[index], report) for index, part in spans.items()}
+        self.look_at_disk()
+        trio.from_thread.check_cancelled()
+        return loaded
 
     def _cache_bytes(self, blocks: Blocks, room: Room) -> int:
         return cache_budget(blocks, room.footprint, room.memory, self.offer.cache, self.offer.max_length)

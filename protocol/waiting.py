@@ -10,12 +10,15 @@ from peerd.protocol.routing import draining_among, holders_of, missing_blocks, o
 
 
 def loading(records: Sequence[PeerRecord], missing: Sequence[Blocks], total: int) -> dict[str, Claim]:
-    """The claims on `missing` blocks, by peer. Empty unless they cover them all."""
+    """The claims on `missing` blocks, by peer. Empty unless they cover them all.
+
+    With no block missing it is room that a request lacks, which any claim may bring.
+    """
     claims = {
         record.peer: claim
         for record in records
         if (claim := record.intent.claim) and not (record.intent.paused or record.intent.stopping)
-        if _touches(claim.blocks, missing)
+        if not missing or _touches(claim.blocks, missing)
     }
     unclaimed = missing_blocks((claim.blocks for claim in claims.values()), total)
     return {} if any(_touches(gap, missing) for gap in unclaimed) else claims
@@ -25,9 +28,8 @@ class Patience:
     """Short while nobody is loading the blocks, and renewed whenever a loader advances."""
 
     def __init__(self) -> None:
-        self._furthest: dict[
-            tuple[str, Blocks, str], int
-        ] = {}  # so that a peer in a crash loop is no advance
+        # So that a peer in a crash loop is no advance.
+        self._furthest: dict[tuple[str, Blocks, str], int] = {}
         self._unclaimed = self._stalled = 0.0
 
     def spend(self, seconds: float, claims: dict[str, Claim]) -> None:
@@ -60,7 +62,7 @@ def why_no_route(
     records: Sequence[PeerRecord], missing: Sequence[Blocks], claims: dict[str, Claim], lost: Sequence[str]
 ) -> str:
     """`records` are of all live peers, those that the entry cannot use included."""
-    if not missing:
+    if not (missing or claims):
         return f"{why_waiting(missing, claims)}; start them again"
     if claims:
         return (

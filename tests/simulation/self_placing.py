@@ -33,11 +33,13 @@ class SelfPlacing(Peer):
         room = Room(FOOTPRINT, holds * BLOCK_BYTES + 10**6, BLOCK_BYTES / self.seconds)
         self.offer = Offer((room,), None, self.max_length, blocks is None, (Blocks(0, BLOCKS),))
         self.loads = []
+        self.loading_seconds = LOADING_SECONDS
         self.unreadable = set()  # blocks that fail to load
         self._chosen = blocks and Blocks(*blocks)
 
     async def boot(self, services):
         start, swarm = services.enter_async_context, self.swarm
+        self.span = None
         log = RecordingLog(swarm.observer, self.name)
         world = self.world = World(self.network, MODEL, random.Random(swarm.random.random()), log)
         await start(running(DhtActor(world, [Contact(peer.name) for peer in swarm.peers]).run))
@@ -52,8 +54,8 @@ class SelfPlacing(Peer):
     async def load(self, blocks, progress):
         assert self.span is None, "it loads before it has given its memory back"
         self.loads.append(blocks)
-        for second in range(LOADING_SECONDS):
-            progress("Loading", second, LOADING_SECONDS)
+        for second in range(self.loading_seconds):
+            progress("Loading", second, self.loading_seconds)
             await trio.sleep(1)
         if self.unreadable & set(range(blocks.start, blocks.end)):
             raise SetupError("a file is damaged")

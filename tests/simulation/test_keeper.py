@@ -6,6 +6,7 @@ import trio
 from peerd.protocol import limits
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
+from peerd.protocol.moves import Move
 from tests.simulation.self_placing import LOADING_SECONDS, covered, start_together
 from tests.simulation.swarm import simulated
 
@@ -123,3 +124,36 @@ async def test_a_rest_abandons_loading_and_a_failed_return_leaves_the_peer_pause
     with pytest.raises(SetupError, match="damaged"):
         await peer.keeper.resume()
     assert peer.claims.intent.paused and peer.span is None
+
+
+@simulated
+async def test_resuming_in_the_middle_of_a_drain_keeps_the_weights_and_the_stream(swarm):
+    [peer] = await start_together(swarm, 6)
+    request = (await swarm.add_client()).generate(PROMPT, max_new_tokens=500)
+    await request.until(tokens=5)
+    swarm.nursery.start_soon(peer.keeper.rest)
+    await trio.sleep(1)
+    await peer.keeper.resume()
+    await swarm.clients[0].generate(PROMPT, max_new_tokens=3).assert_reference()
+    await request.assert_reference()
+    assert len(peer.loads) == 1
+
+
+@simulated
+async def test_only_a_move_that_mends_a_gap_may_unload_blocks_that_nobody_else_holds(swarm):
+    [peer] = await start_together(swarm, 3)
+    assert await peer.claims.may_unload(Move(Blocks(3, 6), "gap"))
+    assert not await peer.claims.may_unload(Move(Blocks(3, 6), "speed"))
+
+
+@simulated
+async def test_a_stream_waits_for_a_loading_peer_when_the_spare_has_too_little_room(swarm):
+    [holder] = await start_together(swarm, 6)
+    await swarm.add_peer((0, 6), tokens=10)
+    await holder.claims.announce()
+    request = (await swarm.add_client(swarm.peers[1])).generate(PROMPT, max_new_tokens=50)
+    await request.until(tokens=5)
+    holder.loading_seconds = 3 * int(limits.MISSING_BLOCKS_SECONDS)
+    holder.kill()
+    await holder.start()
+    await request.assert_reference()

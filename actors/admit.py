@@ -11,7 +11,15 @@ from peerd.protocol import limits
 from peerd.protocol.admission import Demand, Ticket, first_reservation, length_ceiling
 from peerd.protocol.errors import Busy, Internal, NoRoute, TooLong
 from peerd.protocol.events import Waiting
-from peerd.protocol.routing import Holder, Hop, holders_of, longest_session, missing_blocks, plan_route
+from peerd.protocol.routing import (
+    Holder,
+    Hop,
+    holders_of,
+    longest_session,
+    missing_blocks,
+    overlap,
+    plan_route,
+)
 from peerd.protocol.waiting import Patience, loading, why_no_route, why_waiting
 
 _FIRST_IN_QUEUE_SECONDS = 0.1
@@ -74,8 +82,9 @@ class Admission:
             self._raised = None
 
     def can_leave(self) -> bool:
-        """Whether a route without draining spans is worth trying now."""
-        return self._plan_staying(self._holders(), set()) is not None
+        """Whether a route that leaves some draining span is worth trying now."""
+        plan = self._plan_staying(self._holders(), set())
+        return plan is not None and bool(self._leaving(plan))
 
     async def admit(self, tokens: list[int], open_route: Callable[[list[Hop]], Awaitable[None]]) -> None:
         """Returns once `open_route` has. A failure other than a refusal is the caller's to handle."""
@@ -88,6 +97,8 @@ class Admission:
                     refuser = await self._try(plan, open_route)
                     if refuser is None:
                         return
+                    if not {hop.holder for hop in plan} <= set(self._holders()):
+                        continue  # it is draining, not full
                     if refuser not in busy:
                         busy.add(refuser)
                         if await self._plan(busy) != plan:
@@ -147,7 +158,13 @@ class Admission:
     def _plan_staying(self, holders: list[Holder], busy: set[str]) -> list[Hop] | None:
         if trio.current_time() < self._stay_until:
             return None
-        return self._plan_among(self._entry.staying(holders), self.room, busy)
+        staying = self._entry.staying(holders)
+        gaps = missing_blocks((holder.span.blocks for holder in staying), self._entry.world.model.blocks)
+        # One span that cannot be left must not tie the session to the others, which may be its replacements.
+        needed = [hop.holder for hop in self._previous if any(overlap(hop.blocks, gap) for gap in gaps)]
+        return self._plan_among(
+            [h for h in holders if h in staying or h in needed] if needed else staying, self.room, busy
+        )
 
     def _plan_among(self, holders: list[Holder], room: int, busy: set[str]) -> list[Hop] | None:
         entry, new_tokens = self._entry, self._demand.max_new_tokens

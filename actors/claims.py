@@ -10,13 +10,14 @@ import trio
 
 from peerd.actors.world import World
 from peerd.protocol.engine import Progress
+from peerd.protocol.health import taking_sessions
 from peerd.protocol.lifetime import running
 from peerd.protocol.links import Mailbox, ask
 from peerd.protocol.messages import DHT_SERVICE, Announce, Confirmed, View, Watch
 from peerd.protocol.model import Blocks
 from peerd.protocol.moves import Move, next_move
 from peerd.protocol.records import Claim, Intent, PeerRecord
-from peerd.protocol.routing import draining_among, holders_of, missing_blocks
+from peerd.protocol.routing import missing_blocks
 
 # How long a move must have been wanted. A request that meets a gap waits only a few seconds for a claim.
 _GAP_SECONDS = 1.0
@@ -64,10 +65,8 @@ class Claims:
     def held_alone(self) -> list[Blocks]:
         """This peer's blocks that no other could take over."""
         total = self._world.model.blocks
-        draining = draining_among(self.live)
-        others = [h for h in holders_of(self.live) if h.peer != self._own.peer and h.name not in draining]
         not_ours = missing_blocks((load.span.blocks for load in self._own.spans), total)
-        return missing_blocks([*not_ours, *(holder.span.blocks for holder in others)], total)
+        return missing_blocks([*not_ours, *self._held_by_others], total)
 
     async def first_move(self) -> Move | None:
         """Claims blocks for a peer that holds none. If it keeps meeting rivals, a later move mends that."""
@@ -97,7 +96,7 @@ class Claims:
     async def may_unload(self, move: Move) -> bool:
         """The last look before unloading: the peers that were to cover these blocks may have gone since."""
         await self.announce()
-        held = (holder.span.blocks for holder in holders_of(self.live))
+        held = [*(load.span.blocks for load in self._own.spans), *self._held_by_others]
         mending = move.reason == "gap" and bool(missing_blocks(held, self._world.model.blocks))
         return mending or not self.held_alone()
 
@@ -121,6 +120,11 @@ class Claims:
     @property
     def _own(self) -> PeerRecord:
         return next(record for record in self.live if record.peer == self._world.contact.peer)
+
+    @property
+    def _held_by_others(self) -> list[Blocks]:
+        own = self._world.contact.peer
+        return [holder.span.blocks for holder in taking_sessions(self.live) if holder.peer != own]
 
     async def _look(self) -> None:
         self.live = (await ask(self._world.network, self._world.contact, DHT_SERVICE, Watch(), View)).live

@@ -65,6 +65,7 @@ def pause(join: Join, state_dir: str | None, as_json: bool) -> None:
     """Hand sessions over, and give this machine's memory back until `resume`."""
     folder = Target.of(join, state_dir, local_only=True).folder
     _report("paused", ask_peer(folder, "pause", Handover, show=note), as_json)
+    note("`swarmctl resume` returns to the same blocks.")
 
 
 @click.command()

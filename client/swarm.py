@@ -11,6 +11,7 @@ import trio
 
 from peerd.client.dialogue import Dialogue
 from peerd.client.entries import Entries
+from peerd.client.known_entries import recall_entries, remember_entries
 from peerd.client.stream import OnWaiting, Stream, open_stream
 from peerd.client.transcript import Transcript
 from peerd.network.loop import Loop, open_loop, wait_through_cancellation
@@ -198,11 +199,13 @@ async def open_network(key: bytes) -> AsyncIterator[Network]:
 async def _stay_connected(loop: Loop, invites: Sequence[Invite], ready: Callable[[Swarm], None]) -> None:
     async with open_network(invites[0].key) as network:
         entries = Entries(network, [invite.contact for invite in invites])
+        entries.learn(recall_entries(invites[0].key))
         try:
             swarm = await entries.ask(DHT_SERVICE, GetSwarm(), SwarmInfo)
         except Unreachable as error:
             raise Unreachable(explain_unreachable(invites[0], error.message)) from None
         entries.learn(swarm.entries)
+        remember_entries(invites[0].key, swarm.entries)
         ready(Swarm(loop, entries, swarm.manifest.name))
         await trio.sleep_forever()
 

@@ -64,7 +64,7 @@ class Upkeep:
         if not claims.intent.paused:
             raise Cancelled("the peer was resumed meanwhile")
         await claims.announce()
-        self._log.info("paused", sessions="handed over" if complete else "cut off")
+        self._log.info("paused", sessions="none left" if complete else "cut off")
         return complete
 
     async def resume(self, tell: Tell) -> Blocks:
@@ -98,7 +98,7 @@ class Upkeep:
         claims.state(stopping=True)
         complete = keeper is None or await self._rest(claims, keeper, self._listeners)
         complete &= await sessions.drain(max(0, deadline - trio.current_time()))
-        self._log.info("drained", sessions="handed over" if complete else "cut off")
+        self._log.info("drained", sessions="none left" if complete else "cut off")
         return complete
 
     async def _rest(self, claims: Claims, keeper: Keeper, listeners: list[Tell]) -> bool:

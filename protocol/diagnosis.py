@@ -87,6 +87,7 @@ def coverage(status: Status) -> Iterator[Finding]:
 def spares(status: Status) -> Iterator[Finding]:
     if status.single_losses:
         message = f"Losing {named(status.single_losses, 'or')} would stop the swarm."
+        message += " Peers that choose their own blocks would move into the gap, if they have the memory."
         dialable = sum(peer.inbound for peer in status.peers) > 1 or len(status.peers) == 1
         fix = f"Add a spare{'' if dialable else ' that others can dial'}: {_JOIN}"
         yield Finding("warning", "single_loss", message, fix, status.single_losses)
@@ -133,7 +134,8 @@ def _slowest_hop(examination: Examination | None) -> Iterator[Finding]:
     if not examination:
         return
     status = examination.status
-    if stages := stages_of_route(examination.live, status.self, status.blocks):
+    stages = stages_of_route(examination.live, status.self, status.blocks)
+    if sum(stage.blocks.count for stage in stages if stage.blocks) == status.blocks:  # all are measured
         seconds, peer, blocks, receiver = max(stages, key=lambda stage: stage.seconds)
         times = f"{seconds * 1000:.1f} of a token's {sum(stage.seconds for stage in stages) * 1000:.1f} ms"
         if receiver:

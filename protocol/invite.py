@@ -74,9 +74,12 @@ def parse_invites(texts: Sequence[Any]) -> list[Invite]:
 
 def explain_unreachable(invite: Invite, reason: str) -> str:
     message = f"cannot reach the peer that issued the invite: {reason.rstrip('.')}."
+    if "swarm's key" in reason:
+        return f"{message} Ask that peer's owner for its present invite."
+    message += " Any other peer's invite will do."
     if invite.is_loopback:
         message += (
-            " If that peer is on another machine: its invite holds only a loopback address, so"
+            " If the issuer is on another machine: its invite holds only a loopback address, so"
             f" restart it with `--listen 0.0.0.0:{invite.contact.addresses[0].port}`"
             " and use the new invite."
         )

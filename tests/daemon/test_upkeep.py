@@ -65,7 +65,16 @@ async def test_restarting_every_peer_in_turn_changes_no_token(swarm):
                 peer.launch()
                 peer.wait_ready()
             assert [token.id async for token in stream] == expected
-    assert all("handed over" in peer.log and "No other peer" not in peer.log for peer in peers)
+    assert all("none left" in peer.log and "No other peer" not in peer.log for peer in peers)
+
+
+def test_an_invite_that_has_been_used_outlives_its_issuer(swarm):
+    issuer, _ = swarm.start("none", "0:6")
+    request = ("generate", "Hi", "--max-new-tokens=3", "--seed=1", "--join", issuer.invite)
+    before = swarmctl(*request)
+    issuer.kill()
+    after = swarmctl(*request)
+    assert (after.returncode, after.stdout) == (0, before.stdout)
 
 
 def test_an_only_holder_says_so_and_lets_its_stream_finish_before_it_stops(swarm):

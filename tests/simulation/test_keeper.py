@@ -157,3 +157,18 @@ async def test_a_stream_waits_for_a_loading_peer_when_the_spare_has_too_little_r
     holder.kill()
     await holder.start()
     await request.assert_reference()
+
+
+@simulated
+async def test_a_peer_on_a_streams_route_moves_to_take_that_stream_from_a_draining_one(swarm):
+    [tail] = await start_together(swarm, 3, blocks=(3, 6))
+    [mover] = await start_together(swarm, 3, speed=2)
+    await start_together(swarm, 3, blocks=(0, 3))
+    client = await swarm.add_client(mover)
+    request = client.generate(PROMPT, max_new_tokens=1000)
+    await request.until(tokens=5)
+    assert swarm.holder(request, 0) is mover
+    tail.claims.state(stopping=True)
+    assert await tail.keeper.rest()
+    await request.assert_reference()
+    assert mover.blocks == Blocks(3, 6) and not swarm.observer.find("staying")

@@ -22,6 +22,7 @@ class Peer:
         self.id = ready.id
         self.invite = ready.invite
         self.blocks = ready.blocks
+        self.url = ready.url  # of the HTTP gateway, if `http` was given
         self._stopped = stopped
 
     async def wait_stopped(self) -> None:

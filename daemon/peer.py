@@ -48,6 +48,7 @@ class Ready:
     id: str
     invite: str
     blocks: Blocks | None
+    url: str | None = None
 
 
 async def serve_peer(
@@ -63,6 +64,11 @@ async def serve_peer(
             start = services.enter_async_context
             upkeep = await start(running(Upkeep(log, drain, lifetime.cancel).run))
             folder = services.enter_context(open_state_folder(settings.state_dir or default_state_dir()))
+            gateway = None
+            if settings.http is not None:
+                from peerd.daemon.gateway.app import open_gateway  # only those who use it wait for the import
+
+                gateway = await start(open_gateway(settings, log))
             key, remembered = _choose_swarm(settings, folder)
             seeds = [
                 *(invite.contact for invite in settings.join),
@@ -91,12 +97,14 @@ async def serve_peer(
             folder.save(port=node.port, swarm=swarm)
             await start(running(partial(_remember_contacts, world, folder, node.port, swarm)))
             upkeep.serving = Serving(claims, keeper, await start(taking_requests(world, entry)))
+            if gateway is not None:
+                upkeep.finish_http = (await start(gateway.serving(world, drain))).finish
 
             blocks, invite = keeper.blocks if keeper else None, Invite(key, world.contact)
             log.info("serving", peer=node.peer, blocks=str(blocks or "none"), address=str(node.addresses[0]))
             if invite.is_loopback and all(a.is_loopback for seed in seeds for a in seed.addresses):
                 log.info(f"only this machine can join; to let others, add `--listen 0.0.0.0:{node.port}`")
-            ready(Ready(node.peer, invite.encode(), blocks))
+            ready(Ready(node.peer, invite.encode(), blocks, gateway.url if gateway else None))
             try:
                 await trio.sleep_forever()
             finally:

@@ -138,6 +138,27 @@ class Settings:
         "A small model with the same tokenizer. It guesses ahead for the requests that enter here, which "
         "can make them faster. It counts against --memory.",
     )
+    http: Address | None = _option(
+        None,
+        values.http,
+        "HOST:PORT",
+        "Serve OpenAI's API, a live page and metrics here, like 127.0.0.1:8000. Port 0 picks a free one.",
+    )
+    api_key: str | None = _option(
+        None,
+        values.api_key,
+        "KEY",
+        "The key that HTTP clients must send; required unless --http is on loopback. PEERD_API_KEY keeps "
+        "it out of the list of processes.",
+    )
+    http_allow: tuple[str, ...] = _option(
+        (),
+        values.sites,
+        "ORIGIN|HOST",
+        "Let the pages of an origin, like http://localhost:3000, use --http; or let a loopback gateway be "
+        "called by another host name, like host.docker.internal.",
+        many=True,
+    )
     log_level: str = _option(
         "info", values.choice("debug", "info", "warning", "error"), "LEVEL", "debug, info, warning or error."
     )
@@ -166,7 +187,7 @@ def parse_values(given: Mapping[str, Any], source: Callable[[str], str]) -> dict
         try:
             parsed[name] = OPTIONS[name].parse(value)
         except ValueError as error:
-            shown = "" if name == "join" else f" cannot be {show(value)}"  # invites hold the key
+            shown = "" if name in ("join", "api_key") else f" cannot be {show(value)}"  # both hold keys
             raise SetupError(f"{source(key)}{shown}: {str(error).rstrip('.')}.") from None
     return parsed
 

@@ -1,6 +1,6 @@
 """What a peer's owner can ask of it: to drain, pause, resume and stop."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 import trio
@@ -25,6 +25,7 @@ class Serving(NamedTuple):
 class Upkeep:
     def __init__(self, log: FilteringBoundLogger, drain: trio.Event, stop: Callable[[], None]) -> None:
         self.serving: Serving | None = None
+        self.finish_http: Callable[[float], Awaitable[bool]] | None = None  # takes a deadline
         self.stop = stop
         self._log = log
         self._drain = drain
@@ -97,6 +98,8 @@ class Upkeep:
         deadline = trio.current_time() + limits.DRAIN_SECONDS
         claims.state(stopping=True)
         complete = keeper is None or await self._rest(claims, keeper, self._listeners)
+        if self.finish_http is not None:  # an HTTP client cannot resume at another entry
+            complete &= await self.finish_http(deadline)
         complete &= await sessions.drain(max(0, deadline - trio.current_time()))
         self._log.info("drained", sessions="none left" if complete else "cut off")
         return complete

@@ -111,6 +111,30 @@ def announce(value: Any) -> Address:
     return Address(host, port)
 
 
+def http(value: Any) -> Address:
+    host, port = listen(value)
+    if port is None:
+        raise ValueError("it must be a host and a port, like 127.0.0.1:8000")
+    return Address(host, port)
+
+
+def api_key(value: Any) -> str:
+    if not re.fullmatch(r"[!-~]{1,1024}", key := text(value)):
+        raise ValueError("it must be up to 1,024 ASCII characters, without spaces")
+    return key
+
+
+def sites(value: Any) -> tuple[str, ...]:
+    given = value if isinstance(value, list | tuple) else [value]
+    names = tuple(name.strip().lower().rstrip("/") for words in given for name in text(words).split(","))
+    host = r"([\w.-]+|\[[0-9a-f:]+\])"
+    if not all(re.fullmatch(rf"{host}|[a-z][a-z0-9+.-]*://{host}(:[0-9]+)?", name, re.A) for name in names):
+        raise ValueError(
+            "it must be an origin like http://localhost:3000, or a host without a port, like llm.example.org"
+        )
+    return names
+
+
 def split_invites(words: str) -> list[str]:
     """A space alone does not part two invites, because a pasted one may have been wrapped."""
     parts = re.split(r",|\s(?=peerd[0-9]+_)", words)

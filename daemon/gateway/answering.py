@@ -1,0 +1,126 @@
+"""Turns the events of a request's sessions into one HTTP response, whole or streamed."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+import msgspec
+import trio
+from starlette.types import Receive, Scope, Send
+from structlog.typing import FilteringBoundLogger
+
+from peerd.daemon.gateway.errors import ApiError, json_response
+from peerd.daemon.gateway.generation import Choice, Generation
+from peerd.protocol import limits
+from peerd.protocol.chat import Part
+from peerd.protocol.events import Done, Error, Route, Token, Waiting
+from peerd.protocol.messages import Accepted, LinkLost
+from peerd.protocol.replies import ReplyParser
+
+Json = dict[str, Any]
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+_EVENTS_PER_WRITE = 64
+_encode = msgspec.json.Encoder().encode
+
+
+class Reply(Protocol):
+    """One endpoint's shapes. All but `whole` give the events of a stream, and are called in either case."""
+
+    last_line: bytes
+
+    def opened(self, choices: Sequence[Choice]) -> Iterable[Json]: ...
+
+    def grown(self, choice: Choice, parts: list[Part], scored: list[Token]) -> Iterable[Json]: ...
+
+    def finished(self, choice: Choice) -> Iterable[Json]: ...
+
+    def closed(self, choices: Sequence[Choice]) -> Iterable[Json]: ...
+
+    def failed(self, error: ApiError) -> Iterable[Json]: ...
+
+    def whole(self, choices: Sequence[Choice]) -> Json: ...
+
+
+class Answering:
+    """Raises `ApiError` for as long as a status can still be sent."""
+
+    def __init__(self, generation: Generation, reply: Reply, log: FilteringBoundLogger, stream: bool) -> None:
+        self._generation = generation
+        self._reply = reply
+        self._log = log
+        self._stream = stream
+        self._choices = list(generation.choices.values())
+        self._unaccepted = self._unfinished = len(self._choices)
+        self._routed = False
+        self._unsent: list[bytes] = []
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._write(self._reply.opened(self._choices))
+        if not self._stream:
+            while self._unfinished:
+                await self._take_events()
+            return await json_response(self._reply.whole(self._choices))(scope, receive, send)
+        while self._unaccepted or not self._routed:
+            await self._take_events()
+        await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        try:
+            await self._relay(send)
+            self._write(self._reply.closed(self._choices))
+        except ApiError as error:
+            self._write(self._reply.failed(error))
+        except Exception:
+            self._log.exception("an HTTP stream crashed")
+            self._write(self._reply.failed(ApiError(500, "internal", "the gateway failed; see its log")))
+        await send({"type": "http.response.body", "body": b"".join([*self._unsent, self._reply.last_line])})
+
+    async def _relay(self, send: Send) -> None:
+        while self._unfinished:
+            body, self._unsent = b"".join(self._unsent) or b": keep-alive\n\n", []
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            with trio.move_on_after(limits.HTTP_KEEP_ALIVE_SECONDS):
+                while not self._unsent and self._unfinished:
+                    await self._take_events()
+
+    async def _take_events(self) -> None:
+        """Waits for one, and takes along those that came with it."""
+        mailbox = self._generation.mailbox
+        for _ in range(_EVENTS_PER_WRITE):
+            link, message = await mailbox.receive()
+            choice = self._generation.choices[link]
+            match message:
+                case Token():
+                    self._write(self._reply.grown(choice, *choice.add(message)))
+                case Accepted():
+                    choice.parser = ReplyParser(message.form)
+                    self._unaccepted -= 1
+                case Route():
+                    self._comment(b"route", message)
+                    if not self._routed:
+                        self._routed = True
+                        return  # so that what follows is part of the stream, however soon it came
+                case Waiting():
+                    self._comment(b"waiting", message)
+                case Done():
+                    choice.done = message
+                    self._unfinished -= 1
+                    self._write(self._reply.finished(choice))
+                case Error():
+                    raise ApiError.of(message.exception())
+                case LinkLost(reason) if choice.done is None:
+                    raise ApiError(503, "unreachable", reason)
+            if not mailbox:
+                return
+
+    def _write(self, events: Iterable[Json]) -> None:
+        for event in events:
+            if self._stream:
+                name = b"event: %b\n" % event["type"].encode() if "type" in event else b""
+                self._unsent.append(b"%bdata: %b\n\n" % (name, _encode(event)))
+
+    def _comment(self, name: bytes, event: Route | Waiting) -> None:
+        if self._stream:
+            self._unsent.append(b": %b %b\n\n" % (name, _encode(event)))

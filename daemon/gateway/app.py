@@ -1,0 +1,106 @@
+"""The gateway's life. It listens from the peer's start, and takes requests while the session actor does."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+from structlog.typing import FilteringBoundLogger
+
+from peerd.actors.world import World
+from peerd.daemon.gateway.access import Access
+from peerd.daemon.gateway.api import api_routes
+from peerd.daemon.gateway.errors import ApiError, json_response
+from peerd.daemon.gateway.generation import Generations
+from peerd.daemon.gateway.intake import Checked, Intake
+from peerd.daemon.gateway.server import Place, Server
+from peerd.daemon.settings import Settings
+from peerd.protocol.contact import Address
+from peerd.protocol.errors import SetupError
+from peerd.protocol.lifetime import running
+from peerd.protocol.options import show
+
+_REACHED_AT = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class Gateway:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._app = _unavailable("this peer is still loading; try again shortly")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+    @asynccontextmanager
+    async def serving(self, world: World, draining: trio.Event) -> AsyncIterator[Generations]:
+        generations = Generations(world, draining)
+        routes = [
+            *api_routes(world, generations),
+        ]
+        handlers = dict.fromkeys((ApiError, HTTPException, Exception), _explain)
+        self._app = Starlette(routes=routes, exception_handlers=handlers)
+        try:
+            yield generations
+        finally:
+            self._app = _unavailable("this peer is stopping")
+            await generations.stop()
+
+
+@asynccontextmanager
+async def open_gateway(settings: Settings, log: FilteringBoundLogger) -> AsyncIterator[Gateway]:
+    assert settings.http is not None
+    place = await Place.find(settings.http)
+    if not place.is_loopback and settings.api_key is None:
+        raise SetupError(
+            f"--http {settings.http} is open to other machines, so it needs a key. Set PEERD_API_KEY or "
+            f"--api-key, or serve only this machine with `--http 127.0.0.1:{settings.http.port}`."
+        )
+    access = Access(settings.api_key, [*settings.http_allow, settings.http.host], loopback=place.is_loopback)
+    with place.listening() as listener:
+        host, port = listener.socket.getsockname()[:2]
+        gateway = Gateway(f"http://{Address(_REACHED_AT.get(host, host), port)}")
+        async with running(Server(listener, _guarded(gateway, access), log).run):
+            log.info("serving HTTP", url=gateway.url)
+            yield gateway
+
+
+def _guarded(app: ASGIApp, access: Access) -> ASGIApp:
+    """A browser's preflight carries no key, so it is answered between the two checks."""
+    shared = CORSMiddleware(
+        Checked(Intake(app), access.check_key),
+        allow_origins=access.origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["retry-after"],
+    )
+    return Checked(shared, access.check_site)
+
+
+def _unavailable(reason: str) -> ASGIApp:
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = ApiError(503, "unreachable", reason).response()
+        await (json_response({"status": "ok"}) if scope["path"] == "/health" else refusal)(
+            scope, receive, send
+        )
+
+    return answer
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, ApiError):
+        return error.response()
+    if not isinstance(error, HTTPException):
+        return ApiError(500, "internal", "the gateway failed on this request; see its log").response()
+    message = (
+        f"{request.method} {show(request.scope['path'])}: {error.detail}. The API has GET /v1/models, and "
+        "POST /v1/chat/completions, /v1/completions and /v1/responses"
+    )
+    response = ApiError(error.status_code, "unknown_url", message).response()
+    response.headers.update(error.headers or {})
+    return response

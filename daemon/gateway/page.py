@@ -1,0 +1,48 @@
+"""The page at `/`, its files, and its data at `/swarm`."""
+
+from functools import partial
+from pathlib import Path
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from peerd.daemon.gateway.survey import Survey
+
+_FOLDER = Path(__file__).with_name("static")
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self'",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",  # the browser then refuses to parse any string as markup
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+
+
+def page_routes(survey: Survey) -> list[Route]:
+    async def swarm(_: Request) -> Response:
+        return Response(await survey.read(), 200, {"Cache-Control": "no-store"}, "application/json")
+
+    files = [file for file in _FOLDER.iterdir() if file.suffix in _MEDIA_TYPES]
+    return [Route("/swarm", swarm), *map(_file_route, files)]
+
+
+def _file_route(file: Path) -> Route:
+    """Read once, so that an upgrade on disk cannot mix two versions of the page."""
+    path = "/" if file.name == "index.html" else f"/static/{file.name}"
+    return Route(path, partial(_send, file.read_bytes(), _MEDIA_TYPES[file.suffix]))
+
+
+async def _send(content: bytes, media_type: str, _: Request) -> Response:
+    return Response(content, 200, _HEADERS, media_type)

@@ -1,0 +1,27 @@
+// Figures and names as the page writes them.
+
+export const shortName = (id) => id.slice(-6);
+
+export const range = ({ start, end }) => `${start}:${end}`;
+
+export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+
+export const list = (words) => new Intl.ListFormat("en").format(words);
+
+export const speed = (perSecond) => `${perSecond.toFixed(perSecond < 100 ? 1 : 0)} tok/s`;
+
+export function size(bytes) {
+  const units = ["B", "kB", "MB", "GB", "TB"];
+  const power = Math.min(units.length - 1, Math.floor(Math.log10(Math.max(1, bytes)) / 3));
+  return `${Number((bytes / 1000 ** power).toPrecision(3))} ${units[power]}`;
+}
+
+const sameLeg = (a, b) => a.peer === b.peer && a.start === b.start && a.end === b.end;
+
+export function describeReroute(before, after) {
+  const added = after.filter((leg) => !before.some((old) => sameLeg(old, leg)));
+  if (!added.length) return "Reconnected to the same peers";
+  const dropped = before.filter((old) => !after.some((leg) => leg.peer === old.peer));
+  const from = dropped.length ? ` from ${list(dropped.map((leg) => shortName(leg.peer)))}` : "";
+  return `Re-routed${from} to ${list(added.map((leg) => `${shortName(leg.peer)} (blocks ${range(leg)})`))}`;
+}

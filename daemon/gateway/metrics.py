@@ -67,7 +67,7 @@ class Metrics:
 
     def see_peer(self, own: PeerRecord, sessions: Sequence[SessionInfo]) -> None:
         status = peer_status(own)
-        self._sessions.set(len(sessions))
+        self._sessions.set(status.sessions)
         self._queue.set(sum(session.state.startswith("waiting") for session in sessions))
         self._legs.set(status.legs)
         self._reserved.set(status.cache_reserved_bytes)

@@ -47,8 +47,6 @@ def operations_routes(world: World, metrics: Metrics) -> list[Route]:
 def _why_not_ready(own: PeerRecord, missing: list[Blocks]) -> str | None:
     if own.intent.stopping:
         return "this peer is draining"
-    if own.sessions is None:
-        return "this peer takes no requests yet"
     if missing:
         return f"no peer serves blocks {', '.join(map(str, missing))}"
     return None
@@ -69,5 +67,5 @@ async def _own_record(world: World) -> PeerRecord:
 async def _sessions(world: World) -> list[SessionInfo]:
     try:
         return (await ask(world.network, world.contact, SESSION_SERVICE, ListSessions(), Sessions)).sessions
-    except Unreachable:  # it has not started, or has stopped
+    except Unreachable:  # it is stopping, or has no room for another link
         return []

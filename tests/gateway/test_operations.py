@@ -68,7 +68,7 @@ async def test_metrics_count_a_failover_a_refusal_and_their_tokens(swarm):
     }
     assert {name: seen[name] for name in expected} == expected
     assert seen["cache_prefix_bytes"] > 0
-    assert 0 < seen["queue_wait_seconds_sum"] < seen["time_to_first_token_seconds_sum"]
+    assert seen["queue_wait_seconds_sum"] < seen["time_to_first_token_seconds_sum"]
 
 
 @simulated

@@ -97,3 +97,5 @@ def test_without_a_compiler_the_install_succeeds_and_says_so(sdist, tmp_path):
     assert "installing without it" in install(sdist, tmp_path, str(tmp_path / "no-compiler"))
     script = "from tests.engine.native.models import *; print(native.variants(), native.declines(CONFIG))"
     assert run_installed(tmp_path, script).startswith("[] the native kernel was not built")
+    page = Path("daemon", "gateway", "static")
+    assert sorted(os.listdir(tmp_path / "peerd" / page)) == sorted(os.listdir(ROOT / page))

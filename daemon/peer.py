@@ -5,7 +5,7 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import msgspec
@@ -89,6 +89,8 @@ async def serve_peer(
 
             swarm = msgspec.structs.replace(swarm, quantization=await _quantization(settings, claims, swarm))
             entry, spent = await _load_entry(loader, checkpoint, services)
+            if gateway is not None:
+                entry = replace(entry, report=gateway.metrics.report)
             keeper = None
             if settings.blocks is not None:
                 host = await start(open_host(world, loader, checkpoint, swarm.quantization, spent))

@@ -18,7 +18,11 @@ from peerd.daemon.gateway.api import api_routes
 from peerd.daemon.gateway.errors import ApiError, json_response
 from peerd.daemon.gateway.generation import Generations
 from peerd.daemon.gateway.intake import Checked, Intake
+from peerd.daemon.gateway.metrics import Metrics
+from peerd.daemon.gateway.operations import operations_routes
+from peerd.daemon.gateway.page import page_routes
 from peerd.daemon.gateway.server import Place, Server
+from peerd.daemon.gateway.survey import Survey
 from peerd.daemon.settings import Settings
 from peerd.protocol.contact import Address
 from peerd.protocol.errors import SetupError
@@ -31,6 +35,7 @@ _REACHED_AT = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 class Gateway:
     def __init__(self, url: str) -> None:
         self.url = url
+        self.metrics = Metrics()
         self._app = _unavailable("this peer is still loading; try again shortly")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -39,16 +44,20 @@ class Gateway:
     @asynccontextmanager
     async def serving(self, world: World, draining: trio.Event) -> AsyncIterator[Generations]:
         generations = Generations(world, draining)
+        survey = Survey(world)
         routes = [
             *api_routes(world, generations),
+            *page_routes(survey),
+            *operations_routes(world, self.metrics),
         ]
         handlers = dict.fromkeys((ApiError, HTTPException, Exception), _explain)
         self._app = Starlette(routes=routes, exception_handlers=handlers)
-        try:
-            yield generations
-        finally:
-            self._app = _unavailable("this peer is stopping")
-            await generations.stop()
+        async with running(survey.run):
+            try:
+                yield generations
+            finally:
+                self._app = _unavailable("this peer is stopping")
+                await generations.stop()
 
 
 @asynccontextmanager

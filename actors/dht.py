@@ -13,7 +13,7 @@ from peerd.protocol import limits
 from peerd.protocol.contact import Contact
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.events import Error
-from peerd.protocol.gossip import choose_neighbours, gist_of
+from peerd.protocol.gossip import choose_neighbours, offer_of
 from peerd.protocol.links import Link, Mailbox
 from peerd.protocol.messages import (
     DHT_SERVICE,
@@ -66,7 +66,10 @@ class DhtActor:
         self._mailbox = Mailbox()
         self._members = Members(world, self._mailbox, self._follow_change)
         self._watchers: list[Link] = []
+        self._wanted: list[PeerRecord] = []
+        self._wanted_for: object = None
         self._shown: list[PeerRecord] = []
+        self._shown_offers: object = None
         self._shown_at = 0.0
         self._asking_status: dict[Link, None] = {}
         self._status_wanted = trio.lowlevel.ParkingLot()
@@ -134,8 +137,10 @@ class DhtActor:
             case Watch() if local:
                 self._show()
                 self._watchers.append(link)
-                self._shown = members.live if len(self._watchers) == 1 else self._shown
-                link.send(View(members.live))
+                live = members.live
+                if len(self._watchers) == 1:
+                    self._shown, self._shown_offers = live, self._offers(live)
+                link.send(View(live))
             case Suspect(peer) if local:
                 members.lose(peer, "a session lost it")
                 self._retry()
@@ -162,12 +167,14 @@ class DhtActor:
         self._show()
 
     def _choose_neighbours(self) -> None:
-        members = self._members
-        wanted = choose_neighbours(
-            self._world.network.peer, members.directory.live, inbound=members.own.inbound
-        )
+        members, inbound = self._members, self._members.own.inbound
+        if (inputs := (members.directory.revision, inbound)) != self._wanted_for:
+            self._wanted = choose_neighbours(
+                self._world.network.peer, members.directory.live, inbound=inbound
+            )
+            self._wanted_for = inputs
         # Where nobody can be dialled, the links that exist are all there is.
-        wanted = wanted or members.within_reach
+        wanted = self._wanted or members.within_reach
         # A new link carries only later news, so an exchange covers what came before it.
         self._visits.start(record.contact for record in members.neighbours.keep(wanted, members.own.signed))
 
@@ -176,11 +183,14 @@ class DhtActor:
         if not self._watchers:
             return
         live, now = self._members.live, trio.current_time()
-        key = _figures if now - self._shown_at >= _FIGURES_SECONDS else _offers
-        if key(live) != key(self._shown):
-            self._shown, self._shown_at = live, now
+        offers, figures_due = self._offers(live), now - self._shown_at >= _FIGURES_SECONDS
+        if offers != self._shown_offers or (figures_due and _figures(live) != _figures(self._shown)):
+            self._shown, self._shown_offers, self._shown_at = live, offers, now
             for watcher in self._watchers:
                 watcher.send(View(live))
+
+    def _offers(self, live: Sequence[PeerRecord]) -> object:
+        return offer_of(live[0]), self._members.directory.revision
 
     def _missing(self) -> list[Contact]:
         directory = self._members.directory
@@ -256,9 +266,5 @@ class DhtActor:
             await trio.sleep(self._world.jitter(_DISCOVER_SECONDS))
 
 
-def _offers(records: Sequence[PeerRecord]) -> object:
-    return [(gist_of(record), record.intent) for record in records]
-
-
 def _figures(records: Sequence[PeerRecord]) -> object:
-    return _offers(records), [(record.spans, record.sessions, record.round_trips) for record in records]
+    return [(record.spans, record.sessions, record.round_trips) for record in records]

@@ -25,6 +25,8 @@ class OwnRecord:
         self._reports: dict[Link, SpanLoad | EntryLoad | Intent] = {}  # each lasts as long as its link
         self._last_spans: tuple[SpanLoad, ...] = ()
         self._sequence = 0
+        self._useful: dict[str, float] = {}
+        self._useful_for: object = None
         self.sign()
 
     def report(self, link: Link, report: SpanLoad | EntryLoad | Intent) -> None:
@@ -51,7 +53,7 @@ class OwnRecord:
             wire=version.WIRE,
             intent=next((report for report in reports if isinstance(report, Intent)), Intent()),
             inbound=self.inbound,
-            round_trips=useful_round_trips(spans, others, self.round_trips),
+            round_trips=self._useful_round_trips(spans, others),
         )
 
     @property
@@ -74,6 +76,12 @@ class OwnRecord:
             self.told = msgspec.structs.replace(self.told, leaving=True, spans=self._last_spans)
         self._signed = sign_record(self.told, self._world.network.sign)
         self._signed_at = trio.current_time()
+
+    def _useful_round_trips(self, spans: tuple[SpanLoad, ...], others: list[PeerRecord]) -> dict[str, float]:
+        inputs = [load.span for load in spans], self._directory.revision, self.round_trips.copy()
+        if inputs != self._useful_for:
+            self._useful, self._useful_for = useful_round_trips(spans, others, self.round_trips), inputs
+        return self._useful
 
     def _spans(self) -> tuple[SpanLoad, ...]:
         return tuple(report for report in self._reports.values() if isinstance(report, SpanLoad))

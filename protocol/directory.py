@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from peerd.protocol import limits
+from peerd.protocol.gossip import offer_of
 from peerd.protocol.records import PeerRecord, Rumour, SignedRecord
 
 _BUCKETS = 32
@@ -68,18 +69,35 @@ class _Known:
     def standing(self) -> bool:
         return self.gone_at is None and self.doubted_at is None
 
+    @property
+    def offer(self) -> object:
+        return offer_of(self.record) if self.live else None
+
+    @property
+    def expires_at(self) -> float:
+        if self.gone_at is not None:
+            return math.inf
+        doubt_stands_at = math.inf if self.doubted_at is None else self.doubted_at + limits.DOUBT_SECONDS
+        return min(self.signed_at + self.record.lifetime, doubt_stands_at)
+
 
 class Directory:
     def __init__(self) -> None:
         self._known: dict[str, _Known] = {}
         self._by_signature: dict[bytes, _Known] = {}
+        self.revision = 0  # rises whenever the live peers or their offers change
+        self._live: list[PeerRecord] | None = None
+        # Nothing is due before these, so that an idle tick costs the same in a swarm of any size.
+        self._next_expiry = self._next_retry = math.inf
 
     def __contains__(self, peer: str) -> bool:
         return peer in self._known
 
     @property
     def live(self) -> list[PeerRecord]:
-        return [known.record for known in self._known.values() if known.live]
+        if self._live is None:
+            self._live = [known.record for known in self._known.values() if known.live]
+        return self._live.copy()
 
     @property
     def gone(self) -> list[PeerRecord]:
@@ -126,6 +144,7 @@ class Directory:
             known = self._known[record.peer] = _Known(record, rumour.signed, now, gone_at=now)
         else:
             del self._by_signature[known.signed.signature]
+        offer = known.offer
         if known.unreached and (not known.standing or record.contact != known.record.contact):
             known.retry_at = now
         known.record, known.signed, known.signed_at = record, rumour.signed, now - rumour.signed.age
@@ -136,6 +155,7 @@ class Directory:
             known.gone_at, known.retry_at = now, math.inf
         elif not rumour.doubted:
             known.gone_at = None
+        self._note_change(known, offer)
         return True
 
     def reach(self, peer: str) -> bool:
@@ -144,6 +164,7 @@ class Directory:
         if known is None or not known.unreached:
             return False
         known.unreached, known.retry_at, known.may_doubt_at = False, math.inf, -math.inf
+        self._note_change(known, None)
         return True
 
     def lose(self, peer: str, now: float) -> bool:
@@ -151,32 +172,44 @@ class Directory:
         known = self._known.get(peer)
         if known is None or known.gone_at is not None:
             return False
+        offer = known.offer
         if not known.unreached:
             known.unreached, known.retry_at, known.retry_after = True, now, _FIRST_RETRY_SECONDS
-        if known.doubted_at is not None or now < known.may_doubt_at:
-            return False
-        known.doubted_at, known.may_doubt_at = now, now + _DOUBT_AGAIN_SECONDS
-        return True
+        doubts = known.doubted_at is None and now >= known.may_doubt_at
+        if doubts:
+            known.doubted_at, known.may_doubt_at = now, now + _DOUBT_AGAIN_SECONDS
+        self._note_change(known, offer)
+        return doubts
 
     def expire(self, now: float) -> None:
+        if now < self._next_expiry:
+            return
         for known in self._known.values():
-            if known.gone_at is None and (
-                now - known.signed_at > known.record.lifetime
-                or (known.doubted_at is not None and now - known.doubted_at >= limits.DOUBT_SECONDS)
-            ):
-                known.gone_at = now
+            if now >= known.expires_at:
+                offer, known.gone_at = known.offer, now
+                self._note_change(known, offer)
+        self._next_expiry = min((known.expires_at for known in self._known.values()), default=math.inf)
 
     def take_due(self, now: float) -> list[PeerRecord]:
         """Those whom we lost, at once and then ever more rarely. That ends if the swarm lost them too."""
+        if now < self._next_retry:
+            return []
         due = [known for known in self._known.values() if known.retry_at <= now]
         for known in due:
             given_up = known.gone_at is not None and known.retry_after == _LAST_RETRY_SECONDS
             known.retry_at = math.inf if given_up else now + known.retry_after
             known.retry_after = min(2 * known.retry_after, _LAST_RETRY_SECONDS)
+        self._next_retry = min((known.retry_at for known in self._known.values()), default=math.inf)
         return [known.record for known in due]
 
     def forget_old(self, now: float) -> list[PeerRecord]:
         return [self._forget(peer) for at, peer in self._departures() if now - at >= limits.FORGET_SECONDS]
+
+    def _note_change(self, known: _Known, offer_before: object) -> None:
+        self.revision += known.offer != offer_before
+        self._live = None
+        self._next_expiry = min(self._next_expiry, known.expires_at)
+        self._next_retry = min(self._next_retry, known.retry_at)
 
     def _departures(self) -> list[tuple[float, str]]:
         return [(known.gone_at, peer) for peer, known in self._known.items() if known.gone_at is not None]

@@ -46,6 +46,11 @@ def gist_of(record: PeerRecord) -> object:
     )
 
 
+def offer_of(record: PeerRecord) -> object:
+    """All that a record says, but for its loads, speeds and round trips."""
+    return gist_of(record), record.intent
+
+
 def _scale(peers: int) -> float:
     """Everyone hears every record, so each peer of a larger swarm speaks more rarely."""
     return max(1.0, peers / _SMALL_SWARM)

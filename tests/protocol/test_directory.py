@@ -160,3 +160,22 @@ def test_the_number_of_known_peers_is_bounded_and_the_departed_make_room():
     learn(directory, record_of("p0", 2, leaving=True))
     assert learn(directory, record_of("new"))
     assert "p0" not in directory
+
+
+def test_the_revision_rises_with_the_live_peers_and_their_offers_but_not_their_figures():
+    directory = Directory()
+
+    def revises(change):
+        before = directory.revision
+        change()
+        return directory.revision > before
+
+    assert revises(lambda: learn(directory, record_of(sessions=0)))
+    assert not revises(lambda: learn(directory, record_of(sequence=2, sessions=5, round_trips={"b": 0.1})))
+    assert directory.live[0].sessions == 5
+    assert revises(lambda: learn(directory, record_of(sequence=3, sessions=5, intent=Intent(paused=True))))
+    assert revises(lambda: directory.lose("a", 1.0))
+    assert revises(lambda: directory.reach("a"))
+    assert not revises(lambda: directory.expire(1.0))
+    assert revises(lambda: directory.expire(1.0 + limits.DOUBT_SECONDS))
+    assert directory.live == []

@@ -3,9 +3,11 @@
 import random
 import statistics
 from dataclasses import dataclass
+from unittest import mock
 
 import trio
 
+from peerd.actors import members as members_module
 from peerd.actors.dht import DhtActor
 from peerd.actors.world import World
 from peerd.protocol.contact import Address
@@ -14,6 +16,7 @@ from peerd.protocol.links import Mailbox, ask
 from peerd.protocol.messages import DHT_SERVICE, Announce, Confirmed, View, Watch
 from peerd.protocol.model import Blocks, Footprint
 from peerd.protocol.records import Intent, Offer, Room, SpanInfo, SpanLoad
+from peerd.protocol.signing import check_record
 from tests.simulation.fake_model import BLOCKS, MODEL, SHAPE
 from tests.simulation.observer import RecordingLog
 from tests.simulation.swarm import Machine, open_swarm
@@ -121,6 +124,19 @@ async def churn(swarm, events, seconds):
     return touched
 
 
+def checking_each_record_once():
+    """Every member would come to the same verdict, and hold a copy of its own."""
+    checked = {}
+
+    def check(signed, model, verify):
+        key = signed.payload, signed.signature
+        if key not in checked:
+            checked[key] = check_record(signed, model, verify)
+        return checked[key]
+
+    return mock.patch.object(members_module, "check_record", check)
+
+
 def measure(peers, *, events, seconds, warm_up=0, seed=0):
     async def main():
         async with open_swarm(seed, patience=10**6) as swarm:
@@ -139,4 +155,5 @@ def measure(peers, *, events, seconds, warm_up=0, seed=0):
                 len(await disagreements(swarm)),
             )
 
-    return run_seeded(seed, main)
+    with checking_each_record_once():
+        return run_seeded(seed, main)

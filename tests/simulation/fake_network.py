@@ -8,6 +8,7 @@ import trio
 from peerd.network.transport import PipeBroken
 from peerd.protocol import limits
 from peerd.protocol.contact import Contact
+from tests.simulation.virtual_time import Alarm
 
 PACKET_BYTES = 82  # round each write: IP and TCP 52, Noise 18, yamux 12
 HANDSHAKE_BYTES = 2000  # an allowance for each side of a dial
@@ -17,7 +18,7 @@ class Internet:
     def __init__(self, random):
         self.random = random
         self.transports = {}
-        self.pipes = []
+        self.pipes = {}  # as an ordered set
         self.delays = {}  # one way, by peer; a path takes the sum of its two ends
         self.blocked = set()  # of (sender, receiver)
         self.filtered = set()  # peers whose firewall drops every inbound dial
@@ -35,7 +36,7 @@ class Internet:
         """As with TCP, what was sent into a partition arrives late rather than never."""
         self.blocked.clear()
         for pipe in self.pipes:
-            pipe.reader.unpark()
+            pipe.reader.ring_by(trio.current_time())
 
     def reset(self, first, second):
         for pipe in list(self.pipes):
@@ -48,19 +49,18 @@ class FakePipe:
     def __init__(self, internet, local, remote):
         self.local, self.remote = local, remote
         self.incoming = deque()  # of (arrival time, bytes or None for the end)
-        self.reader = trio.lowlevel.ParkingLot()
+        self.reader = Alarm()
         self.other = None
         self.closed = self.stranded = False
         self._internet = internet
-        internet.pipes.append(self)
+        internet.pipes[self] = None
 
     def _post(self, data):
         if self.stranded:
             return
-        self.other.incoming.append(
-            (trio.current_time() + self._internet.delay(self.local, self.remote), data)
-        )
-        self.other.reader.unpark()
+        arrival = trio.current_time() + self._internet.delay(self.local, self.remote)
+        self.other.incoming.append((arrival, data))
+        self.other.reader.ring_by(arrival)
 
     async def send(self, data):
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -78,9 +78,9 @@ class FakePipe:
         await trio.lowlevel.checkpoint_if_cancelled()
         while not self.closed:
             if not self.incoming or (self.remote, self.local) in self._internet.blocked:
-                await self.reader.park()
+                await self.reader.wait()
             elif self.incoming[0][0] > trio.current_time():
-                await trio.sleep_until(self.incoming[0][0])
+                await self.reader.wait(self.incoming[0][0])
             elif data := self.incoming.popleft()[1]:
                 return data
             else:
@@ -90,9 +90,9 @@ class FakePipe:
     def close(self):
         if not self.closed:
             self.closed = True
-            self._internet.pipes.remove(self)
+            del self._internet.pipes[self]
             self._post(None)
-            self.reader.unpark()
+            self.reader.ring_by(trio.current_time())
 
 
 class FakeTransport:

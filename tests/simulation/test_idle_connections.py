@@ -39,7 +39,7 @@ async def test_a_link_opened_while_an_idle_connection_closes_still_works(swarm, 
         await trio.sleep(IDLE_SECONDS + thirds / 3)
         await pair[asker].ping(pair[1 - asker])
         await trio.sleep(IDLE_SECONDS + 5)
-        assert swarm.internet.pipes == []
+        assert not swarm.internet.pipes
 
 
 @simulated

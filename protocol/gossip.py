@@ -67,14 +67,19 @@ def is_worth_telling(told: PeerRecord, current: PeerRecord, *, age: float, peers
         return True
     return age >= _LOAD_SECONDS * _scale(peers) and (
         (told.spans, told.sessions) != (current.spans, current.sessions)
+        or _grown(len(told.round_trips), len(current.round_trips), peers)
         or _drifted(told.round_trips, current.round_trips)
     )
 
 
+def _grown(told: int, current: int, peers: int) -> bool:
+    """A few more round trips are no news, or a few joins would make every peer speak."""
+    most = min(limits.ROUND_TRIPS, peers - 1)
+    return current > told and (told < _SMALL_SWARM or 2 * (current - told) >= most)
+
+
 def _drifted(told: Mapping[str, float], current: Mapping[str, float]) -> bool:
-    """One more entry is no news in a long list, or each join would make every peer speak."""
-    grown = len(current) > len(told) and (len(told) < _SMALL_SWARM or len(current) >= 2 * len(told))
-    return grown or any(
+    return any(
         abs(current[peer] - told[peer]) > _DRIFT_SECONDS + _DRIFT_SHARE * told[peer]
         for peer in told.keys() & current.keys()
     )

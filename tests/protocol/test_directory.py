@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from peerd.protocol import limits
 from peerd.protocol.contact import Address, Contact
 from peerd.protocol.directory import Directory, digests_of
+from peerd.protocol.gossip import is_worth_telling
 from peerd.protocol.model import Blocks, CacheShape, Footprint, Manifest, ModelInfo, Sampling
 from peerd.protocol.records import Claim, Intent, Offer, PeerRecord, Room, Rumour, SpanLoad
 from peerd.protocol.signing import BadRecord, check_record, sign_record
@@ -179,3 +180,15 @@ def test_the_revision_rises_with_the_live_peers_and_their_offers_but_not_their_f
     assert not revises(lambda: directory.expire(1.0))
     assert revises(lambda: directory.expire(1.0 + limits.DOUBT_SECONDS))
     assert directory.live == []
+
+
+@pytest.mark.parametrize(
+    ("told", "measured", "peers", "worth"),
+    [(1, 2, 200, True), (5, 10, 200, False), (5, 16, 200, True), (4, 8, 9, True), (4, 4, 5, False)],
+)
+def test_more_round_trips_are_news_only_in_a_short_list_or_in_bulk(told, measured, peers, worth):
+    before, after = (
+        record_of(lifetime=1000.0, round_trips={f"p{n}": 0.01 for n in range(count)})
+        for count in (told, measured)
+    )
+    assert is_worth_telling(before, after, age=200, peers=peers) == worth

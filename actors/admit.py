@@ -29,6 +29,9 @@ _TELL_SECONDS = 1.0
 _STAY_SECONDS = 2.0  # on a draining span, after a handover that did not work
 _ASK_AGAIN_SECONDS = 1.0  # a draining span that refused may have reopened
 
+# The swarm's spans as one call can use them.
+View = Callable[[list[Holder]], list[Holder]]
+
 
 class Admission:
     """One call's admission, repeated for each of its routes."""
@@ -40,6 +43,7 @@ class Admission:
         demand: Demand,
         log: FilteringBoundLogger,
         tell: Callable[[Waiting], None],
+        view: View,
         *,
         new: bool,
     ) -> None:
@@ -48,6 +52,7 @@ class Admission:
         self._demand = demand
         self._log = log
         self._tell = tell
+        self._view = view
         self._told: str | None = None
         self._quiet_until = 0.0
         self._ticket = Ticket(new, entry.next_arrival())
@@ -150,7 +155,7 @@ class Admission:
         now = trio.current_time()
         return [
             holder
-            for holder in holders_of(self._entry.usable)
+            for holder in self._view(holders_of(self._entry.usable))
             if not (self._raised and holder.peer == self._raised.peer)
             and not (self._turned_away and self._turned_away.get(holder, 0) > now)
         ]

@@ -10,7 +10,7 @@ from peerd.actors.entry import Entry
 from peerd.protocol import limits
 from peerd.protocol.errors import ClosedLeg
 from peerd.protocol.events import RouteLeg
-from peerd.protocol.links import Link, Mailbox
+from peerd.protocol.links import Link, Mailbox, Reply
 from peerd.protocol.messages import (
     CloseLeg,
     Fault,
@@ -25,6 +25,7 @@ from peerd.protocol.messages import (
     Step,
     StepDone,
     Vacate,
+    WireMessage,
 )
 from peerd.protocol.model import Sampling
 from peerd.protocol.routing import (
@@ -123,7 +124,13 @@ class Route:
                     self._replace([other for other in self._legs if other is not leg])
 
     async def open(
-        self, plan: Sequence[Hop], session: str, tokens: list[int], room: int, sampling: Sampling
+        self,
+        plan: Sequence[Hop],
+        session: str,
+        tokens: list[int],
+        room: int,
+        sampling: Sampling,
+        amend: Callable[[OpenLeg], OpenLeg] = lambda opening: opening,
     ) -> None:
         """Opens all legs at once. Kept reservations outside the plan last until all have opened."""
         world = self._entry.world
@@ -150,7 +157,7 @@ class Route:
                 next=self._next_of(leg),
                 machines=machines_of(plan),
             )
-            leg.link.send(opening)
+            leg.link.send(amend(opening))
         while any(leg.known is None for leg in legs):
             leg, message = await self._receive()
             if isinstance(message, Vacate):
@@ -170,16 +177,25 @@ class Route:
 
     async def acknowledged(self, end: int, samples: int) -> StepDone:
         """Waits for the oldest step to leave the last leg, and returns what was sampled there."""
-        leg, message = await self._receive()
-        while isinstance(message, Vacate):
-            if self.can_leave():
-                raise Vacated
-            leg, message = await self._receive()
+        leg, message = await self._receive_or_leave()
         match message:
             case StepDone(sampled=sampled) if leg is self._legs[-1] and message.end == end:
                 if len(sampled) == samples and all(token in self.vocabulary for token in sampled):
                     return message
         raise self._blame(leg, f"it answered a step with a wrong {type(message).__name__}")
+
+    def leg_id(self, index: int) -> str:
+        return self._legs[index].id
+
+    def send(self, index: int, message: WireMessage) -> None:
+        self._legs[index].link.send(message)
+
+    async def answer(self, expected: type[Reply]) -> tuple[int, Reply]:
+        """The next answer of any leg, with that leg's index."""
+        leg, message = await self._receive_or_leave()
+        if not isinstance(message, expected):
+            raise self._blame(leg, f"it answered with a wrong {type(message).__name__}")
+        return self._legs.index(leg), message
 
     def cut(self, block: int) -> RouteFailed:
         """Abandons the leg that runs `block` as if its peer were lost, which nobody else is to believe."""
@@ -238,6 +254,14 @@ class Route:
     def _leg_on(self, link: Link) -> _Leg | None:
         return next((leg for leg in self._legs if leg.link is link), None)
 
+    async def _receive_or_leave(self) -> tuple[_Leg, Message]:
+        leg, message = await self._receive()
+        while isinstance(message, Vacate):
+            if self.can_leave():
+                raise Vacated
+            leg, message = await self._receive()
+        return leg, message
+
     async def _receive(self) -> tuple[_Leg, Message]:
         """The next answer of a leg. On the way it relays steps and raises failures."""
         while True:
@@ -248,7 +272,7 @@ class Route:
                 continue
             peer = leg.hop.holder.peer
             match message:
-                case Step() if after := self._after(leg):
+                case Step() if (after := self._after(leg)) and message.leg == after.id:
                     after.link.send(message)
                 case LinkLost(reason):
                     self._note_loss(leg, message)

@@ -2,9 +2,10 @@
 
 import trio
 
-from peerd.actors.call import Call
+from peerd.actors.computation import Computation
 from peerd.actors.dht import entries_among
 from peerd.actors.entry import Entry, EntrySettings
+from peerd.actors.generation import Generation
 from peerd.actors.route import Route
 from peerd.actors.world import World
 from peerd.protocol import limits
@@ -27,9 +28,12 @@ from peerd.protocol.messages import (
     View,
     Watch,
 )
+from peerd.protocol.tensors import Compute, Rows
 
 _BY_OWNER = "the peer's owner cancelled the session"
 _DRAIN_CHECK_SECONDS = 0.1
+
+Call = Generation | Computation
 
 
 class _Session:
@@ -151,9 +155,11 @@ class SessionActor:
         while True:
             sender, message = await session.mailbox.receive()
             match message:
-                case Generate() if not session.running:
+                case Generate() | Compute() if not session.running:
                     await session.rouse()
                     self._start_call(session, message, nursery)
+                case Rows() if isinstance(session.call, Computation):
+                    session.call.take(message)
                 case Cancel():
                     if session.running:
                         session.running.interrupt(Cancelled("the caller cancelled the request"))
@@ -174,7 +180,7 @@ class SessionActor:
                 case _:
                     return f"the client sent {type(message).__name__} out of turn"
 
-    def _start_call(self, session: _Session, request: Generate, nursery: trio.Nursery) -> None:
+    def _start_call(self, session: _Session, request: Generate | Compute, nursery: trio.Nursery) -> None:
         if session not in self._sessions:
             if self._draining:
                 session.link.send(Error.of(Unreachable("the entry peer is stopping")))
@@ -186,7 +192,9 @@ class SessionActor:
                 return
             self._sessions.append(session)
             self._report()
-        session.start(Call(self.entry, session.link, session.route, request), nursery)
+        parts = self.entry, session.link, session.route
+        call = Generation(*parts, request) if isinstance(request, Generate) else Computation(*parts, request)
+        session.start(call, nursery)
 
     async def _release(self, session: _Session) -> None:
         if session.call is not None and session in self._sessions:

@@ -1,13 +1,17 @@
 """The span actor. It owns some blocks, their cache budget and the steps that wait for them."""
 
+from collections import deque
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
 import trio
+from structlog.typing import FilteringBoundLogger
 
+from peerd.actors.backward_leg import BackwardLeg
 from peerd.actors.leg import Leg
 from peerd.actors.turn import run_turn
-from peerd.actors.world import Offload, World
+from peerd.actors.world import Offload, Result, World
 from peerd.protocol import limits
 from peerd.protocol.batching import Pace, share_turn, steps_per_turn
 from peerd.protocol.engine import Engine, Work
@@ -26,6 +30,7 @@ from peerd.protocol.messages import (
     Vacate,
 )
 from peerd.protocol.records import SpanInfo, SpanLoad
+from peerd.protocol.tensors import Rows
 
 _WATCH_SECONDS = 10
 _DEFERRED_MESSAGES = 8
@@ -56,6 +61,7 @@ class SpanActor:
             cache_bytes=cache_bytes,
             max_length=max_length,
             device=device,
+            backward=info.backward,
         )
         self.ledger = Ledger(cache_bytes, info.cache, engine.new_cache, rewinds=info.rewinds)
         self._world = world
@@ -66,6 +72,7 @@ class SpanActor:
         self._legs: dict[Link, Leg] = {}  # by control link
         self._open: dict[str, Leg] = {}  # by id; the one that has waited longest for a turn comes first
         self._chores: list[Chore] = []
+        self._backward: deque[BackwardLeg] = deque()  # those that have all their rows
         self._idle = trio.lowlevel.ParkingLot()
         self._pace = Pace()
         self._turn_seconds: int | None = None  # of the running turn, counted by the watchdog
@@ -112,6 +119,10 @@ class SpanActor:
                 if addressee := self._open.get(message.leg):
                     addressee.queue(message)
                     self._idle.unpark()
+            case Rows() if isinstance(leg, BackwardLeg):
+                if leg.take(message):
+                    self._backward.append(leg)
+                    self._idle.unpark()
             case Halt():
                 if leg:
                     leg.halt()
@@ -150,24 +161,44 @@ class SpanActor:
             link.send(LegFailed("draining", "it takes no new sessions"))
             return
         self._legs.pop(link, None)
-        key = CacheKey(opening.blocks, opening.upstream)
-        reservation = self.ledger.reserve(key, opening.tokens, opening.reserve, kept.slot if kept else None)
+        leg = (self._backward_leg if opening.backward else self._forward_leg)(link, opening, kept, log)
         if kept:
+            self.ledger.forget_private(kept.slot.key)
             self._owe(self.ledger.trimming(kept.slot))
-        if reservation is None:
+        if leg is None:
             self._report()
             link.send(LegFailed("busy", f"no room for {opening.reserve} tokens"))
             return
+        self._legs[link] = self._open[opening.leg] = leg
+        self._report()
+        link.send(LegOpened(len(leg.slot.ids), self._load))
+        log.info("leg opened", reserved_tokens=opening.reserve, cached_tokens=len(leg.slot.ids))
+
+    def _forward_leg(
+        self, link: Link, opening: OpenLeg, kept: Leg | None, log: FilteringBoundLogger
+    ) -> Leg | None:
+        key = CacheKey(opening.blocks, opening.upstream, opening.scope)
+        reservation = self.ledger.reserve(key, opening.tokens, opening.reserve, kept.slot if kept else None)
+        if reservation is None:
+            return None
         slot, chore = reservation
         self._owe(chore)
         onward = None
         if opening.next and opening.next.contact:
             onward = self._world.network.open(opening.next.contact, opening.next.service, self._mailbox)
-        leg = Leg(link, onward, msgspec.structs.replace(opening, tokens=[]), slot, log)
-        self._legs[link] = self._open[opening.leg] = leg
-        self._report()
-        link.send(LegOpened(len(slot.ids), self._load))
-        log.info("leg opened", reserved_tokens=opening.reserve, cached_tokens=len(slot.ids))
+        return Leg(link, onward, msgspec.structs.replace(opening, tokens=[]), slot, log)
+
+    def _backward_leg(
+        self, link: Link, opening: OpenLeg, kept: Leg | None, log: FilteringBoundLogger
+    ) -> Leg | None:
+        assert self.info.backward is not None
+        if kept:
+            self.ledger.release(kept.slot)
+        least = self.info.backward.size(opening.blocks.count, opening.reserve)
+        ample = self._engine.ample_backward_bytes(opening.blocks, opening.reserve)
+        if reservation := self.ledger.reserve_bytes(CacheKey(opening.blocks, ""), least, ample):
+            return BackwardLeg(link, None, opening, reservation[0], log, budget=reservation[1])
+        return None
 
     def _owe(self, chore: Chore | None) -> None:
         if chore is not None:
@@ -179,8 +210,10 @@ class SpanActor:
             return f"it serves {self._world.model.manifest}, not model {opening.model[:12]!r}"
         if not self.info.blocks.covers(opening.blocks):
             return f"it holds blocks {self.info.blocks}, not {opening.blocks}"
-        if (opening.next is None) != (opening.blocks.end == self._world.model.blocks):
+        if opening.next is None and opening.blocks.end != self._world.model.blocks:
             return "the route does not end at the last block"
+        if opening.backward and not (self.info.backward and sum(opening.backward) <= opening.reserve):
+            return "it cannot run that backward pass"
         if not len(opening.tokens) <= opening.reserve <= self.info.max_length:
             return f"{opening.reserve} tokens is under the prompt or over its limit of {self.info.max_length}"
         if opening.leg in self._open or (kept and not kept.closed):
@@ -202,6 +235,7 @@ class SpanActor:
         if not keep:
             del self._legs[leg.control]
             self.ledger.release(leg.slot)
+            self.ledger.forget_private(leg.slot.key)
             self._owe(self.ledger.trimming(leg.slot))
         if not self._legs:
             self._emptied.unpark_all()
@@ -231,8 +265,10 @@ class SpanActor:
             batch = self._choose()
             if batch or self._chores:
                 await self._run(batch)
-            else:
+            elif not self._backward:
                 await self._idle.park()
+            if self._backward:  # a slice between two turns, so that neither kind starves the other
+                await self._run_backward(self._backward[0])
 
     def _stragglers_due(self) -> float:
         """Two batches on one device would read the weights twice and fight for it, so they are merged."""
@@ -257,12 +293,8 @@ class SpanActor:
     async def _run(self, batch: dict[Leg, Work]) -> None:
         chores, self._chores = self._chores, []
         works = {leg.slot: work for leg, work in batch.items()}
-        started, self._turn_seconds = trio.current_time(), 0
-        outcomes, failures = await self._compute(partial(run_turn, self._engine, chores, works))
-        if self._stalled:
-            self._dht = self._world.link_to_dht(self._mailbox)
-            self._report()
-        self._turn_seconds = None
+        started = trio.current_time()
+        outcomes, failures = await self._watched(partial(run_turn, self._engine, chores, works))
         seconds = trio.current_time() - started
         if failures:
             self._contain(failures)
@@ -275,9 +307,32 @@ class SpanActor:
                     ring = seconds * self._world.model.blocks / leg.opening.blocks.count
                     leg.due = trio.current_time() + _RINGS_TO_WAIT * ring
                 leg.finish(work, outcomes[leg.slot])
-            deferred, leg.deferred = leg.deferred, []
-            for message in deferred:
-                self._handle(leg.control, message)
+            self._catch_up(leg)
+
+    async def _run_backward(self, leg: BackwardLeg) -> None:
+        result = None
+        if not leg.halted:
+            leg.running = True
+            result = await self._watched(partial(leg.advance, self._engine))
+            leg.running = False
+        if result is not None or leg.halted:
+            self._backward.popleft()
+            leg.conclude(result or "it was halted")
+        self._catch_up(leg)
+
+    async def _watched(self, function: Callable[[], Result]) -> Result:
+        self._turn_seconds = 0
+        result = await self._compute(function)
+        if self._stalled:
+            self._dht = self._world.link_to_dht(self._mailbox)
+            self._report()
+        self._turn_seconds = None
+        return result
+
+    def _catch_up(self, leg: Leg) -> None:
+        deferred, leg.deferred = leg.deferred, []
+        for message in deferred:
+            self._handle(leg.control, message)
 
     def _contain(self, failures: dict[Slot, str]) -> None:
         for slot in failures:

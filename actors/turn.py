@@ -18,7 +18,7 @@ def run_turn(
             else:
                 engine.copy_prefix(source.cache, slot.cache, length)
         except Exception as error:
-            failures[slot] = _describe(error)
+            failures[slot] = describe_failure(error)
 
     outcomes: dict[Slot, Outcome] = {}
     sound = [slot for slot in works if slot not in failures]
@@ -28,12 +28,12 @@ def run_turn(
             outcomes.update(zip(batch, engine.run([works[slot] for slot in batch]), strict=True))
         except Exception as error:
             if len(batch) == 1:
-                failures[batch[0]] = _describe(error)
+                failures[batch[0]] = describe_failure(error)
             else:
                 batches += [[slot] for slot in batch]
     return outcomes, failures
 
 
-def _describe(error: Exception) -> str:
+def describe_failure(error: Exception) -> str:
     # Only the text is kept: a traceback would keep the caches in its frames alive.
     return f"{type(error).__name__}: {error}"[:500]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Protocol
 
 import msgspec
 import trio
@@ -20,13 +21,39 @@ from peerd.protocol.messages import (
     Cut,
     Generate,
     LinkLost,
+    Message,
     Release,
     SwarmInfo,
+    WireMessage,
 )
+from peerd.protocol.tensors import Compute
 
 Update = Accepted | Waiting | Route | Progress | Token
 
 _RETRY_SECONDS = 0.25
+
+
+class Exchange(Protocol):
+    """One call's state, which lets it go on at another entry."""
+
+    deadline: float
+
+    @property
+    def advance(self) -> int:
+        """Grows whenever the call makes progress."""
+
+    @property
+    def finish(self) -> FinishReason | None:
+        """Set if only the ending is still to come."""
+
+    def remaining(self) -> Generate | Compute: ...
+
+    def receive(self, message: Message) -> WireMessage | None:
+        """Returns what to answer, if anything."""
+
+    def whole(self, done: Done) -> Done: ...
+
+    def without_entry(self, error: SwarmError) -> Done | Error: ...
 
 
 class _Call:
@@ -66,7 +93,7 @@ class _Call:
             )
         return request
 
-    def receive(self, update: Update) -> None:
+    def receive(self, update: Message) -> None:
         match update:
             case Accepted() if self._accepted:
                 return
@@ -84,6 +111,10 @@ class _Call:
                 self._transcript.add(update)
                 self._pieces.append(update.text)
                 self.finish = update.finish
+            case Waiting():
+                pass
+            case _:
+                return
         self._emit(update)
 
     def whole(self, done: Done) -> Done:
@@ -126,10 +157,13 @@ class Dialogue:
         self._cancelled = False
 
     async def call(self, request: Generate, emit: Callable[[Update], None]) -> Done | Error:
-        async with self._reading:
-            return await self._see_through(_Call(request, emit))
+        return await self.exchange(_Call(request, emit))
 
-    async def _see_through(self, call: _Call) -> Done | Error:
+    async def exchange(self, call: Exchange) -> Done | Error:
+        async with self._reading:
+            return await self._see_through(call)
+
+    async def _see_through(self, call: Exchange) -> Done | Error:
         tried: set[str] = set()
         give_up, advance = math.inf, -1
         while not self._cancelled:
@@ -157,9 +191,9 @@ class Dialogue:
                 await trio.sleep(_RETRY_SECONDS)
         return call.without_entry(Cancelled("the caller cancelled the request"))
 
-    async def _listen(self, call: _Call) -> Done | Error | LinkLost:
+    async def _listen(self, call: Exchange) -> Done | Error | LinkLost:
         while True:
-            _, message = await self._mailbox.receive()
+            link, message = await self._mailbox.receive()
             match message:
                 case Error() if message.code == Unreachable.code:
                     return LinkLost(message.message)
@@ -172,8 +206,8 @@ class Dialogue:
                 case Accepted():
                     self._entries.learn(message.entries)
                     call.receive(message)
-                case Waiting() | Route() | Progress() | Token():
-                    call.receive(message)
+                case _ if (reply := call.receive(message)) is not None:
+                    link.send(reply)
 
     async def release(self) -> None:
         """Ends any running call. Returns once the kept reservations are free, or their entry is lost."""

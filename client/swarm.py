@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import msgspec
 import trio
 
+from peerd.client.blocks import RemoteBlocks
 from peerd.client.dialogue import Dialogue
 from peerd.client.entries import Entries
 from peerd.client.known_entries import recall_entries, remember_entries
@@ -32,6 +33,7 @@ from peerd.protocol.messages import (
     StatusReport,
     SwarmInfo,
 )
+from peerd.protocol.model import Manifest
 from peerd.protocol.options import OptionArguments, check_messages, check_number, check_options, check_prompt
 from peerd.protocol.status import Status
 
@@ -111,8 +113,10 @@ class Session:
 class Swarm:
     """Any number of tasks may use it at once."""
 
-    def __init__(self, loop: Loop, entries: Entries, model: str) -> None:
-        self.model = model
+    def __init__(self, loop: Loop, entries: Entries, manifest: Manifest) -> None:
+        self.model = manifest.name
+        self.manifest = manifest
+        self.blocks = RemoteBlocks(loop, entries)
         self._loop = loop
         self._entries = entries
 
@@ -206,7 +210,7 @@ async def _stay_connected(loop: Loop, invites: Sequence[Invite], ready: Callable
             raise Unreachable(explain_unreachable(invites[0], error.message)) from None
         entries.learn(swarm.entries)
         remember_entries(invites[0].key, swarm.entries)
-        ready(Swarm(loop, entries, swarm.manifest.name))
+        ready(Swarm(loop, entries, swarm.manifest))
         await trio.sleep_forever()
 
 

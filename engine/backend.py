@@ -39,7 +39,7 @@ class Rows:
     state: State
     position: int
     ids: Sequence[int]
-    hidden: Floats | None  # [len(ids), width]; None if the state's blocks start at 0
+    hidden: Floats | None  # [len(ids), width]; None if block 0 is to embed the ids
     room: int = 0  # the state may take memory for this many positions, until it is truncated
 
 

@@ -98,6 +98,10 @@ class Engine:
 
     def _rows(self, work: Work) -> Rows:
         ids = work.tokens[work.position :]
+        if max(ids) < 0 and work.hidden is not None:
+            return Rows(
+                work.cache.state, work.position, [0] * len(ids), self._inputs(work, len(ids)), work.room
+            )
         if min(ids) < 0 or max(ids) >= self._model.vocabulary:
             raise ValueError(f"a token id is outside the vocabulary of {self._model.vocabulary}")
         hidden = self._inputs(work, len(ids)) if work.cache.blocks.start else None

@@ -1,6 +1,6 @@
 """The `Engine` and `Text` interfaces, through which actors use a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, Protocol
 
 import msgspec
@@ -23,9 +23,9 @@ class Work(msgspec.Struct, frozen=True):
     """
 
     cache: Cache
-    tokens: Sequence[int]  # the session's ids from position 0
+    tokens: Sequence[int]  # the session's ids from position 0; negative for rows that have none
     position: int
-    hidden: Tensor | None = None  # the leg's inputs, unless it starts at block 0; may have spare rows
+    hidden: Tensor | None = None  # the leg's inputs, unless block 0 is to embed; may have spare rows
     hidden_position: int = 0  # the position of the first row of `hidden`
     outputs: int = 0  # return the leg's outputs at this many of the last positions of `tokens`
     samples: int = 0  # sample the token that follows each of this many last positions
@@ -47,6 +47,7 @@ class EngineInfo(msgspec.Struct, frozen=True):
     rewinds: bool  # whether a cache can drop its last positions
     cache: CacheShape
     dtype: str = "float32"  # of the hidden states that it computes and sends
+    backward: CacheShape | None = None  # the least memory that `backward` needs; None if it cannot
 
 
 class Engine(Protocol):
@@ -66,6 +67,18 @@ class Engine(Protocol):
 
     def run(self, batch: Sequence[Work]) -> list[Outcome]:
         """One outcome for each work. Raises on malformed inputs and on values that are not finite."""
+
+    def ample_backward_bytes(self, blocks: Blocks, tokens: int) -> int:
+        """The budget with which `backward` is fastest. Any thread may ask."""
+
+    def backward(
+        self, blocks: Blocks, lengths: Sequence[int], hidden: Tensor, gradient: Tensor, budget: int
+    ) -> Generator[None, None, Tensor]:
+        """The gradient of `hidden`, which enters `blocks`, given that of their output. It keeps nothing.
+
+        Both hold whole sequences of these `lengths`, one after another. It yields often, for other calls to
+        run between, and stays within `budget` bytes. Raises as `run` does.
+        """
 
 
 class Text(Protocol):

@@ -14,6 +14,7 @@ class CacheKey(NamedTuple):
 
     blocks: Blocks
     upstream: str
+    scope: str | None = None  # of private caches
 
 
 @dataclass(eq=False)
@@ -103,6 +104,21 @@ class Ledger:
         self._reserved[slot] = size
         self._evict(spare)
         return slot, chore
+
+    def reserve_bytes(self, key: CacheKey, least: int, ample: int) -> tuple[Slot, int] | None:
+        """Working memory, and its size. Beyond `least`, it takes at most half of what is unreserved."""
+        spare = self.budget - self.reserved_bytes - least
+        if spare < 0:
+            return None
+        slot = Slot(key, None)
+        self._reserved[slot] = size = max(least, min(ample, least + spare // 2))
+        self._evict(self.budget - self.reserved_bytes)
+        return slot, size
+
+    def forget_private(self, key: CacheKey) -> None:
+        """Private caches last only while a reservation of their scope might copy from them."""
+        if key.scope is not None and all(slot.key != key for slot in self._reserved):
+            self._cached = {slot: size for slot, size in self._cached.items() if slot.key != key}
 
     def release(self, slot: Slot) -> None:
         """What the slot holds stays as a cached prefix until the room is needed."""

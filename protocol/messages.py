@@ -16,6 +16,7 @@ from peerd.protocol.model import Blocks, Count, Manifest, Positive, Sampling, Sc
 from peerd.protocol.options import Options
 from peerd.protocol.records import Intent, Name, PeerRecord, Rumour, SignedRecord, SpanLoad
 from peerd.protocol.status import Status
+from peerd.protocol.tensors import Compute, Fetch, Lengths, Restart, Rows
 
 SESSION_SERVICE = "session"
 DHT_SERVICE = "dht"
@@ -127,6 +128,8 @@ class OpenLeg(_Message, frozen=True):
     sampling: Sampling
     next: NextLeg | None
     machines: Positive = 1  # how many the route spans, and so how many steps it can compute at once
+    scope: Name | None = None  # of rows without token ids, whose caches are private and are not kept
+    backward: Lengths = ()  # if any, the leg takes `Rows` of these sequences in place of steps
 
 
 class LegOpened(_Message, frozen=True):
@@ -285,6 +288,10 @@ class LinkLost(msgspec.Struct, frozen=True):
 
 WireMessage = (
     Generate
+    | Compute
+    | Restart
+    | Fetch
+    | Rows
     | Accepted
     | Route
     | Waiting

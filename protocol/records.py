@@ -25,6 +25,7 @@ class SpanInfo(msgspec.Struct, frozen=True):
     cache_bytes: Count
     max_length: Positive
     device: Annotated[str, msgspec.Meta(max_length=64)] = "cpu"
+    backward: CacheShape | None = None  # the least that a backward leg reserves; None if it has none
 
 
 class SpanLoad(msgspec.Struct, frozen=True, tag="span_load"):

@@ -17,7 +17,7 @@ class CallReport(msgspec.Struct, frozen=True):
 class Stopwatch:
     def __init__(self, started: float) -> None:
         self._started = started
-        self._routes = self._tokens = 0
+        self._routes = self.tokens = 0
         self._routed = self._first = self._last = started
 
     def note_route(self, now: float) -> None:
@@ -25,17 +25,17 @@ class Stopwatch:
         self._routes += 1
 
     def note_token(self, now: float) -> None:
-        self._first, self._last = self._first if self._tokens else now, now
-        self._tokens += 1
+        self._first, self._last = self._first if self.tokens else now, now
+        self.tokens += 1
 
     def report(self, ending: str, prompt_tokens: int, cached_tokens: int) -> CallReport:
         return CallReport(
             ending,
             prompt_tokens,
             cached_tokens,
-            self._tokens,
+            self.tokens,
             max(0, self._routes - 1),
             self._routed - self._started if self._routes else None,
-            self._first - self._started if self._tokens else None,
-            (self._last - self._first) / (self._tokens - 1) if self._tokens > 1 else None,
+            self._first - self._started if self.tokens else None,
+            (self._last - self._first) / (self.tokens - 1) if self.tokens > 1 else None,
         )

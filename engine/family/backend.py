@@ -88,7 +88,7 @@ class FamilyBackend:
         alike: dict[Hashable, list[int]] = defaultdict(list)
         for index, rows in sorted(enumerate(batch), key=lambda item: item[1].position):
             start = bool(rows.position) if self.pads else rows.position
-            alike[rows.state.blocks, len(rows.ids), start].append(index)
+            alike[rows.state.blocks, len(rows.ids), start, rows.hidden is None].append(index)
         for indices in alike.values():
             call: list[int] = []
             held = 0

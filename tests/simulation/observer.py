@@ -38,7 +38,10 @@ class Observer:
     def closing(self, leg):
         self.require(leg.halted, "a leg was closed before it was halted")
         after = leg.opening.next
-        self.require(leg.closed or after is None or after.leg in self._settled, "legs closed out of order")
+        self.require(
+            leg.closed or after is None or after.leg in self._settled or after.leg == "entry",
+            "legs closed out of order",
+        )
 
 
 class RecordingLog:

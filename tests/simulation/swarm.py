@@ -100,6 +100,7 @@ class Peer(Machine):
         seconds=0.001,
         overhead=0,
         draft_errors=None,
+        kind=FakeEngine,
         **engine,
     ):
         """The cache has room for `tokens` on all its blocks, and each takes `seconds` for a token.
@@ -114,7 +115,7 @@ class Peer(Machine):
         self.engine = self.span = self.sessions = self.draft = None
         self.overhead, self.busy_seconds = overhead, 0
         self._draft_errors = draft_errors
-        self._engine_options = engine
+        self._kind, self._engine_options = kind, engine
 
     async def boot(self, services):
         swarm = self.swarm
@@ -124,7 +125,7 @@ class Peer(Machine):
         seeds = [Contact(peer.name) for peer in swarm.peers]
         await services.enter_async_context(running(DhtActor(world, seeds).run))
         if self.blocks:
-            self.engine = FakeEngine(self.blocks, **self._engine_options)
+            self.engine = self._kind(self.blocks, **self._engine_options)
             self.engine.misuses = swarm.observer.violations
             limits = {"cache_bytes": self.cache_bytes, "max_length": self.max_length}
             self.span = WatchedSpan(world, self.engine, self._compute, **limits)

@@ -7,8 +7,8 @@ from collections import Counter
 
 import pytest
 
-from peerd.actors.call import Call
 from peerd.actors.drive import decode
+from peerd.actors.generation import Generation
 from peerd.actors.leg import Leg
 from peerd.actors.route import Route
 from peerd.actors.span import SpanActor
@@ -71,7 +71,7 @@ BUGS = {
         "unsettled=0",
     ),
     "a recovery samples with another seed": (
-        Call._generate,
+        Generation._serve,
         "tokens, admission.room, sampling)",
         "tokens, admission.room, type(sampling)(seed=sampling.seed + self._failures))",
     ),

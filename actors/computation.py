@@ -1,0 +1,134 @@
+"""A call that carries hidden states forward, or their gradients back. The entry only relays them."""
+
+from functools import partial
+
+import msgspec
+import trio
+
+from peerd.actors.call import Call
+from peerd.actors.entry import Entry
+from peerd.actors.route import Route
+from peerd.protocol import limits
+from peerd.protocol.admission import Demand, check_length
+from peerd.protocol.errors import ClosedLeg, InvalidRequest
+from peerd.protocol.events import Done
+from peerd.protocol.links import Link
+from peerd.protocol.messages import NextLeg, OpenLeg, Step
+from peerd.protocol.model import Blocks, Sampling, Tensor
+from peerd.protocol.part_routes import holders_for, real_hops
+from peerd.protocol.routing import Hop
+from peerd.protocol.tensors import Compute, Fetch, Forward, Restart, Rows, check_tensor, steps_between
+
+_BACK_TO_ENTRY = NextLeg("entry", "entry", None)
+_FLOAT_BYTES = 4
+
+
+class Computation(Call[Compute]):
+    def __init__(self, entry: Entry, client: Link, route: Route, request: Compute) -> None:
+        work = request.work
+        super().__init__(entry, client, route, request, keeps=isinstance(work, Forward) and work.keep)
+        self._rows = len(work.ids) if isinstance(work, Forward) else sum(work.lengths)
+        self._deliver, self._delivered = trio.open_memory_channel[Rows](1)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self._rows
+
+    def take(self, rows: Rows) -> None:
+        try:
+            self._deliver.send_nowait(rows)
+        except trio.WouldBlock:
+            self.interrupt(InvalidRequest("the client sent rows that nobody had asked for"))
+
+    def _done(self, closed: list[ClosedLeg]) -> Done:
+        return Done("stop", "", self._rows, 0, closed, self._cached_tokens or 0)
+
+    async def _serve(self) -> None:
+        request, work, world = self.request, self.request.work, self._entry.world
+        self._limit_time(request.timeout)
+        whole = Blocks(0, world.model.blocks)
+        if not whole.covers(request.blocks):
+            raise InvalidRequest(f"blocks {request.blocks} are not some of this model's, {whole}")
+        if self._rows <= (work.wanted if isinstance(work, Forward) else 0):
+            raise InvalidRequest("there are no rows to compute; give at least one")
+        if isinstance(work, Forward) and work.keep and not work.max_length:
+            ids, demand = work.ids, Demand(self._rows - 1, None, None)  # with room to grow
+        elif isinstance(work, Forward):
+            ids, demand = work.ids, Demand(self._rows, 0, work.max_length)
+        else:
+            ids, demand = [], Demand(self._rows, 0, None)
+        check_length(demand, world.model.context, self._entry.settings.max_length)
+        view = partial(holders_for, request, whole.end, world.contact)
+        admission = self._admit(demand, new=not request.resumed, view=view)
+
+        async def open_route(plan: list[Hop]) -> None:
+            await self._route.open(
+                real_hops(plan), request.session, ids, admission.room, Sampling(), self._amend
+            )
+
+        async def drive() -> bool:
+            self._client.send(Restart(self._route.describe()))
+            await (self._forward(work) if isinstance(work, Forward) else self._backward())
+            return True
+
+        await self._see_through(admission, ids, open_route, drive)
+
+    def _amend(self, opening: OpenLeg) -> OpenLeg:
+        work = self.request.work
+        if isinstance(work, Forward):
+            return msgspec.structs.replace(opening, next=_BACK_TO_ENTRY, scope=work.scope)
+        return msgspec.structs.replace(opening, next=_BACK_TO_ENTRY, backward=work.lengths)
+
+    async def _fetch(self, wanted: Fetch) -> Rows:
+        self._client.send(wanted)
+        rows = await self._delivered.receive()
+        if (rows.gradient, rows.block, rows.position) != (wanted.gradient, wanted.block, wanted.start):
+            raise InvalidRequest("the client sent other rows than were asked for")
+        name = "the gradient" if rows.gradient else "the hidden state"
+        check_tensor(name, rows.values, rows=wanted.end - wanted.start, width=self._width)
+        return rows
+
+    @property
+    def _width(self) -> int:
+        peer, service = self._route.hops[0].holder.name
+        spans = (load.span for record in self._entry.live if record.peer == peer for load in record.spans)
+        return next((span.cache.output_bytes // _FLOAT_BYTES for span in spans if span.service == service), 0)
+
+    async def _forward(self, work: Forward) -> None:
+        """As with a prompt, a window of steps is in the ring, and each leg computes only what it lacks."""
+        route, legs = self._route, self._route.describe()
+        tapped = [work.taps != "last"] * (len(legs) - 1) + [True]
+        lacking = [leg.cached for leg in legs[1:]] + [self._rows]
+        needed = [min(at, work.wanted) if tap else at for at, tap in zip(lacking, tapped, strict=True)]
+        steps = steps_between(min(route.known, work.wanted), self._rows)
+        sent = returned = 0
+        while returned < len(steps):
+            while sent < min(len(steps), returned + limits.WINDOW_STEPS):
+                start, end = steps[sent]
+                hidden: Tensor | None = None
+                if end > legs[0].cached:
+                    hidden = (await self._fetch(Fetch(False, legs[0].start, start, end))).values
+                route.send(
+                    0, Step(route.leg_id(0), start, work.ids[start:end], (needed[0],), 0, hidden, start)
+                )
+                sent += 1
+            index, step = await route.answer(Step)
+            if tapped[index] and step.hidden:
+                self._client.send(Rows(False, legs[index].end, step.hidden_position, step.hidden))
+            if (index := index + 1) < len(legs):
+                route.send(
+                    index, msgspec.structs.replace(step, leg=route.leg_id(index), known=(needed[index],))
+                )
+            else:
+                returned += 1
+                self._note_progress(step.position + len(step.ids))
+
+    async def _backward(self) -> None:
+        """From the last leg to the first. The client holds each one's result before the next needs it."""
+        route, steps = self._route, steps_between(0, self._rows)
+        for index, leg in reversed(list(enumerate(route.describe()))):
+            for start, end in steps:
+                route.send(index, await self._fetch(Fetch(False, leg.start, start, end)))
+                route.send(index, await self._fetch(Fetch(True, leg.end, start, end)))
+            for _ in steps:
+                self._client.send((await route.answer(Rows))[1])

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from peerd.engine.gradients import Gradients
 from peerd.protocol.engine import EngineInfo
 from peerd.protocol.model import Blocks
 
@@ -50,6 +51,10 @@ class Backend(Protocol):
 
     @property
     def width(self) -> int: ...
+
+    @property
+    def gradients(self) -> Gradients | None:
+        """None if the blocks cannot be differentiated."""
 
     def new_state(self, blocks: Blocks) -> State:
         """An empty cache for any contiguous part of the span. It takes memory only as it fills."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from peerd.engine.backend import Backend, Floats, Rows, State
+from peerd.engine.gradients import Gradients, Sliced, in_slices, through_blocks
 from peerd.engine.outputs import Outputs
 from peerd.engine.sampler import sample, score
 from peerd.engine.weights import STORAGE, from_float32, to_float32
@@ -75,6 +76,31 @@ class Engine:
             outcomes.append(Outcome(hidden, sampled, scores))
         return outcomes
 
+    def ample_backward_bytes(self, blocks: Blocks, tokens: int) -> int:
+        return self._gradients().costs.ample(blocks.count, tokens)
+
+    def backward(
+        self, blocks: Blocks, lengths: Sequence[int], hidden: Tensor, gradient: Tensor, budget: int
+    ) -> Sliced[Tensor]:
+        gradients, count = self._gradients(), sum(lengths)
+        if not (blocks.count > 0 and self.info.blocks.covers(blocks)):
+            raise ValueError(f"blocks {blocks} are not within this span, {self.info.blocks}")
+        if not lengths or min(lengths) < 1 or max(lengths) > self._model.context:
+            raise ValueError(f"lengths must lie between 1 and the model's context of {self._model.context}")
+        records = gradients.costs.records_within(budget, blocks.count, count)
+        rows = []
+        for name, tensor in ("hidden states", hidden), ("gradients", gradient):
+            rows.append(self._floats(name, tensor, slice(None)))
+            if len(rows[-1]) != count:
+                raise ValueError(f"{name} have {len(rows[-1])} rows, but the lengths add up to {count}")
+        result = yield from in_slices(through_blocks(gradients.new_tape(lengths), blocks, records, *rows))
+        return Tensor("float32", result.shape, result.tobytes())
+
+    def _gradients(self) -> Gradients:
+        if self._backend.gradients is None:
+            raise ValueError("these blocks cannot be differentiated")
+        return self._backend.gradients
+
     def _check(self, work: Work) -> None:
         cache: LegCache = work.cache
         end = len(work.tokens)
@@ -111,20 +137,24 @@ class Engine:
         tensor = work.hidden
         if tensor is None:
             raise ValueError(f"blocks {work.cache.blocks} need hidden states")
+        first = work.position - work.hidden_position
+        hidden = self._floats("hidden states", tensor, slice(first, first + count))
+        if first < 0 or len(hidden) < count:
+            raise ValueError(f"hidden states do not cover positions {work.position}:{work.position + count}")
+        return hidden
+
+    def _floats(self, name: str, tensor: Tensor, rows: slice) -> Floats:
         storage = STORAGE.get(tensor.dtype)
         if storage is None:
-            raise ValueError(f"hidden states cannot have the dtype {tensor.dtype!r}")
+            raise ValueError(f"{name} cannot have the dtype {tensor.dtype!r}")
         if len(tensor.shape) != 2 or tensor.shape[1] != self._width:
-            raise ValueError(f"hidden states have the shape {tensor.shape}, not (rows, {self._width})")
+            raise ValueError(f"{name} have the shape {tensor.shape}, not (rows, {self._width})")
         if len(tensor.data) != tensor.shape[0] * self._width * storage.itemsize:
             raise ValueError(f"{len(tensor.data)} bytes do not fill the shape {tensor.shape}")
-        first = work.position - work.hidden_position
-        if first < 0 or first + count > tensor.shape[0]:
-            raise ValueError(f"hidden states do not cover positions {work.position}:{work.position + count}")
-        hidden = to_float32(np.frombuffer(tensor.data, storage).reshape(tensor.shape)[first : first + count])
-        if not np.isfinite(hidden).all():
-            raise ValueError("hidden states hold values that are not finite")
-        return hidden
+        floats = to_float32(np.frombuffer(tensor.data, storage).reshape(tensor.shape)[rows])
+        if not np.isfinite(floats).all():
+            raise ValueError(f"{name} hold values that are not finite")
+        return floats
 
     def _logits(self, batch: Sequence[Work]) -> Floats | tuple[()]:
         rows = [

@@ -9,10 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 
 from peerd.engine.backend import Floats, Rows
+from peerd.engine.family.backward import Differentiable, FamilyGradients, try_gradients
 from peerd.engine.family.cache import BatchCache
 from peerd.engine.family.numerics import Numerics, dtype_name
 from peerd.engine.family.state import FamilyState
@@ -30,6 +32,7 @@ class FamilyBackend:
         self.width = family.width
         self.pads = True  # whether sessions at unequal positions may share a call
         self.stepwise = False  # whether a cache that is not empty must take its tokens one at a time
+        self.gradients: FamilyGradients | None = None
         self._family = family
         self._model = model
         self._numerics = numerics
@@ -52,6 +55,12 @@ class FamilyBackend:
             family.cache_shape(numerics),
             dtype=dtype_name(self._dtype),
         )
+
+    def offer_gradients(self) -> None:
+        span = Differentiable(self._family, self._numerics, self._dtype, self._run_block)
+        if gradients := try_gradients(span, self.info.blocks, self._model):
+            self.gradients = gradients
+            self.info = msgspec.structs.replace(self.info, backward=gradients.costs.least)
 
     def new_state(self, blocks: Blocks) -> FamilyState:
         return FamilyState(blocks, self._numerics.page)
@@ -125,6 +134,16 @@ class FamilyBackend:
             for rows, start in zip(batch, starts, strict=True):
                 rows.state.before_last_step = start
         return np.concatenate(steps, axis=1)
+
+    def _run_block(self, index: int, hidden: torch.Tensor, state: FamilyState | None) -> torch.Tensor:
+        self._running, self._inputs = Blocks(index, index + 1), hidden
+        self._cache = BatchCache(self._family.kinds, [state or self.new_state(self._running)])
+        cache = {"cache": self._cache} if state else {}
+        ids = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
+        try:
+            return self._hidden_of(self._until_leave(input_ids=ids, use_cache=bool(state), **cache))
+        finally:
+            self._cache = self._inputs = None
 
     def _padding(self, batch: Sequence[Rows]) -> dict[str, torch.Tensor]:
         positions, count = [rows.position for rows in batch], len(batch[0].ids)

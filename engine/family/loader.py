@@ -32,6 +32,7 @@ def load(
         with family.refusing():
             backend = FamilyBackend(family, model, blocks, numerics)
             prove_splittable(backend, family, foreign)
+            backend.offer_gradients()
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise

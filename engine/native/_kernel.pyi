@@ -9,6 +9,7 @@ from peerd.engine.backend import Floats
 Matrix = NewType("Matrix", object)
 Model = NewType("Model", object)
 Cache = NewType("Cache", object)
+Backward = NewType("Backward", object)
 
 # Width, inner width, heads, key-value heads, head size, the norms' epsilon, RoPE's frequencies and scale.
 _Shape: TypeAlias = tuple[int, int, int, int, int, float, Floats, float]
@@ -41,3 +42,11 @@ def forward(model: Model, batch: tuple[tuple[Cache, int, int], ...], hidden: Flo
     """Each sequence is a cache, a position and a count of rows. `hidden` is changed in place."""
 
 def logits(model: Model, hidden: Floats, out: Floats, /) -> None: ...
+def backward_bytes(model: Model, /) -> tuple[int, int, int]:
+    """What a record takes for each token; then what a `Backward` takes, for each token and besides."""
+
+def new_backward(model: Model, lengths: tuple[int, ...], /) -> Backward: ...
+def run_stage(
+    backward: Backward, stage: int, block: int, record: Floats, hidden: Floats, first: int, end: int, /
+) -> None:
+    """See `src/backward.h`."""

@@ -10,6 +10,7 @@ import numpy as np
 from peerd.engine.backend import Floats, Rows
 from peerd.engine.native import extension
 from peerd.engine.native.architecture import Architecture
+from peerd.engine.native.backward import NativeGradients
 from peerd.engine.native.formats import Formats
 from peerd.engine.native.layout import cache_shape
 from peerd.protocol.engine import EngineInfo
@@ -29,6 +30,7 @@ class NativeBackend:
         self._model = model
         self._vocabulary = architecture.vocabulary
         self.width = architecture.width
+        self.gradients = NativeGradients(model, architecture, blocks.start)
         self.info = EngineInfo(
             blocks=blocks,
             path="native",
@@ -36,6 +38,7 @@ class NativeBackend:
             precision=formats.precision,
             rewinds=True,
             cache=cache_shape(architecture, formats),
+            backward=self.gradients.costs.least,
         )
 
     def new_state(self, blocks: Blocks) -> NativeState:

@@ -123,7 +123,7 @@ def test_sixteen_bit_inputs_are_widened(engine, dtype):
         ({"hidden_position": 1}, "do not cover"),
         ({"tokens": [1, 2]}, "do not cover"),
         ({"tokens": [TINY_VOCABULARY]}, "vocabulary"),
-        ({"tokens": [-1]}, "vocabulary"),
+        ({"tokens": [-1], "hidden": None}, "vocabulary"),
         ({"tokens": [1] * 2049}, "context"),
         ({"tokens": [1, 2], "position": 1}, "gap"),
         ({"outputs": 2}, "cannot give"),

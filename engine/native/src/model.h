@@ -4,6 +4,7 @@
 
 #include <mutex>
 
+#include "arithmetic.h"
 #include "pass.h"
 
 namespace peerd {
@@ -33,6 +34,21 @@ class Model {
   // `hidden` holds each sequence's rows in turn. They are replaced by those after its cache's last block.
   void forward(const std::vector<Sequence>& batch, Array<float> hidden);
   void logits(Array<const float> hidden, Array<float> out);
+
+  struct Parts {
+    const Span& span;
+    const Variant& variant;
+    Pool& pool;
+  };
+
+  // Lends the weights and the threads to other work, for one turn.
+  template <typename Work>
+  void lend(const Work& work) {
+    const std::lock_guard turn(turn_);
+    const DefaultArithmetic arithmetic;
+    const Pool::Busy busy(pool_);
+    work(Parts{span_, variant_, pool_});
+  }
 
  private:
   void check(const std::vector<Sequence>& batch, Index floats) const;

@@ -1,4 +1,5 @@
 // The functions of peerd.engine.native._kernel. Their signatures are in _kernel.pyi.
+#include "backward_glue.h"
 #include "glue.h"
 
 namespace peerd::python {
@@ -205,6 +206,9 @@ PyMethodDef functions[] = {
     {"embed", exported<embed>, METH_VARARGS, nullptr},
     {"forward", exported<forward>, METH_VARARGS, nullptr},
     {"logits", exported<logits>, METH_VARARGS, nullptr},
+    {"backward_bytes", exported<backward_bytes>, METH_VARARGS, nullptr},
+    {"new_backward", exported<new_backward>, METH_VARARGS, nullptr},
+    {"run_stage", exported<run_stage>, METH_VARARGS, nullptr},
     {},
 };
 

@@ -66,6 +66,19 @@ struct Attention {
   }
 };
 
+// One query head of one whole sequence, on the way back. A weight's slope is the gradient of that weight.
+struct HeadAttention {
+  View queries, keys, values, attended, gradient;
+  // For each query: its largest score, the weight that this gets, and the weighted mean of its slopes.
+  float *peaks, *shares, *mean_slopes;
+  Index length, window, size;
+  float* scratch;
+
+  static constexpr Index scratch_floats(Index size) {
+    return kPagePositions * (2 * kPagePositions + 3 * round_up(size, kLanes));
+  }
+};
+
 struct Variant {
   const char* name;
   // Fills kPanelRows columns of `out`, for `rows` tokens.
@@ -88,6 +101,16 @@ struct Variant {
   // and chunks count from the attention's start.
   void (*attend_chunk)(const Attention& attention, Index chunk, View partials);
   void (*merge_chunks)(const Attention& attention, View partials);
+
+  // The rest is for gradients. This fills one group of the columns of `in` times the dequantised matrix.
+  void (*multiply_transposed)(const Matrix& matrix, Index group, View in, Index rows, View out, Write write);
+  // Turns the gradient of the norm's output into that of `in`. Padded as for `normalize`.
+  void (*norm_gradient)(const float* in, const float* weight, Index size, float epsilon, float* gradient);
+  // Replaces `gate` and `up` by their gradients.
+  void (*activation_gradient)(float* gate, float* up, const float* gradient, Index size);
+  // Both take the page of positions from `first`. The second needs the terms that the first notes.
+  void (*query_gradients)(const HeadAttention& head, Index first, View out);
+  void (*add_key_gradients)(const HeadAttention& head, Index first, View keys, View values);
 };
 
 extern const Variant kAvx512Vnni, kAvx2, kNeon, kPortable;

@@ -17,9 +17,26 @@
 #include "quantize.h"
 #include "elementwise.h"
 #include "attention.h"
+#include "multiply_transposed.h"
+#include "gradients.h"
 // clang-format on
 
 constexpr Variant make_variant(const char* name) {
-  return {name,        multiply,  multiply_quantized, quantize_inputs, quantize_int8, quantize_int4,
-          rotate_back, normalize, activate,           attend,          attend_chunk,  merge_chunks};
+  return {name,
+          multiply,
+          multiply_quantized,
+          quantize_inputs,
+          quantize_int8,
+          quantize_int4,
+          rotate_back,
+          normalize,
+          activate,
+          attend,
+          attend_chunk,
+          merge_chunks,
+          multiply_transposed,
+          norm_gradient,
+          activation_gradient,
+          query_gradients,
+          add_key_gradients};
 }

@@ -8,9 +8,11 @@ from structlog.typing import FilteringBoundLogger
 from peerd.actors.entry import Entry
 from peerd.actors.route import Route, RouteFailed, TurnedAway
 from peerd.protocol import limits
+from peerd.protocol.adapters import serving
 from peerd.protocol.admission import Demand, Ticket, first_reservation, length_ceiling
 from peerd.protocol.errors import Busy, Internal, NoRoute, TooLong
 from peerd.protocol.events import Waiting
+from peerd.protocol.model import AdapterId
 from peerd.protocol.routing import (
     Holder,
     Hop,
@@ -44,6 +46,7 @@ class Admission:
         log: FilteringBoundLogger,
         tell: Callable[[Waiting], None],
         view: View,
+        adapter: AdapterId | None,
         *,
         new: bool,
     ) -> None:
@@ -53,6 +56,7 @@ class Admission:
         self._log = log
         self._tell = tell
         self._view = view
+        self._adapter = adapter
         self._told: str | None = None
         self._quiet_until = 0.0
         self._ticket = Ticket(new, entry.next_arrival())
@@ -93,7 +97,7 @@ class Admission:
 
     async def admit(self, tokens: list[int], open_route: Callable[[list[Hop]], Awaitable[None]]) -> None:
         """Returns once `open_route` has. A failure other than a refusal is the caller's to handle."""
-        self._length, self._cached = len(tokens), self._entry.prefixes.cached(tokens)
+        self._length, self._cached = len(tokens), self._entry.prefixes.cached(tokens, self._adapter)
         busy: set[str] = set()
         try:
             while True:
@@ -155,7 +159,7 @@ class Admission:
         now = trio.current_time()
         return [
             holder
-            for holder in self._view(holders_of(self._entry.usable))
+            for holder in self._view(holders_of(serving(self._adapter, self._entry.usable)))
             if not (self._raised and holder.peer == self._raised.peer)
             and not (self._turned_away and self._turned_away.get(holder, 0) > now)
         ]
@@ -202,12 +206,13 @@ class Admission:
                 return plan
             if self._raised is not None:
                 raise _unrunnable(self._raised)
-            claims = loading(entry.usable, missing, model.blocks)
+            claims = loading(serving(self._adapter, entry.usable), missing, model.blocks)
             if self._patience.exhausted:
                 live = {record.peer for record in entry.live}
                 lost = [hop.holder.peer for hop in self._previous if hop.holder.peer not in live]
-                raise NoRoute(why_no_route(entry.live, missing, claims, lost))
-            self._explain(why_waiting(missing, claims))
+                records = serving(self._adapter, entry.live)
+                raise NoRoute(why_no_route(records, missing, claims, lost, self._adapter))
+            self._explain(why_waiting(missing, claims, self._adapter))
             await self._route.close(self._log)  # a waiting session holds nothing
             started = trio.current_time()
             await entry.wait_for_peers()

@@ -15,6 +15,7 @@ from peerd.protocol.admission import Demand
 from peerd.protocol.errors import ClosedLeg, DeadlineExceeded, Internal, NoRoute, SwarmError, Unreachable
 from peerd.protocol.links import Link
 from peerd.protocol.messages import Generate, SessionInfo
+from peerd.protocol.model import AdapterId
 from peerd.protocol.reports import Stopwatch
 from peerd.protocol.routing import Hop
 from peerd.protocol.tensors import Compute
@@ -113,10 +114,12 @@ class Call(ABC, Generic[Request]):
     def _limit_time(self, timeout: float | None) -> None:
         self._scope.deadline = self._started + (timeout or math.inf)
 
-    def _admit(self, demand: Demand, *, new: bool, view: View = list) -> Admission:
+    def _admit(
+        self, demand: Demand, *, new: bool, view: View = list, adapter: AdapterId | None = None
+    ) -> Admission:
         new = new and not self._route.has_opened
         self._admission = Admission(
-            self._entry, self._route, demand, self._log, self._client.send, view, new=new
+            self._entry, self._route, demand, self._log, self._client.send, view, adapter, new=new
         )
         self._route.can_leave = self._admission.can_leave
         return self._admission

@@ -1,7 +1,9 @@
 """A call that generates text: validate, tokenize, then drive tokens round each route."""
 
 from contextlib import nullcontext
+from functools import partial
 
+import msgspec
 import trio
 
 from peerd.actors.answer import Answer
@@ -13,11 +15,12 @@ from peerd.actors.guessing import guessing
 from peerd.actors.prompt import check_request, prepare
 from peerd.actors.route import Route
 from peerd.protocol import events
+from peerd.protocol.adapters import choose_adapter
 from peerd.protocol.admission import Demand, check_length
 from peerd.protocol.errors import ClosedLeg, SwarmError
 from peerd.protocol.links import Link
 from peerd.protocol.messages import Accepted, Generate
-from peerd.protocol.model import Sampling
+from peerd.protocol.model import AdapterId, Sampling
 from peerd.protocol.routing import Hop
 
 
@@ -25,6 +28,7 @@ class Generation(Call[Generate]):
     def __init__(self, entry: Entry, client: Link, route: Route, request: Generate) -> None:
         super().__init__(entry, client, route, request, keeps=request.max_length is not None)
         self._answer: Answer | None = None
+        self._adapter: AdapterId | None = None
 
     @property
     def prompt_tokens(self) -> int:
@@ -36,13 +40,15 @@ class Generation(Call[Generate]):
 
     async def _end(self, error: SwarmError | None) -> None:
         if (answer := self._answer) and (error is None or answer.completion_tokens):
-            self._entry.prefixes.remember(answer.tokens, self._route.hops)
+            self._entry.prefixes.remember(answer.tokens, self._route.hops, self._adapter)
             self._log = self._log.bind(accepted_guesses=answer.accepted) if answer.accepted else self._log
         await super()._end(error)
 
     async def _serve(self) -> None:
         request, entry, model = self.request, self._entry, self._entry.world.model
         check_request(request, model)
+        adapter = self._adapter = choose_adapter(request.options.adapter, request.adapter_digest, entry.live)
+        digest = adapter.digest if adapter else None
         self._limit_time(request.options.timeout)
         prepared, options = await prepare(request, entry), request.options
         prompt = prepared.ids
@@ -54,12 +60,15 @@ class Generation(Call[Generate]):
         )
         check_length(demand, model.context, entry.settings.max_length)
         answer = self._answer = Answer(request, prompt, entry.settings.text, model.end_tokens)
-        admission = self._admit(demand, new=not (request.resumed or request.history))
-        self._client.send(Accepted(prompt, entries_among(entry.live), prepared.grammar, prepared.form))
+        admission = self._admit(demand, new=not (request.resumed or request.history), adapter=adapter)
+        self._client.send(
+            Accepted(prompt, entries_among(entry.live), prepared.grammar, prepared.form, digest)
+        )
         sampling = options.sampling(model.sampling, prepared.grammar, answer.start)
 
         async def open_route(plan: list[Hop]) -> None:
-            await self._route.open(plan, request.session, answer.tokens, admission.room, sampling)
+            amend = partial(msgspec.structs.replace, adapter=digest)
+            await self._route.open(plan, request.session, answer.tokens, admission.room, sampling, amend)
 
         async def drive() -> bool:
             answer.ceiling = admission.ceiling

@@ -62,6 +62,7 @@ class SpanActor:
             max_length=max_length,
             device=device,
             backward=info.backward,
+            adapters=info.adapters,
         )
         self.ledger = Ledger(cache_bytes, info.cache, engine.new_cache, rewinds=info.rewinds)
         self._world = world
@@ -177,7 +178,7 @@ class SpanActor:
     def _forward_leg(
         self, link: Link, opening: OpenLeg, kept: Leg | None, log: FilteringBoundLogger
     ) -> Leg | None:
-        key = CacheKey(opening.blocks, opening.upstream, opening.scope)
+        key = CacheKey(opening.blocks, opening.upstream, opening.scope, opening.adapter)
         reservation = self.ledger.reserve(key, opening.tokens, opening.reserve, kept.slot if kept else None)
         if reservation is None:
             return None
@@ -210,6 +211,8 @@ class SpanActor:
             return f"it serves {self._world.model.manifest}, not model {opening.model[:12]!r}"
         if not self.info.blocks.covers(opening.blocks):
             return f"it holds blocks {self.info.blocks}, not {opening.blocks}"
+        if opening.adapter and all(adapter.digest != opening.adapter for adapter in self.info.adapters):
+            return f"it has no adapter {opening.adapter[:12]}"
         if opening.next is None and opening.blocks.end != self._world.model.blocks:
             return "the route does not end at the last block"
         if opening.backward and not (self.info.backward and sum(opening.backward) <= opening.reserve):

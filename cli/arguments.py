@@ -95,7 +95,9 @@ def sampling_options(command: Command) -> Command:
             default=True,
             help="Guess ahead where it pays. The answer is the same.",
         ),
-        click.option("--adapter", metavar="NAME", hidden=True),
+        click.option(
+            "--adapter", metavar="NAME", help="Answer with this adapter; `swarmctl status` lists them."
+        ),
         number("--timeout", "SECONDS", "Give up after this long, waiting included."),
     )(command)
 

@@ -90,6 +90,11 @@ def _remarks(status: Status) -> Iterator[str]:
         yield next((finding.message for finding in spares(status)), "No single loss would stop the swarm.")
     for finding in coverage(status):
         yield f"{finding.message} {finding.fix}" if finding.level == "fault" else finding.message
+    for adapter in status.adapters:
+        state = f"lacks blocks {' and '.join(map(str, adapter.missing))}" if adapter.missing else "is ready"
+        if sum(other.name == adapter.name for other in status.adapters) > 1:
+            state = "is refused while other files have its name"
+        yield f"Adapter {adapter.name} ({adapter.digest[:12]}) {state}, on {named(adapter.peers)}."
     if outbound := [peer.id for peer in status.peers if not peer.inbound]:
         yield f"Reachable only outbound: {named(outbound)}."
 

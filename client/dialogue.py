@@ -99,7 +99,9 @@ class _Call:
                 return
             case Accepted():
                 self._accepted = True
-                self._request = msgspec.structs.replace(self._request, grammar=update.grammar)
+                self._request = msgspec.structs.replace(
+                    self._request, grammar=update.grammar, adapter_digest=update.adapter_digest
+                )
                 self._transcript.add_prompt(update.prompt)
             case Route():
                 self._route = update

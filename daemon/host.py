@@ -14,10 +14,18 @@ from peerd.actors.span import SpanActor
 from peerd.actors.world import Offload, World
 from peerd.daemon.compute import open_compute_thread
 from peerd.daemon.loading import Loader
+from peerd.engine.adapters import Adapter
 from peerd.engine.bandwidth import bytes_per_second
 from peerd.engine.checkpoint import Checkpoint
 from peerd.engine.devices import Device, choose_devices
-from peerd.engine.loading import EngineOptions, choose_path, footprint, load_engine, stored_footprint
+from peerd.engine.loading import (
+    EngineOptions,
+    choose_path,
+    footprint,
+    load_engine,
+    open_adapters,
+    stored_footprint,
+)
 from peerd.engine.native import Quantization
 from peerd.engine.reclaim import reclaim_memory
 from peerd.protocol.engine import Engine, Progress
@@ -53,6 +61,7 @@ class Host:
             loader.max_length(checkpoint),
             movable=loader.settings.blocks == "auto",
             only_on_disk=not checkpoint.can_download,
+            adapters=tuple(adapter.id for adapter in places[0].options.adapters),
         )
 
     def look_at_disk(self) -> None:
@@ -120,7 +129,9 @@ class Host:
         return load_engine(checkpoint, blocks, options, report), cache
 
 
-def _survey(loader: Loader, checkpoint: Checkpoint, quantization: str, spent: int) -> list[_Place]:
+def _survey(
+    loader: Loader, checkpoint: Checkpoint, quantization: str, spent: int, adapters: tuple[Adapter, ...]
+) -> list[_Place]:
     settings = loader.settings
     common = EngineOptions(
         loader.threads, settings.engine, cast(Quantization, quantization), settings.cache_dtype
@@ -134,7 +145,7 @@ def _survey(loader: Loader, checkpoint: Checkpoint, quantization: str, spent: in
 
     places = []
     for device in choose_devices(settings.device, checkpoint, common):
-        options = dataclasses.replace(common, device=device.name)
+        options = dataclasses.replace(common, device=device.name, adapters=adapters)
         sizes, memory = footprint(checkpoint, options), memory_on(device)
         speed = bytes_per_second(device.name, options.threads) if memory else 1
         places.append(_Place(options, Room(sizes, memory, speed)))
@@ -146,13 +157,15 @@ async def open_host(
     world: World, loader: Loader, checkpoint: Checkpoint, quantization: str, spent: int
 ) -> AsyncIterator[Host]:
     """`spent` is the RAM that the draft took."""
+    named = loader.settings.adapter
+    adapters = await loader.off_loop(lambda report: open_adapters(checkpoint, named, report)) if named else ()
     try:
-        places = await loader.off_loop(lambda _: _survey(loader, checkpoint, quantization, spent))
+        places = await loader.off_loop(lambda _: _survey(loader, checkpoint, quantization, spent, adapters))
     except SetupError as error:
         if loader.settings.quantize != "auto" or quantization == "none":
             raise
         world.log.warning(f"the swarm uses {quantization}, which this peer cannot", reason=str(error))
-        places = await loader.off_loop(lambda _: _survey(loader, checkpoint, "none", spent))
+        places = await loader.off_loop(lambda _: _survey(loader, checkpoint, "none", spent, adapters))
     check_cache_size(loader.settings.attn_cache_size, places[0].room.footprint, 1)
     with ExitStack() as stack:
         threads = [stack.enter_context(open_compute_thread()) for _ in places]

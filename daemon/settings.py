@@ -138,6 +138,14 @@ class Settings:
         "A small model with the same tokenizer. It guesses ahead for the requests that enter here, which "
         "can make them faster. It counts against --memory.",
     )
+    adapter: tuple[tuple[str, str], ...] = _option(
+        (),
+        values.adapters,
+        "NAME=MODEL",
+        "Also serve this LoRA adapter, a folder or a Hugging Face name in peft's format, to requests that "
+        "ask for NAME. It counts against --memory.",
+        many=True,
+    )
     http: Address | None = _option(
         None,
         values.http,

@@ -10,10 +10,11 @@ from typing import Any, Literal, NamedTuple
 
 import humanfriendly
 
+from peerd.protocol import limits
 from peerd.protocol.contact import Address
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.invite import Invite, parse_invites
-from peerd.protocol.model import Blocks
+from peerd.protocol.model import ADAPTER_NAME, ADAPTER_NAME_RULE, Blocks
 
 
 class Listen(NamedTuple):
@@ -133,6 +134,23 @@ def sites(value: Any) -> tuple[str, ...]:
             "it must be an origin like http://localhost:3000, or a host without a port, like llm.example.org"
         )
     return names
+
+
+def adapters(value: Any) -> tuple[tuple[str, str], ...]:
+    """NAME=MODEL: several in a list or with commas between them, or a table."""
+    if isinstance(value, dict):
+        value = [f"{name}={text(model)}" for name, model in value.items()]
+    words = value if isinstance(value, list | tuple) else re.split(r",(?=[^,=]*=)", text(value))
+    pairs = [
+        (name.strip(), model.strip()) for word in words for name, _, model in [text(word).partition("=")]
+    ]
+    if not all(re.match(ADAPTER_NAME, name) and model for name, model in pairs):
+        raise ValueError(f"it must be NAME=MODEL: {ADAPTER_NAME_RULE}, and a folder or a Hugging Face name")
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("each adapter needs a name of its own")
+    if len(pairs) > limits.ADAPTERS:
+        raise ValueError(f"a peer serves at most {limits.ADAPTERS} adapters")
+    return tuple(pairs)
 
 
 def split_invites(words: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +44,13 @@ class Rows:
     room: int = 0  # the state may take memory for this many positions, until it is truncated
 
 
+class Factors(NamedTuple):
+    """An adapter's share of a linear layer, whose result gains `up @ down @ input`."""
+
+    down: Floats
+    up: Floats
+
+
 class Backend(Protocol):
     @property
     def info(self) -> EngineInfo:
@@ -56,7 +63,10 @@ class Backend(Protocol):
     def gradients(self) -> Gradients | None:
         """None if the blocks cannot be differentiated."""
 
-    def new_state(self, blocks: Blocks) -> State:
+    def add_adapter(self, digest: str, factors: Mapping[str, Factors]) -> None:
+        """`factors` are by the layer's full name."""
+
+    def new_state(self, blocks: Blocks, adapter: str | None = None) -> State:
         """An empty cache for any contiguous part of the span. It takes memory only as it fills."""
 
     def copy_prefix(self, source: State, target: State, length: int) -> None: ...

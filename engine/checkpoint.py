@@ -63,7 +63,7 @@ class Checkpoint:
 
         @functools.cache
         def open_file(file: str) -> Header:
-            with _readable():
+            with readable():
                 path = self.source.fetch(file, progress)
                 header = read_header(path)
                 if file_hash(path, progress) != self.info.manifest.files[file]:
@@ -98,8 +98,8 @@ class Checkpoint:
 
 def open_checkpoint(model: str, *, expected: Manifest | None = None, progress: Progress) -> Checkpoint:
     """Fetches the small files but no weights. Refuses any model but the `expected` one."""
-    with _readable():
-        source = _open_source(model, expected, progress)
+    with readable():
+        source = open_source(model, expected, progress)
         files = {file: source.fetch(file, progress) for file in _small_files(source)}
         config = read_json(files, CONFIG, dict[str, Any])
         generation = read_json(files, GENERATION, GenerationConfig)
@@ -123,8 +123,8 @@ def open_checkpoint(model: str, *, expected: Manifest | None = None, progress: P
 
 def outline_checkpoint(model: str, progress: Progress) -> Checkpoint:
     """Enough to size a model: its config and index. It has no hashes, so nothing can be loaded from it."""
-    with _readable():
-        source = _open_source(model, None, progress)
+    with readable():
+        source = open_source(model, None, progress)
         _check_format(source, needs_weights=isinstance(source, HubModel))
         files = {file: source.fetch(file, progress) for file in (CONFIG, *_index(source.files))}
         config = read_json(files, CONFIG, dict[str, Any])
@@ -142,7 +142,7 @@ def read_json(files: Mapping[str, Path], file: str, kind: type[T]) -> T:
         raise damaged(files[file], f"is not valid ({error})") from error
 
 
-def _open_source(model: str, expected: Manifest | None, progress: Progress) -> Source:
+def open_source(model: str, expected: Manifest | None, progress: Progress, config: str = CONFIG) -> Source:
     path = Path(model)
     with contextlib.suppress(RuntimeError):  # an unknown user's home
         path = path.expanduser()
@@ -151,10 +151,10 @@ def _open_source(model: str, expected: Manifest | None, progress: Progress) -> S
     if re.search(r"\.gguf$|gguf:\w+$", model, re.IGNORECASE):  # a file, or llama.cpp's REPO:QUANT
         raise gguf_refusal(model)
     if path.is_file():
-        raise SetupError(f"{model} is a file. Give the folder that holds {CONFIG} and safetensors weights.")
+        raise SetupError(f"{model} is a file. Give the folder that holds {config} and safetensors weights.")
     if path.is_absolute() or model.startswith((".", "~")) or model.count("/") > 1 or model.endswith("/"):
         raise SetupError(f"There is no folder {model}. Check the path, or give a Hub name as OWNER/MODEL.")
-    return open_hub(model, expected, progress)
+    return open_hub(model, expected, progress, config)
 
 
 def _check_format(source: Source, *, needs_weights: bool) -> None:
@@ -190,7 +190,7 @@ def _small_files(source: Source) -> list[str]:
 
 
 @contextlib.contextmanager
-def _readable() -> Iterator[None]:
+def readable() -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -18,11 +18,11 @@ from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Manifest
 
 
-def open_hub(name: str, expected: Manifest | None, progress: Progress) -> Source:
+def open_hub(name: str, expected: Manifest | None, progress: Progress, config: str) -> Source:
     """Asks the Hub only about a model that neither the swarm nor an earlier start has described."""
     hub_logging.set_verbosity(logging.ERROR)
     try:
-        cached = hub.try_to_load_from_cache(name, "config.json")
+        cached = hub.try_to_load_from_cache(name, config)
     except errors.HFValidationError as error:
         raise SetupError(f"{name!r} is neither a folder nor a Hub name of the form OWNER/MODEL.") from error
     if expected and expected.name == name and expected.revision:

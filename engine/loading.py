@@ -1,12 +1,15 @@
 """Chooses how to run a span, says what it will cost, and loads it."""
 
 import importlib.util
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import msgspec
 import structlog
 
 from peerd.engine import native
+from peerd.engine.adapters import Adapter, open_adapter
 from peerd.engine.backend import Backend
 from peerd.engine.checkpoint import Checkpoint
 from peerd.engine.runner import Engine
@@ -24,6 +27,7 @@ class EngineOptions:
     quantize: native.Quantization = "none"
     cache_dtype: native.CacheDtype = "auto"  # auto: float16 for quantised weights, else float32
     device: str = "cpu"  # or "cuda:N" or "mps"
+    adapters: tuple[Adapter, ...] = ()
 
     @property
     def formats(self) -> native.Formats:
@@ -66,15 +70,39 @@ def choose_path(checkpoint: Checkpoint, options: EngineOptions) -> tuple[str, st
     return "transformers", reason
 
 
+def open_adapters(
+    checkpoint: Checkpoint, named: Iterable[tuple[str, str]], progress: Progress
+) -> tuple[Adapter, ...]:
+    """From pairs of a name and a folder or Hub name. Both paths know a layer by the same name."""
+    if native.declines(checkpoint.config) is None:
+        layers = native.linear_layers(checkpoint.config)
+    else:
+        from peerd.engine import family
+
+        layers = family.linear_layers(family.Family(checkpoint.config))
+    return tuple(open_adapter(*pair, checkpoint.info.manifest, layers, progress) for pair in named)
+
+
 def footprint(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
     """From the config alone."""
     config = checkpoint.config
     if choose_path(checkpoint, options)[0] == "native":
         dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
-        return native.footprint(config, dtype, options.formats)
+        return _with_adapters(native.footprint(config, dtype, options.formats), options, native.adapter_bytes)
     from peerd.engine import family
 
-    return family.Family(config).footprint(family.Numerics.choose(options.device, options.quantize, config))
+    sizes = family.Family(config).footprint(family.Numerics.choose(options.device, options.quantize, config))
+    return _with_adapters(sizes, options, family.adapter_bytes)
+
+
+def _with_adapters(
+    sizes: Footprint, options: EngineOptions, cost: Callable[[Adapter, int], int]
+) -> Footprint:
+    block_bytes = tuple(
+        size + sum(cost(adapter, block) for adapter in options.adapters)
+        for block, size in enumerate(sizes.block_bytes)
+    )
+    return msgspec.structs.replace(sizes, block_bytes=block_bytes)
 
 
 def stored_footprint(
@@ -87,7 +115,8 @@ def stored_footprint(
     if native.declines_weights(weights, blocks):
         return footprint(checkpoint, replace(options, path="transformers"))
     dtype, _ = weights.describe(f"model.layers.{blocks.start}.mlp.down_proj.weight")
-    return native.footprint(checkpoint.config, dtype, options.formats)
+    sizes = native.footprint(checkpoint.config, dtype, options.formats)
+    return _with_adapters(sizes, options, native.adapter_bytes)
 
 
 def load_engine(checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, progress: Progress) -> Engine:
@@ -96,7 +125,10 @@ def load_engine(checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, 
         raise SetupError(
             f"{model.manifest.name} has no blocks {blocks}. Choose a range within 0:{model.blocks}."
         )
-    return Engine(load_backend(checkpoint, blocks, options, progress), model)
+    backend = load_backend(checkpoint, blocks, options, progress)
+    for digest, adapter in {adapter.id.digest: adapter for adapter in options.adapters}.items():
+        backend.add_adapter(digest, adapter.read(blocks, progress))
+    return Engine(backend, model, tuple(adapter.id for adapter in options.adapters))
 
 
 def load_backend(

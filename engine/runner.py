@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
 from peerd.engine.backend import Backend, Floats, Rows, State
@@ -11,7 +12,7 @@ from peerd.engine.outputs import Outputs
 from peerd.engine.sampler import sample, score
 from peerd.engine.weights import STORAGE, from_float32, to_float32
 from peerd.protocol.engine import Outcome, Work
-from peerd.protocol.model import Blocks, ModelInfo, Tensor
+from peerd.protocol.model import Adapters, Blocks, ModelInfo, Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,7 @@ class LegCache:
     blocks: Blocks
     state: State
     outputs: Outputs
+    adapter: str | None
 
 
 class Engine:
@@ -26,20 +28,23 @@ class Engine:
     results that are not finite. After any error, each cache still holds what came before its work.
     """
 
-    def __init__(self, backend: Backend, model: ModelInfo) -> None:
-        self.info = backend.info
+    def __init__(self, backend: Backend, model: ModelInfo, adapters: Adapters = ()) -> None:
+        self.info = msgspec.structs.replace(backend.info, adapters=adapters)
         self._backend = backend
         self._width = backend.width
         self._model = model
 
-    def new_cache(self, blocks: Blocks) -> LegCache:
+    def new_cache(self, blocks: Blocks, adapter: str | None = None) -> LegCache:
         if not self.info.blocks.covers(blocks):
             raise ValueError(f"blocks {blocks} are not within this span, {self.info.blocks}")
-        return LegCache(blocks, self._backend.new_state(blocks), Outputs(self._width, self.info.cache.page))
+        if adapter and all(each.digest != adapter for each in self.info.adapters):
+            raise ValueError(f"this span has no adapter {adapter}")
+        outputs = Outputs(self._width, self.info.cache.page)
+        return LegCache(blocks, self._backend.new_state(blocks, adapter), outputs, adapter)
 
     def copy_prefix(self, source: LegCache, target: LegCache, length: int) -> None:
-        if source.blocks != target.blocks or target.outputs.length:
-            raise ValueError("a prefix can be copied only into an empty cache of the same blocks")
+        if (source.blocks, source.adapter) != (target.blocks, target.adapter) or target.outputs.length:
+            raise ValueError("a prefix can be copied only into an empty cache of the same blocks and adapter")
         if not 0 <= length <= source.outputs.length:
             raise ValueError(f"cannot copy {length} positions from a cache of {source.outputs.length}")
         self._backend.copy_prefix(source.state, target.state, length)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import msgspec
 
 from peerd.protocol.chat import ChatMessage
-from peerd.protocol.model import Blocks, CacheShape, Sampling, Scores, Tensor
+from peerd.protocol.model import Adapters, Blocks, CacheShape, Sampling, Scores, Tensor
 
 # One leg's attention cache and outputs. Only its engine looks inside; dropping it frees it.
 Cache = Any
@@ -48,6 +48,7 @@ class EngineInfo(msgspec.Struct, frozen=True):
     cache: CacheShape
     dtype: str = "float32"  # of the hidden states that it computes and sends
     backward: CacheShape | None = None  # the least memory that `backward` needs; None if it cannot
+    adapters: Adapters = ()
 
 
 class Engine(Protocol):
@@ -56,8 +57,11 @@ class Engine(Protocol):
     @property
     def info(self) -> EngineInfo: ...
 
-    def new_cache(self, blocks: Blocks) -> Cache:
-        """An empty cache, made at once. It takes memory only once it is used."""
+    def new_cache(self, blocks: Blocks, adapter: str | None = None) -> Cache:
+        """An empty cache, made at once. It takes memory only once it is used.
+
+        All that enters it is computed with the `adapter` of that digest.
+        """
 
     def copy_prefix(self, source: Cache, target: Cache, length: int) -> None:
         """Fill the empty `target` with the first `length` positions of `source`."""

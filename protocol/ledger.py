@@ -15,6 +15,7 @@ class CacheKey(NamedTuple):
     blocks: Blocks
     upstream: str
     scope: str | None = None  # of private caches
+    adapter: str | None = None  # its digest
 
 
 @dataclass(eq=False)
@@ -48,7 +49,12 @@ def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
 
 class Ledger:
     def __init__(
-        self, budget: int, shape: CacheShape, new_cache: Callable[[Blocks], Cache], *, rewinds: bool
+        self,
+        budget: int,
+        shape: CacheShape,
+        new_cache: Callable[[Blocks, str | None], Cache],
+        *,
+        rewinds: bool,
     ) -> None:
         self.budget = budget
         self._shape = shape
@@ -96,7 +102,7 @@ class Ledger:
             if length < len(slot.ids):
                 chore = Chore(slot, length)
         else:
-            slot = Slot(key, self._new_cache(key.blocks))
+            slot = Slot(key, self._new_cache(key.blocks, key.adapter))
             if source is not None:
                 chore = Chore(slot, length, source)
                 self._touch(source)

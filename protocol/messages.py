@@ -12,7 +12,7 @@ from peerd.protocol.chat import ChatMessage, ReplyForm
 from peerd.protocol.contact import Contact, PeerId
 from peerd.protocol.events import Done, Error, Progress, Route, RouteLeg, Token, Waiting
 from peerd.protocol.examination import DialPeers, DialReport, Examination, Examine
-from peerd.protocol.model import Blocks, Count, Manifest, Positive, Sampling, Scores, Tensor
+from peerd.protocol.model import Blocks, Count, Digest, Manifest, Positive, Sampling, Scores, Tensor
 from peerd.protocol.options import Options
 from peerd.protocol.records import Intent, Name, PeerRecord, Rumour, SignedRecord, SpanLoad
 from peerd.protocol.status import Status
@@ -58,6 +58,7 @@ class Generate(_Message, frozen=True):
     cut: Cut | None = None
     answered: Count = 0  # how many of the history's last tokens were generated since its last prompt
     grammar: str | None = None  # of a resumed call, as it was accepted
+    adapter_digest: Digest | None = None  # likewise
 
 
 class Accepted(_Message, frozen=True):
@@ -67,6 +68,7 @@ class Accepted(_Message, frozen=True):
     entries: list[Contact]
     grammar: str | None = None
     form: ReplyForm = ReplyForm()
+    adapter_digest: Digest | None = None
 
 
 class Cancel(_Message, frozen=True):
@@ -130,6 +132,7 @@ class OpenLeg(_Message, frozen=True):
     machines: Positive = 1  # how many the route spans, and so how many steps it can compute at once
     scope: Name | None = None  # of rows without token ids, whose caches are private and are not kept
     backward: Lengths = ()  # if any, the leg takes `Rows` of these sequences in place of steps
+    adapter: Digest | None = None
 
 
 class LegOpened(_Message, frozen=True):

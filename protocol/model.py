@@ -10,6 +10,10 @@ from peerd.protocol import limits
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
+ADAPTER_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_./+-]{0,63}\Z"
+ADAPTER_NAME_RULE = "a name of up to 64 letters, digits and _./+-"
+Digest = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
+
 
 class Blocks(msgspec.Struct, frozen=True, order=True, array_like=True):
     """A half-open range of the model's blocks."""
@@ -42,6 +46,21 @@ class Manifest(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.name} ({self.digest[:12]})"
+
+
+class AdapterId(msgspec.Struct, frozen=True, order=True):
+    name: Annotated[str, msgspec.Meta(pattern=ADAPTER_NAME)]
+    digest: Digest  # of its files
+
+    @classmethod
+    def of(cls, name: str, files: Manifest) -> "AdapterId":
+        return cls(name, files.digest[:32])  # shortened, as records repeat it for each span
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.digest[:12]})"
+
+
+Adapters = Annotated[tuple[AdapterId, ...], msgspec.Meta(max_length=limits.ADAPTERS)]
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

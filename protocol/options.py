@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
@@ -12,7 +13,7 @@ import msgspec
 from peerd.protocol import limits
 from peerd.protocol.chat import ChatMessage, Tool, ToolChoice
 from peerd.protocol.errors import InvalidRequest, TooLong
-from peerd.protocol.model import Sampling
+from peerd.protocol.model import ADAPTER_NAME, ADAPTER_NAME_RULE, Sampling
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -182,7 +183,8 @@ def check_options(given: Mapping[str, Any]) -> Options:
         elif name == "stop":
             value = _check_stops(value)
         elif name == "adapter":
-            raise InvalidRequest(f"adapter {show(value)} is unknown: this swarm serves no adapters")
+            if not (isinstance(value, str) and re.match(ADAPTER_NAME, value)):
+                raise _refusal(name, ADAPTER_NAME_RULE, value)
         elif not isinstance(value, bool):
             raise _refusal(name, "true or false", value)
         checked[name] = value

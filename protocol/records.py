@@ -6,7 +6,7 @@ import msgspec
 
 from peerd.protocol import limits
 from peerd.protocol.contact import Contact, PeerId
-from peerd.protocol.model import Blocks, CacheShape, Count, Footprint, Positive
+from peerd.protocol.model import Adapters, Blocks, CacheShape, Count, Footprint, Positive
 
 Name = Annotated[str, msgspec.Meta(pattern=r"^[\w./+-]{1,64}\Z")]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=86400)]
@@ -26,6 +26,7 @@ class SpanInfo(msgspec.Struct, frozen=True):
     max_length: Positive
     device: Annotated[str, msgspec.Meta(max_length=64)] = "cpu"
     backward: CacheShape | None = None  # the least that a backward leg reserves; None if it has none
+    adapters: Adapters = ()
 
 
 class SpanLoad(msgspec.Struct, frozen=True, tag="span_load"):
@@ -56,6 +57,7 @@ class Offer(msgspec.Struct, frozen=True):
     movable: bool  # False if its owner chose the blocks
     on_disk: tuple[Blocks, ...] = ()
     only_on_disk: bool = False  # its model is a folder, so it can fetch nothing more
+    adapters: Adapters = ()
 
 
 class Claim(msgspec.Struct, frozen=True):

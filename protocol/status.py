@@ -5,8 +5,9 @@ from typing import Literal
 
 import msgspec
 
+from peerd.protocol.adapters import AdapterStatus, adapters_among, serving
 from peerd.protocol.health import single_losses, taking_sessions, usable_context
-from peerd.protocol.model import Blocks, ModelInfo
+from peerd.protocol.model import AdapterId, Blocks, ModelInfo
 from peerd.protocol.records import Claim, PeerRecord
 from peerd.protocol.routing import missing_blocks
 
@@ -50,6 +51,7 @@ class Status(msgspec.Struct, frozen=True):
     context: int  # the model's
     usable_context: int  # the longest session that fits while no other runs
     single_losses: list[str]  # the peers without any one of which the swarm would stop
+    adapters: list[AdapterStatus] = []
 
     @property
     def unclaimed(self) -> list[Blocks]:
@@ -96,6 +98,12 @@ def peer_status(record: PeerRecord, *, gone: bool = False) -> PeerStatus:
     )
 
 
+def _adapter_status(adapter: AdapterId, live: Sequence[PeerRecord], total: int) -> AdapterStatus:
+    records = serving(adapter, list(live))
+    missing = missing_blocks((holder.span.blocks for holder in taking_sessions(records)), total)
+    return AdapterStatus(adapter.name, adapter.digest, sorted(record.peer for record in records), missing)
+
+
 def status_of(model: ModelInfo, own: str, live: Sequence[PeerRecord], gone: Sequence[PeerRecord]) -> Status:
     holders = taking_sessions(live)
     missing = missing_blocks((holder.span.blocks for holder in holders), model.blocks)
@@ -111,4 +119,5 @@ def status_of(model: ModelInfo, own: str, live: Sequence[PeerRecord], gone: Sequ
         context=model.context,
         usable_context=0 if missing else usable_context(holders, model.blocks, model.context),
         single_losses=[] if missing else single_losses(live, model.blocks),
+        adapters=[_adapter_status(adapter, live, model.blocks) for adapter in adapters_among(live)],
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from peerd.protocol import limits
 from peerd.protocol.findings import short_id
-from peerd.protocol.model import Blocks
+from peerd.protocol.model import AdapterId, Blocks
 from peerd.protocol.records import Claim, PeerRecord
 from peerd.protocol.routing import draining_among, holders_of, missing_blocks, overlap
 
@@ -50,18 +50,22 @@ class Patience:
         )
 
 
-def why_waiting(missing: Sequence[Blocks], claims: dict[str, Claim]) -> str:
+def why_waiting(missing: Sequence[Blocks], claims: dict[str, Claim], adapter: AdapterId | None = None) -> str:
     if claims:
         return ", ".join(_describe(peer, claim) for peer, claim in sorted(claims.items()))
     if missing:
-        return f"no peer serves blocks {_listed(missing)}"
+        return f"no peer serves blocks {_listed(missing)}" + (f" with adapter {adapter}" if adapter else "")
     return "the peers that had room for this session are gone"
 
 
 def why_no_route(
-    records: Sequence[PeerRecord], missing: Sequence[Blocks], claims: dict[str, Claim], lost: Sequence[str]
+    records: Sequence[PeerRecord],
+    missing: Sequence[Blocks],
+    claims: dict[str, Claim],
+    lost: Sequence[str],
+    adapter: AdapterId | None = None,
 ) -> str:
-    """`records` are of all live peers, those that the entry cannot use included."""
+    """`records` are of all live peers with the `adapter`, those that the entry cannot use included."""
     if not (missing or claims):
         return f"{why_waiting(missing, claims)}; start them again"
     if claims:
@@ -69,7 +73,7 @@ def why_no_route(
             f"{why_waiting(missing, claims)}, with no advance for {limits.STALLED_LOADING_SECONDS:g} s; "
             "look at the log there, or add a peer"
         )
-    problem = why_waiting(missing, claims) + (f" since {lost[0]} was lost" if lost else "")
+    problem = why_waiting(missing, claims, adapter) + (f" since {lost[0]} was lost" if lost else "")
     if paused := [short_id(record.peer) for record in records if record.intent.paused]:
         return f"{problem}; run `swarmctl resume` on {' or '.join(paused)} (paused), or add a peer"
     draining = draining_among(records)
@@ -82,7 +86,8 @@ def why_no_route(
                 f"{problem}; neither {short_id(holder.peer)} nor this entry accepts connections, "
                 "so enter at a peer that does"
             )
-    return f"{problem}; add a peer with `peerd MODEL --join INVITE`"
+    option = f" --adapter {adapter.name}=ADAPTER" if adapter else ""
+    return f"{problem}; add a peer with `peerd MODEL --join INVITE{option}`"
 
 
 def _describe(peer: str, claim: Claim) -> str:

@@ -12,7 +12,7 @@ from peerd.daemon.gateway.chat import ChatRequest
 from peerd.daemon.gateway.completions import CompletionRequest
 from peerd.daemon.gateway.errors import ApiError, json_response
 from peerd.daemon.gateway.generation import Generations
-from peerd.daemon.gateway.models import Models
+from peerd.daemon.gateway.models import Live, Models
 from peerd.daemon.gateway.responses import ResponseRequest
 from peerd.protocol.errors import SwarmError
 from peerd.protocol.messages import Generate
@@ -20,8 +20,8 @@ from peerd.protocol.messages import Generate
 _SMALL_BODY_BYTES = 2**15
 
 
-def api_routes(world: World, generations: Generations) -> list[BaseRoute]:
-    models = Models(world.model)
+def api_routes(world: World, generations: Generations, live: Live) -> list[BaseRoute]:
+    models = Models(world.model, live)
     reader = trio.CapacityLimiter(1)  # parsed JSON is many times the size of its text
 
     async def list_models(_: Request) -> Response:

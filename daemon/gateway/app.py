@@ -19,6 +19,7 @@ from peerd.daemon.gateway.errors import ApiError, json_response
 from peerd.daemon.gateway.generation import Generations
 from peerd.daemon.gateway.intake import Checked, Intake
 from peerd.daemon.gateway.metrics import Metrics
+from peerd.daemon.gateway.models import Live
 from peerd.daemon.gateway.operations import operations_routes
 from peerd.daemon.gateway.page import page_routes
 from peerd.daemon.gateway.server import Place, Server
@@ -42,11 +43,11 @@ class Gateway:
         await self._app(scope, receive, send)
 
     @asynccontextmanager
-    async def serving(self, world: World, draining: trio.Event) -> AsyncIterator[Generations]:
+    async def serving(self, world: World, draining: trio.Event, live: Live) -> AsyncIterator[Generations]:
         generations = Generations(world, draining)
         survey = Survey(world)
         routes = [
-            *api_routes(world, generations),
+            *api_routes(world, generations, live),
             *page_routes(survey),
             *operations_routes(world, self.metrics),
         ]

@@ -1,28 +1,39 @@
 """The names that a request's `model` may have."""
 
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from peerd.daemon.gateway.errors import ApiError
+from peerd.protocol.adapters import adapters_among
 from peerd.protocol.model import ModelInfo
 from peerd.protocol.options import show
+from peerd.protocol.records import PeerRecord
+
+Live = Callable[[], Sequence[PeerRecord]]
 
 
 class Models:
-    def __init__(self, model: ModelInfo) -> None:
+    def __init__(self, model: ModelInfo, live: Live) -> None:
+        self._live = live
         self._model = model
         self._created = int(time.time())
-        self._options: dict[str, dict[str, Any]] = {model.manifest.name: {}}
+
+    def _options(self) -> dict[str, dict[str, Any]]:
+        """The model comes first, and keeps its name if an adapter has that too."""
+        own: dict[str, dict[str, Any]] = {self._model.manifest.name: {}}
+        return own | {each.name: {"adapter": each.name} for each in adapters_among(self._live())} | own
 
     def resolve(self, asked: str | None) -> tuple[str, dict[str, Any]]:
         """The model's listed name, and the options that select it."""
         own = self._model.manifest.name
-        name = own if not asked or asked == own.rstrip("/").rpartition("/")[2] else asked
-        if name not in self._options:
-            served = ", ".join(map(repr, self._options))
+        options, short = self._options(), own.rstrip("/").rpartition("/")[2]
+        name = own if not asked or (asked == short and asked not in options) else asked
+        if name not in options:
+            served = ", ".join(map(repr, options))
             message = f"there is no model {show(name)}; this swarm serves {served}"
             raise ApiError(404, "model_not_found", message, "model")
-        return name, self._options[name]
+        return name, options[name]
 
     def describe(self, asked: str) -> dict[str, Any]:
         return {
@@ -34,4 +45,4 @@ class Models:
         }
 
     def listing(self) -> dict[str, Any]:
-        return {"object": "list", "data": [self.describe(name) for name in self._options]}
+        return {"object": "list", "data": [self.describe(name) for name in self._options()]}

@@ -6,14 +6,15 @@ input, and leave the call after the last.
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 import torch
 
-from peerd.engine.backend import Floats, Rows
+from peerd.engine.backend import Factors, Floats, Rows
+from peerd.engine.family.adapters import Patch, applied, place
 from peerd.engine.family.backward import Differentiable, FamilyGradients, try_gradients
 from peerd.engine.family.cache import BatchCache
 from peerd.engine.family.numerics import Numerics, dtype_name
@@ -39,6 +40,7 @@ class FamilyBackend:
         self._running: Blocks | None = None  # None while only the head is wanted
         self._inputs: torch.Tensor | None = None
         self._cache: BatchCache | None = None
+        self._adapters: dict[str | None, list[Patch]] = {None: []}
         stack = model.get_submodule(family.stack)
         output = self._sample_output(stack, blocks.start)
         # What a skipped block must return beside the hidden state. None if blocks return that alone.
@@ -62,8 +64,11 @@ class FamilyBackend:
             self.gradients = gradients
             self.info = msgspec.structs.replace(self.info, backward=gradients.costs.least)
 
-    def new_state(self, blocks: Blocks) -> FamilyState:
-        return FamilyState(blocks, self._numerics.page)
+    def add_adapter(self, digest: str, factors: Mapping[str, Factors]) -> None:
+        self._adapters[digest] = place(self._model, factors, self._numerics.device)
+
+    def new_state(self, blocks: Blocks, adapter: str | None = None) -> FamilyState:
+        return FamilyState(blocks, self._numerics.page, adapter)
 
     @torch.inference_mode()
     def copy_prefix(self, source: FamilyState, target: FamilyState, length: int) -> None:
@@ -82,7 +87,8 @@ class FamilyBackend:
         for call in self._calls(batch):
             together = [batch[index] for index in call]
             run = self._forward_stepwise if self.stepwise and together[0].position else self._forward
-            outputs.update(zip(call, run(together), strict=True))
+            with applied(self._adapters[together[0].state.adapter]):
+                outputs.update(zip(call, run(together), strict=True))
         return [outputs[index] for index in range(len(batch))]
 
     @torch.inference_mode()
@@ -93,11 +99,13 @@ class FamilyBackend:
         return _to_floats(self._model(input_ids=ids, use_cache=False, return_dict=True).logits[:, 0])
 
     def _calls(self, batch: Sequence[Rows]) -> Iterator[list[int]]:
-        """Which rows share each call: those of the same blocks and number of tokens."""
+        """Which rows share each call: those of the same blocks, adapter and number of tokens."""
         alike: dict[Hashable, list[int]] = defaultdict(list)
         for index, rows in sorted(enumerate(batch), key=lambda item: item[1].position):
             start = bool(rows.position) if self.pads else rows.position
-            alike[rows.state.blocks, len(rows.ids), start, rows.hidden is None].append(index)
+            alike[rows.state.blocks, rows.state.adapter, len(rows.ids), start, rows.hidden is None].append(
+                index
+            )
         for indices in alike.values():
             call: list[int] = []
             held = 0

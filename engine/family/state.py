@@ -20,6 +20,7 @@ class FamilyState:
 
     blocks: Blocks
     page: int
+    adapter: str | None = None
     length: int = 0
     room: int = 0  # the positions to allocate at the next write, so that later ones move nothing
     attention: dict[int, KeysValues] = field(default_factory=dict)

@@ -49,7 +49,7 @@ class Family:
             with torch.device("meta"):
                 model: Any = self.model_class(copy.deepcopy(self.config)).eval()
             self.stack = self._find_stack(model)
-            self._blocks: list[nn.Module] = list(model.get_submodule(self.stack))
+            self.hollow_blocks: list[nn.Module] = list(model.get_submodule(self.stack))
             self._tensors = model.state_dict()
             conversions = get_model_conversion_mapping(model)
             self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
@@ -95,7 +95,7 @@ class Family:
         embedding = {self.outer[name] for name in self.embedding}
         head = {self.outer[name] for name in self.head}
         return Footprint(
-            block_bytes=tuple(map(numerics.block_bytes, self._blocks)),
+            block_bytes=tuple(map(numerics.block_bytes, self.hollow_blocks)),
             embedding_bytes=numerics.plain_bytes(embedding),
             head_bytes=numerics.plain_bytes(head),
             shared_bytes=numerics.plain_bytes(embedding & head),

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from peerd.engine.backend import Floats, Rows
+from peerd.engine.backend import Factors, Floats, Rows
 from peerd.engine.native import extension
+from peerd.engine.native.adapters import pack_adapter
 from peerd.engine.native.architecture import Architecture
 from peerd.engine.native.backward import NativeGradients
 from peerd.engine.native.formats import Formats
@@ -29,6 +30,7 @@ class NativeBackend:
     ) -> None:
         self._model = model
         self._vocabulary = architecture.vocabulary
+        self._adapters: dict[str | None, int] = {None: 0}
         self.width = architecture.width
         self.gradients = NativeGradients(model, architecture, blocks.start)
         self.info = EngineInfo(
@@ -41,9 +43,12 @@ class NativeBackend:
             backward=self.gradients.costs.least,
         )
 
-    def new_state(self, blocks: Blocks) -> NativeState:
-        first = self.info.blocks.start
-        cache = extension.kernel.new_cache(self._model, blocks.start - first, blocks.end - first)
+    def add_adapter(self, digest: str, factors: Mapping[str, Factors]) -> None:
+        self._adapters[digest] = pack_adapter(self._model, self.info.blocks, factors)
+
+    def new_state(self, blocks: Blocks, adapter: str | None = None) -> NativeState:
+        first, number = self.info.blocks.start, self._adapters[adapter]
+        cache = extension.kernel.new_cache(self._model, blocks.start - first, blocks.end - first, number)
         return NativeState(blocks, cache)
 
     def copy_prefix(self, source: NativeState, target: NativeState, length: int) -> None:

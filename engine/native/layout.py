@@ -26,10 +26,10 @@ def footprint(config: Mapping[str, Any], dtype: str, formats: Formats = EXACT) -
     block = sum(
         _vector_bytes(*shape)
         if len(shape) == 1
-        else _matrix_bytes(shape[0], shape[1], formats.matrix(name, dtype))
+        else matrix_bytes(shape[0], shape[1], formats.matrix(name, dtype))
         for name, shape in model.block_tensors().items()
     )
-    table = _matrix_bytes(model.vocabulary, model.width, formats.matrix("lm_head", dtype))
+    table = matrix_bytes(model.vocabulary, model.width, formats.matrix("lm_head", dtype))
     return Footprint(
         block_bytes=(block,) * model.blocks,
         embedding_bytes=table,
@@ -51,7 +51,7 @@ def _vector_bytes(length: int) -> int:
     return 4 * _round_up(length, _LANES)
 
 
-def _matrix_bytes(rows: int, columns: int, dtype: str) -> int:
+def matrix_bytes(rows: int, columns: int, dtype: str) -> int:
     if dtype in _GROUP_BYTES:
         return _round_up(rows, _PANEL_ROWS) * -(-columns // _GROUP_COLUMNS) * _GROUP_BYTES[dtype]
     return _round_up(rows, _PANEL_ROWS) * _round_up(columns * VALUE_BYTES[dtype], 4)

@@ -53,3 +53,20 @@ def test_a_bad_variable_is_named():
 def test_a_syntax_error_that_is_hard_to_see_is_explained(config, line, cause):
     with pytest.raises(SetupError, match=f"line 1.*{cause}"):
         load_settings({}, {}, config(line))
+
+
+def test_adapters_come_from_flags_a_variable_or_a_table(config):
+    sources = [
+        ({"adapter": ("poet=./a,b", "sql=owner/name")}, {}),
+        ({}, {"PEERD_ADAPTER": "poet=./a,b, sql=owner/name"}),
+        ({}, {"PEERD_CONFIG": config('[adapter]\npoet = "./a,b"\nsql = "owner/name"')}),
+    ]
+    for flags, variables in sources:
+        settings = load_settings({"model": "m"} | flags, variables)
+        assert settings.adapter == (("poet", "./a,b"), ("sql", "owner/name"))
+
+
+@pytest.mark.parametrize("given", ["./poet", "poet=", "a b=c", "a=b,a=c", [f"a{n}=b" for n in range(17)], 3])
+def test_a_bad_adapter_option_is_refused(given):
+    with pytest.raises(SetupError, match="--adapter cannot be"):
+        load_settings({"model": "m", "adapter": given}, {})

@@ -26,7 +26,7 @@ def shared_start(first, second):
 
 
 def new_ledger(budget, rewinds=True):
-    return Ledger(budget, SHAPE, lambda _: [], rewinds=rewinds)
+    return Ledger(budget, SHAPE, lambda *_: [], rewinds=rewinds)
 
 
 class Span(RuleBasedStateMachine):

@@ -34,7 +34,7 @@ BAD_VALUES = {
         ["x"] * (limits.STOP_STRINGS + 1),
     ],
     "ignore_eos": ["no"],
-    "adapter": ["unknown"],
+    "adapter": ["", "two words", "x" * 65, 3],
 }
 
 

@@ -34,9 +34,13 @@ def sample(output, tokens, seed):
     return earlier[-1] if earlier and draw % 4 else WORDS[draw // 41 % len(WORDS)]
 
 
-def reference(prompt, options, limit):
+def first_digest(adapter):
+    return int(adapter or "0", 16) % 2**31
+
+
+def reference(prompt, options, limit, adapter=None):
     """The ids, text and finish reason of one healthy machine, worked out without the code under test."""
-    tokens, digest, finish = list(prompt), 0, "length"
+    tokens, digest, finish = list(prompt), first_digest(adapter), "length"
     for token in prompt:
         digest = hash((digest, token))
     if options.max_new_tokens is not None:
@@ -67,15 +71,15 @@ class FakeText:
 
 
 class FakeCache:
-    def __init__(self, blocks):
-        self.blocks = blocks
+    def __init__(self, blocks, adapter=None):
+        self.blocks, self.adapter = blocks, adapter
         self.rows = []  # of (token, digest)
         self.room = 0
 
 
 class FakeEngine:
-    def __init__(self, blocks, *, rewinds=True, precision="exact"):
-        self.info = EngineInfo(blocks, "fake", "none", precision, rewinds, SHAPE)
+    def __init__(self, blocks, *, rewinds=True, precision="exact", adapters=()):
+        self.info = EngineInfo(blocks, "fake", "none", precision, rewinds, SHAPE, adapters=adapters)
         self.caches = weakref.WeakSet()
         self.computed = 0  # tokens times blocks
         self.batches = []  # each call's token counts
@@ -90,9 +94,10 @@ class FakeEngine:
             self.misuses.append(what)
             raise ValueError(what)
 
-    def new_cache(self, blocks):
+    def new_cache(self, blocks, adapter=None):
         self._require(self.info.blocks.covers(blocks), "a cache for blocks that the span lacks")
-        self.caches.add(cache := FakeCache(blocks))
+        self._require(adapter in (None, *(a.digest for a in self.info.adapters)), "an adapter that it lacks")
+        self.caches.add(cache := FakeCache(blocks, adapter))
         return cache
 
     def copy_prefix(self, source, target, length):
@@ -120,7 +125,7 @@ class FakeEngine:
         inputs = struct.unpack(f"{work.hidden.shape[0]}q", work.hidden.data) if work.hidden else ()
         for position in range(work.position, end):
             token = work.tokens[position]
-            digest = hash((cache.rows[-1][1] if cache.rows else 0, token))
+            digest = hash((cache.rows[-1][1] if cache.rows else first_digest(cache.adapter), token))
             if cache.blocks.start:
                 digest += inputs[position - work.hidden_position] - activation(digest, cache.blocks.start)
             cache.rows.append((token, digest))

@@ -193,14 +193,14 @@ class Request:
         await self.over.wait()
         return self
 
-    def expected(self, limit=MODEL.context):
+    def expected(self, limit=MODEL.context, adapter=None):
         prompt = self.message.history + list(self.message.prompt or [])
-        return reference(prompt, self.message.options, limit)
+        return reference(prompt, self.message.options, limit, adapter)
 
-    async def assert_reference(self):
+    async def assert_reference(self, adapter=None):
         await self.end()
         assert isinstance(self.ending, Done), self.ending
-        assert (self.ids, self.ending.text, self.ending.finish_reason) == self.expected()
+        assert (self.ids, self.ending.text, self.ending.finish_reason) == self.expected(adapter=adapter)
         assert "".join(token.text for token in self.tokens) == self.ending.text
 
 

@@ -72,8 +72,8 @@ BUGS = {
     ),
     "a recovery samples with another seed": (
         Generation._serve,
-        "tokens, admission.room, sampling)",
-        "tokens, admission.room, type(sampling)(seed=sampling.seed + self._failures))",
+        "tokens, admission.room, sampling,",
+        "tokens, admission.room, type(sampling)(seed=sampling.seed + self._failures),",
     ),
     "a guess is kept after a wrong one": (decode, "sampled[: accepted + 1]", "sampled[: accepted + 2]"),
     "a leg keeps its rejected guesses": (Leg.begin, "del self.slot.ids[position:]", "pass"),

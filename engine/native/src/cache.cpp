@@ -21,12 +21,14 @@ float store_float16(const float* vector, Index size, std::uint16_t* target, Inde
 
 }  // namespace
 
-Cache::Cache(Format format, Index first_block, Index end_block, Index heads, Index head_size)
+Cache::Cache(Format format, Index first_block, Index end_block, Index heads, Index head_size,
+             const Adapter* adapter)
     : format_(format),
       first_block_(first_block),
       end_block_(end_block),
       heads_(heads),
-      head_size_(head_size) {}
+      head_size_(head_size),
+      adapter_(adapter) {}
 
 void Cache::reserve(Index length) {
   while (Index(pages_.size()) * kPagePositions < length) {
@@ -44,6 +46,7 @@ void Cache::copy_prefix(const Cache& source, Index length) {
   require(&source != this, "a cache cannot be copied to itself");
   require(source.first_block_ == first_block_ && source.end_block_ == end_block_,
           "the two caches are for different blocks");
+  require(source.adapter_ == adapter_, "the two caches are for different adapters");
   require(0 <= length && length <= source.length_, "the prefix is longer than its source, or negative");
   resize(length);
   for (std::size_t page = 0; page < pages_.size(); ++page) {

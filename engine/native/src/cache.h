@@ -7,6 +7,8 @@
 
 namespace peerd {
 
+struct Adapter;
+
 // One key-value head's part of a page.
 struct HeadPage {
   std::byte* keys;    // [head_size][kPagePositions], so that a lane of the scores is a position
@@ -17,12 +19,14 @@ struct HeadPage {
 
 class Cache {
  public:
-  Cache(Format format, Index first_block, Index end_block, Index heads, Index head_size);
+  Cache(Format format, Index first_block, Index end_block, Index heads, Index head_size, const Adapter* adapter);
 
   Format format() const { return format_; }
   Index number_bytes() const { return format_ == Format::kFloat16 ? 2 : 4; }
   Index first_block() const { return first_block_; }
   Index end_block() const { return end_block_; }
+  // What its sequence is computed with, if any. It belongs to the model.
+  const Adapter* adapter() const { return adapter_; }
   Index length() const { return length_; }
   Index value_size() const { return round_up(head_size_, kLanes); }
 
@@ -50,6 +54,7 @@ class Cache {
 
   Format format_;
   Index first_block_, end_block_, heads_, head_size_;
+  const Adapter* adapter_;
   Index length_ = 0;
   std::vector<Mapping<std::byte>> pages_;
 };

@@ -15,10 +15,17 @@ Index next_pass(Index remaining) { return divide_up(remaining, divide_up(remaini
 Model::Model(Span span, const Variant& variant, Index threads)
     : span_(prepared(std::move(span))), variant_(variant), pool_(threads), pass_(span_, variant, pool_) {}
 
-Cache Model::new_cache(Index first_block, Index end_block) const {
+Index Model::add_adapter(const std::vector<Stack>& stacks) {
+  adapters_.emplace_back(span_, stacks);
+  return adapters_.size();
+}
+
+Cache Model::new_cache(Index first_block, Index end_block, Index adapter) const {
   require(0 <= first_block && first_block < end_block && end_block <= Index(span_.blocks.size()),
           "the blocks are not a part of the span");
-  return Cache(span_.cache_format, first_block, end_block, span_.shape.cache_heads, span_.shape.head_size);
+  require(0 <= adapter && adapter <= Index(adapters_.size()), "the model has no such adapter");
+  return Cache(span_.cache_format, first_block, end_block, span_.shape.cache_heads, span_.shape.head_size,
+               adapter ? &adapters_[adapter - 1] : nullptr);
 }
 
 void Model::copy_prefix(const Cache& source, Cache& target, Index length) {

@@ -2,6 +2,7 @@
 // Blocks count from the span's first.
 #pragma once
 
+#include <deque>
 #include <mutex>
 
 #include "arithmetic.h"
@@ -26,7 +27,9 @@ class Model {
  public:
   Model(Span span, const Variant& variant, Index threads);
 
-  Cache new_cache(Index first_block, Index end_block) const;
+  // Adapters are numbered from 1, and 0 is none. Not while another thread makes a cache.
+  Index add_adapter(const std::vector<Stack>& stacks);
+  Cache new_cache(Index first_block, Index end_block, Index adapter = 0) const;
   void copy_prefix(const Cache& source, Cache& target, Index length);
   void truncate(Cache& cache, Index length);
 
@@ -55,6 +58,7 @@ class Model {
   void run_blocks(Index first_block, Index end_block, const std::vector<Token>& tokens);
 
   const Span span_;
+  std::deque<Adapter> adapters_;
   const Variant& variant_;
   Pool pool_;
   Pass pass_;

@@ -130,12 +130,25 @@ PyObject* new_model(PyObject* arguments) {
   return wrap(std::make_shared<Model>(std::move(span), variant_named(variant), threads));
 }
 
+PyObject* add_adapter(PyObject* arguments) {
+  PyObject *capsule, *tuple;
+  parse(arguments, "OO", &capsule, &tuple);
+  std::vector<Stack> stacks;
+  for (PyObject* stack : items(tuple)) {
+    PyObject *down, *ups;
+    parse(stack, "OO", &down, &ups);
+    stacks.push_back({matrix_or_none(down), {}});
+    for (PyObject* up : items(ups)) stacks.back().ups.push_back(matrix_or_none(up));
+  }
+  return PyLong_FromSsize_t(unwrap<Model>(capsule)->add_adapter(stacks));
+}
+
 PyObject* new_cache(PyObject* arguments) {
   PyObject* capsule;
-  Index first, end;
-  parse(arguments, "Onn", &capsule, &first, &end);
+  Index first, end, adapter = 0;
+  parse(arguments, "Onn|n", &capsule, &first, &end, &adapter);
   const std::shared_ptr<Model>& model = unwrap<Model>(capsule);
-  return wrap(std::make_shared<OwnedCache>(OwnedCache{model, model->new_cache(first, end)}));
+  return wrap(std::make_shared<OwnedCache>(OwnedCache{model, model->new_cache(first, end, adapter)}));
 }
 
 PyObject* copy_prefix(PyObject* arguments) {
@@ -200,6 +213,7 @@ PyMethodDef functions[] = {
     {"read_packed", exported<read_packed>, METH_VARARGS, nullptr},
     {"write_packed", exported<write_packed>, METH_VARARGS, nullptr},
     {"new_model", exported<new_model>, METH_VARARGS, nullptr},
+    {"add_adapter", exported<add_adapter>, METH_VARARGS, nullptr},
     {"new_cache", exported<new_cache>, METH_VARARGS, nullptr},
     {"copy_prefix", exported<copy_prefix>, METH_VARARGS, nullptr},
     {"truncate", exported<truncate>, METH_VARARGS, nullptr},

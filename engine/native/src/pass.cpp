@@ -38,7 +38,8 @@ Pass::Pass(const Span& span, const Variant& variant, Pool& pool)
       attended_(shape_.heads * shape_.head_size),
       expanded_(shape_.inner),
       scratch_(pool.threads(),
-               std::max(kPassTokens * kPanelRows, Attention::scratch_floats(shape_.head_size))) {
+               std::max(kPassTokens * kPanelRows, Attention::scratch_floats(shape_.head_size))),
+      adapters_(variant, pool) {
   ranges_.reserve(kPassTokens * shape_.heads / shape_.cache_heads);  // so that running cannot fail
 }
 
@@ -46,6 +47,8 @@ void Pass::run_blocks(Index first_block, Index end_block, const Token* tokens, I
   tokens_ = tokens;
   count_ = count;
   plan_attention();
+  adapters_.clear();
+  for (Index token = 0; token < count; ++token) adapters_.assign(token, tokens[token].cache->adapter());
   for_each_token([&](Index token) {
     load_token(token, tokens[token].hidden);
     rotation_at(tokens[token].position, shape_.frequencies, shape_.rotation_scale, rotations_[token]);
@@ -53,16 +56,20 @@ void Pass::run_blocks(Index first_block, Index end_block, const Token* tokens, I
   for (Index index = first_block; index < end_block; ++index) {
     const Block& block = span_.blocks[index];
     normalize(block.attention_norm);
+    adapters_.reduce(block.query, normed_);
     expect({block.output.matrix.get()});
     project_attention(block);
     rotate_and_store(index);
     attend(index);
     if (quantized_) for_each_token([&](Index token) { quantize(attended_, token); });
+    adapters_.reduce(block.output, attended_);
     expect({block.gate.matrix.get()});
     add_to_residual(block.output, attended_);
     normalize(block.mlp_norm);
+    adapters_.reduce(block.gate, normed_);
     expect({block.down.matrix.get()});
     expand(block);
+    adapters_.reduce(block.down, expanded_);
     if (index + 1 < end_block) {
       const Block& next = span_.blocks[index + 1];
       expect({next.query.matrix.get(), next.key.matrix.get(), next.value.matrix.get()});
@@ -130,6 +137,7 @@ void Pass::multiply(const Matrix& matrix, Index panel, const Inputs& in, View ou
 
 void Pass::apply(const Linear& linear, Index panel, const Inputs& in, View out, Write write) const {
   multiply(*linear.matrix, panel, in, out, write);
+  adapters_.add(linear, panel, out);
   if (linear.bias.empty()) return;
   const Index first = panel * kPanelRows, columns = std::min(kPanelRows, linear.matrix->rows() - first);
   for (Index token = 0; token < count_; ++token) {

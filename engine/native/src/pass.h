@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "adapter.h"
 #include "pool.h"
 #include "variant.h"
 #include "weights.h"
@@ -72,6 +73,7 @@ class Pass {
   Buffer residual_, rotations_, queries_, keys_, values_, partials_;
   Inputs normed_, attended_, expanded_;
   Buffer scratch_;  // a row for each thread
+  AdapterPass adapters_;
 };
 
 }  // namespace peerd

@@ -1,0 +1,53 @@
+"""Which adapter a request's name stands for, and which peers serve it."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from peerd.protocol.errors import InvalidRequest, NoRoute
+from peerd.protocol.model import AdapterId, Blocks
+from peerd.protocol.options import show
+from peerd.protocol.records import PeerRecord
+
+_LISTED_NAMES = 32
+
+
+class AdapterStatus(msgspec.Struct, frozen=True):
+    name: str
+    digest: str
+    peers: list[str]
+    missing: list[Blocks]  # that no peer serves with it
+
+
+def adapters_of(record: PeerRecord) -> set[AdapterId]:
+    """All of a peer's spans have the same. Its offer tells of them while it loads or moves."""
+    offered = record.intent.offer.adapters if record.intent.offer else ()
+    return {*offered, *(adapter for load in record.spans for adapter in load.span.adapters)}
+
+
+def adapters_among(records: Sequence[PeerRecord]) -> list[AdapterId]:
+    return sorted({adapter for record in records for adapter in adapters_of(record)})
+
+
+def serving(adapter: AdapterId | None, records: list[PeerRecord]) -> list[PeerRecord]:
+    return records if adapter is None else [record for record in records if adapter in adapters_of(record)]
+
+
+def choose_adapter(name: str | None, digest: str | None, records: list[PeerRecord]) -> AdapterId | None:
+    """A resumed call has a `digest`, and keeps to it whatever the swarm now serves."""
+    if name is None:
+        return None
+    if digest is not None:
+        return AdapterId(name, digest)
+    served = adapters_among(records)
+    versions = [adapter for adapter in served if adapter.name == name]
+    if not versions:
+        names = ", ".join(sorted({adapter.name for adapter in served})[:_LISTED_NAMES])
+        raise InvalidRequest(f"adapter {show(name)} is unknown: this swarm serves {names or 'no adapters'}")
+    if len(versions) > 1:
+        where = " and ".join(f"{each} on {serving(each, records)[0].peer}" for each in versions)
+        raise NoRoute(
+            f"peers serve different files as adapter {name}, such as {where}; start them with the same "
+            "files, or with different names (`swarmctl status` lists them)"
+        )
+    return versions[0]

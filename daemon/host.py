@@ -28,6 +28,7 @@ from peerd.engine.loading import (
 )
 from peerd.engine.native import Quantization
 from peerd.engine.reclaim import reclaim_memory
+from peerd.protocol.adapters import check_announceable
 from peerd.protocol.engine import Engine, Progress
 from peerd.protocol.errors import DoesNotFit, SetupError
 from peerd.protocol.model import Blocks
@@ -63,6 +64,7 @@ class Host:
             only_on_disk=not checkpoint.can_download,
             adapters=tuple(adapter.id for adapter in places[0].options.adapters),
         )
+        check_announceable(self.offer.adapters, len(places))
 
     def look_at_disk(self) -> None:
         on_disk = self._checkpoint.blocks_on_disk(tied=self.offer.rooms[0].footprint.shared_bytes > 0)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from peerd.protocol.errors import InvalidRequest, NoRoute
-from peerd.protocol.model import AdapterId, Blocks
+from peerd.protocol import limits
+from peerd.protocol.errors import InvalidRequest, NoRoute, SetupError
+from peerd.protocol.model import AdapterId, Adapters, Blocks
 from peerd.protocol.options import show
 from peerd.protocol.records import PeerRecord
 
@@ -17,6 +18,15 @@ class AdapterStatus(msgspec.Struct, frozen=True):
     digest: str
     peers: list[str]
     missing: list[Blocks]  # that no peer serves with it
+
+
+def check_announceable(adapters: Adapters, devices: int) -> None:
+    """A record lists them in its offer and in each device's span, and nobody takes one that is too large."""
+    if len(msgspec.msgpack.encode(adapters)) * (devices + 1) > limits.RECORD_BYTES // 2:
+        raise SetupError(
+            f"{len(adapters)} adapters on {devices} devices are more than one peer can announce. "
+            "Give them shorter names, or run several peers with fewer devices each."
+        )
 
 
 def adapters_of(record: PeerRecord) -> set[AdapterId]:

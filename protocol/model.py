@@ -48,7 +48,7 @@ class Manifest(msgspec.Struct, frozen=True):
         return f"{self.name} ({self.digest[:12]})"
 
 
-class AdapterId(msgspec.Struct, frozen=True, order=True):
+class AdapterId(msgspec.Struct, frozen=True, order=True, array_like=True):
     name: Annotated[str, msgspec.Meta(pattern=ADAPTER_NAME)]
     digest: Digest  # of its files
 

@@ -29,7 +29,7 @@ void add_stack(Adapter& adapter, const Stack& stack, const std::vector<const Lin
 }  // namespace
 
 Adapter::Adapter(const Span& span, const std::vector<Stack>& stacks) {
-  require(stacks.size() == kStacksPerBlock * span.blocks.size(), "an adapter needs four stacks for each block");
+  require(stacks.size() == kStacksPerBlock * span.blocks.size(), "each block needs four stacks");
   const Stack* stack = stacks.data();
   for (const Block& block : span.blocks) {
     add_stack(*this, *stack++, {&block.query, &block.key, &block.value});

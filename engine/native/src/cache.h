@@ -20,7 +20,7 @@ struct HeadPage {
 class Cache {
  public:
   Cache(Format format, Index first_block, Index end_block, Index heads, Index head_size,
-        const Adapter* adapter);
+        const Adapter* adapter = nullptr);
 
   Format format() const { return format_; }
   Index number_bytes() const { return format_ == Format::kFloat16 ? 2 : 4; }

@@ -10,13 +10,14 @@ from peerd.actors.entry import Entry
 from peerd.actors.route import Route
 from peerd.protocol import limits
 from peerd.protocol.admission import Demand, check_length
+from peerd.protocol.batch_room import check_batch
 from peerd.protocol.errors import ClosedLeg, InvalidRequest
 from peerd.protocol.events import Done
 from peerd.protocol.links import Link
 from peerd.protocol.messages import NextLeg, OpenLeg, Step
 from peerd.protocol.model import Blocks, Sampling, Tensor
 from peerd.protocol.part_routes import holders_for, real_hops
-from peerd.protocol.routing import Hop
+from peerd.protocol.routing import Hop, holders_of
 from peerd.protocol.tensors import Compute, Fetch, Forward, Restart, Rows, check_tensor, steps_between
 
 _BACK_TO_ENTRY = NextLeg("entry", "entry", None)
@@ -59,6 +60,9 @@ class Computation(Call[Compute]):
             ids, demand = [], Demand(self._rows, 0, None)
         check_length(demand, world.model.context, self._entry.settings.max_length)
         view = partial(holders_for, request, whole.end, world.contact)
+        if isinstance(work, Forward) and work.batch > 1 and not request.resumed:
+            holders = view(holders_of(self._entry.usable))
+            check_batch(holders, whole.end, work.batch, work.max_length or self._rows)
         admission = self._admit(demand, new=not request.resumed, view=view)
 
         async def open_route(plan: list[Hop]) -> None:

@@ -149,7 +149,10 @@ async def run_backward(
 class CachedSequence:
     """One sequence whose attention cache stays on the peers. It runs one call at a time."""
 
-    def __init__(self, loop: Loop, dialogue: Dialogue, scope: str, max_length: int | None) -> None:
+    def __init__(
+        self, loop: Loop, dialogue: Dialogue, scope: str, max_length: int | None, batch: int
+    ) -> None:
+        self._batch = batch
         self._loop = loop
         self._dialogue = dialogue
         self._session = _new_name()
@@ -169,6 +172,8 @@ class CachedSequence:
         inputs = joined([self._inputs, hidden]) if self._inputs else hidden
         ids = self._ids + stand_in_ids(hidden)
         work = Forward(ids, len(self), self._scope, taps, keep=True, max_length=self._max_length)
+        if not self._ids:
+            work = msgspec.structs.replace(work, batch=self._batch)
         request = Compute(self._session, blocks, work)
         outputs = await self._loop.call(
             lambda: run_forward(self._dialogue, request, inputs, _deadline(timeout))
@@ -233,7 +238,10 @@ class RemoteBlocks:
     async def sequences(
         self, count: int, max_length: int | None = None
     ) -> AsyncIterator[list[CachedSequence]]:
-        """Each reserves `max_length` positions at its first call, or else grows as it needs."""
+        """Each reserves `max_length` positions at its first call, or else grows as it needs.
+
+        If even an idle swarm could not hold them all, that call raises `TooLong`.
+        """
         max_length = None if max_length is None else check_number("max_length", max_length)
         dialogues, scope = [Dialogue(self._entries) for _ in range(count)], _new_name()
 
@@ -243,7 +251,7 @@ class RemoteBlocks:
                     nursery.start_soon(dialogue.release)
 
         try:
-            yield [CachedSequence(self._loop, dialogue, scope, max_length) for dialogue in dialogues]
+            yield [CachedSequence(self._loop, dialogue, scope, max_length, count) for dialogue in dialogues]
         finally:
             await wait_through_cancellation(self._loop.spawn(release)[0])
 

@@ -29,6 +29,7 @@ class Forward(msgspec.Struct, frozen=True, tag=True):
     taps: Taps = "last"
     keep: bool = False  # hold the reservations, and so the caches, for the next call
     max_length: Positive | None = None  # reserve this many positions at once
+    batch: Positive = 1  # how many such sequences must have room together
 
 
 class Backward(msgspec.Struct, frozen=True, tag=True):

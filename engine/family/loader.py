@@ -78,7 +78,7 @@ def _load_span(
         values = {
             name: tensors.read(name, numerics.dtype, advance) for name in homes if homes[name] in wanted
         }
-        part = _load_part(family, values | buffers, group, owned if model is None else set(), foreign)
+        part = load_part(family, values | buffers, group, owned if model is None else set(), foreign)
         del values
         model = part if model is None else model
         for index in range(group.start, group.end):
@@ -107,7 +107,7 @@ def _groups(blocks: Blocks, homes: Mapping[str, int | None], sizes: Mapping[str,
     yield Blocks(start, blocks.end)
 
 
-def _load_part(
+def load_part(
     family: Family, values: dict[str, torch.Tensor], blocks: Blocks, owned: set[str], foreign: torch.Tensor
 ) -> Any:
     """The family's model, holding only `blocks` and the `owned` parameters outside them."""

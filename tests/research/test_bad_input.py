@@ -1,0 +1,71 @@
+import pytest
+import torch
+from transformers import DynamicCache
+
+from peerd.client import InvalidRequest, TooLong
+from peerd.research import swarm_model
+from tests.models import save_tiny_llama
+from tests.research.support import assert_close, peers_here, token_ids
+
+IDS = token_ids(2, 4)
+HIDDEN = torch.ones(2, 4, 128)
+SPOILT = HIDDEN.index_put((torch.tensor(1), torch.tensor(2)), torch.tensor(torch.nan))
+
+MISTAKES = {
+    r"input_ids has the shape \(4,\)": lambda model: model(IDS[0]),
+    r"input_ids has the shape \(2, 0\)": lambda model: model(IDS[:, :0]),
+    "input_ids has the dtype torch.float32": lambda model: model(IDS.float()),
+    "holds 320, outside the vocabulary": lambda model: model(torch.tensor([[320]])),
+    "either input_ids or inputs_embeds": lambda model: model(),
+    r"\(2, 4, 5\), not \(batch, positions, 128\)": lambda model: model(inputs_embeds=HIDDEN[..., :5]),
+    "inputs_embeds has the dtype torch.float16": lambda model: model(inputs_embeds=HIDDEN.half()),
+    "not finite, first in sequence 1 at position 2": lambda model: model(inputs_embeds=SPOILT),
+    "gradient of the output of blocks 0:6": lambda model: (model(IDS).logits.sum() * torch.inf).backward(),
+    "labels has the shape": lambda model: model(IDS, labels=IDS[:1]),
+    "attention_mask has the shape": lambda model: model(IDS, attention_mask=torch.ones(2, 1, 4, 4)),
+    "only 0 for padding and 1": lambda model: model(IDS, attention_mask=IDS),
+    "position_ids must count": lambda model: model(IDS, position_ids=torch.tensor([[0, 1, 0, 1]])),
+    "output_attentions needs": lambda model: model(IDS, output_attentions=True),
+    "the only cache": lambda model: model(IDS, cache=DynamicCache()),
+    "inference_session": lambda model: model(IDS, cache=model(IDS).cache),
+    "hidden_states has the dtype torch.float64": lambda model: model.blocks[2:4](HIDDEN.double()),
+    "hidden_states has the shape": lambda model: model.blocks[2](HIDDEN[0]),
+    "has no step": lambda model: model.blocks[::2],
+    "no hook reaches": lambda model: model.model.layers[2].mlp.register_forward_hook(print),
+    r"call model.blocks\[2\]": lambda model: model.model.layers[2](HIDDEN),
+    "max_length": lambda model: model.inference_session(max_length=0),
+    "nothing to go on from": lambda model: model.generate(session=model.inference_session(8)),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_is_named(model, message):
+    with pytest.raises(InvalidRequest, match=message):
+        MISTAKES[message](model)
+
+
+def test_another_model_is_refused(tiny_pair, tmp_path):
+    with pytest.raises(InvalidRequest, match="is not the model that the swarm runs"):
+        swarm_model(tiny_pair.invite, model=save_tiny_llama(tmp_path, seed=1))
+
+
+def test_a_copy_needs_only_the_shards_of_the_ends(tmp_path):
+    whole, copy = (save_tiny_llama(tmp_path / name, sharded=True, tied=False) for name in ("whole", "copy"))
+    for shard in copy.glob("block-*"):
+        shard.unlink()
+    with peers_here(whole, "0:6") as invite, swarm_model(invite, model=copy) as model:
+        assert model(IDS).logits.shape == (2, 4, 320)
+
+
+def test_small_caches_refuse_only_what_can_never_fit(tiny_model, local):
+    def gradient(model):
+        loss = model(ids, labels=ids).loss
+        return torch.autograd.grad(loss, model.get_input_embeddings().weight)[0]
+
+    ids = token_ids(16, 16)
+    with peers_here(tiny_model, "0:6", attn_cache_size="2MB") as invite, swarm_model(invite) as model:
+        with pytest.raises(TooLong, match=r"a batch of 16 sequences of 116 tokens is over the \d that"):
+            model.generate(ids, max_new_tokens=100)
+        with pytest.raises(TooLong, match="1000"):
+            model(token_ids(1, 1000))
+        assert_close(gradient(model), gradient(local))

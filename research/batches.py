@@ -50,7 +50,7 @@ def check_positions(position_ids: Any, mask: torch.Tensor, past: int) -> None:
     rows = 1 if getattr(position_ids, "shape", ())[:1] == (1,) else len(mask)
     check_form("position_ids", position_ids, (rows, new.shape[1]), INTEGERS)
     usual = (mask.cumsum(1)[:, past:] - 1, torch.arange(past, mask.shape[1]))
-    if not any((position_ids.cpu() == positions)[new].all() for positions in usual):
+    if not any(((position_ids.cpu() == positions) | ~new).all() for positions in usual):
         raise InvalidRequest(
             "position_ids must count each sequence's tokens from 0, as the peers do; "
             "leave them out, and give packed sequences a row each"

@@ -146,7 +146,7 @@ class RemoteStack:
         """Tries each form of a block's result until the family's loop takes one."""
         token = _pass.set(_Pass(lambda hidden: [hidden]))
         try:
-            for self._extras in (None, *((None,) * count for count in range(_MOST_EXTRAS))):  # noqa: B020
+            for self._extras in (None, *((None,) * count for count in range(_MOST_EXTRAS))):
                 try:
                     if model(torch.zeros((1, 1), dtype=torch.long), use_cache=False).logits.ndim == 3:
                         return

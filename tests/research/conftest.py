@@ -1,8 +1,18 @@
 import pytest
 
+from bench.swarm import local_swarm
 from peerd.research import swarm_model
 from tests.engine.family.checkpoints import save_family, whole_model
+from tests.product.harness import start_rigged
 from tests.research.support import peers_here
+
+
+@pytest.fixture(scope="session")
+def tiny_pair(tiny_model):
+    """Shared by all modules here."""
+    with local_swarm(tiny_model) as swarm:
+        start_rigged(swarm, "0:3", "3:6")
+        yield swarm
 
 
 @pytest.fixture(scope="module")

@@ -7,11 +7,11 @@ from peerd.daemon import run_peer
 
 
 @contextmanager
-def peers_here(model, *spans, **options):
+def peers_here(model, *spans, join=(), **options):
     """Peers in this process, which has torch loaded already. Gives the invite."""
     with ExitStack() as stack:
         portal = stack.enter_context(start_blocking_portal("trio"))
-        invites = []
+        invites = list(join)
         for blocks in spans:
             peer = run_peer(
                 model, blocks=blocks, join=invites[:1], listen="127.0.0.1:0", threads=1, **options

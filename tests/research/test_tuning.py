@@ -1,3 +1,6 @@
+import itertools
+from contextlib import ExitStack
+
 import peft
 import pytest
 import torch
@@ -7,8 +10,7 @@ from bench.swarm import local_swarm
 from peerd.client import InvalidRequest
 from peerd.research import swarm_model
 from tests.engine.family.checkpoints import whole_model
-from tests.product.harness import start_rigged
-from tests.research.support import assert_close, token_ids
+from tests.research.support import assert_close, peers_here, token_ids
 
 
 def with_prompt(model):
@@ -36,19 +38,18 @@ def loss_curve(model, folder):
 def test_killing_a_peer_in_the_middle_of_tuning_leaves_the_loss_curve_the_same(tiny_model, tmp_path):
     expected = loss_curve(with_prompt(whole_model(tiny_model)), tmp_path)
     assert expected[-1] < expected[0]
-    with local_swarm(tiny_model) as swarm:
-        head, tail = start_rigged(swarm, "0:3", "3:6")
-        passes = []
+    with local_swarm(tiny_model) as swarm, ExitStack() as stack:
+        (tail,) = swarm.start("3:6")
+        invite = stack.enter_context(peers_here(tiny_model, "0:3", join=[tail.invite]))
+        model, passes = stack.enter_context(swarm_model(invite)), itertools.count(1)
 
         def lose_the_tail_before_the_third_backward(*_):
-            passes.append(None)
-            if len(passes) == 3:
-                start_rigged(swarm, "3:4", "4:6")  # which part the blocks in a new place
+            if next(passes) == 3:  # Its successors part the blocks in a new place.
+                stack.enter_context(peers_here(tiny_model, "3:4", "4:6", join=[invite]))
                 tail.kill()
 
-        with swarm_model(head.invite) as model:
-            model.lm_head.register_forward_hook(lose_the_tail_before_the_third_backward)
-            assert_close(loss_curve(with_prompt(model), tmp_path), expected)
+        model.lm_head.register_forward_hook(lose_the_tail_before_the_third_backward)
+        assert_close(loss_curve(with_prompt(model), tmp_path), expected)
         assert tail.process.returncode is not None
 
 

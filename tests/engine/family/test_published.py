@@ -116,9 +116,9 @@ def test_a_tied_matrix_reaches_both_ends_under_either_name(tmp_path, family, ren
 
 
 def test_a_span_loaded_block_by_block_is_the_same(tmp_path, monkeypatch):
-    whole, load_part, held = whole_model(save_family(tmp_path, "deepseek_v3")), loader._load_part, []
+    whole, load_part, held = whole_model(save_family(tmp_path, "deepseek_v3")), loader.load_part, []
     monkeypatch.setattr(loader, "GROUP_BYTES", 1)
-    monkeypatch.setattr(loader, "_load_part", lambda *each: held.append(each[2].count) or load_part(*each))
+    monkeypatch.setattr(loader, "load_part", lambda *each: held.append(each[2].count) or load_part(*each))
     assert_matches(step(open_route(load_spans(tmp_path, 0, 4)), TOKENS), whole, TOKENS)
     assert held == [1] * 4
 

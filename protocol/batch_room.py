@@ -20,8 +20,8 @@ def check_batch(holders: Sequence[Holder], total: int, sequences: int, length: i
         left = [_less(holder, count * sizes.get(holder, 0)) for holder in left]
     if 0 < fitting < sequences:
         raise TooLong(
-            f"a batch of {sequences} sequences of {length} tokens is over the {fitting} that the peers' caches "
-            "can hold at once; use fewer sequences, beams or tokens, or raise --attn-cache-size on the peers"
+            f"a batch of {sequences} sequences of {length} tokens is over the {fitting} that the peers' "
+            "caches can hold at once; use fewer sequences, beams or tokens, or raise --attn-cache-size"
         )
 
 

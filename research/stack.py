@@ -109,7 +109,7 @@ class RemoteStack:
         if not isinstance(cache, InferenceSession) or not cache.serves(connection, span):
             raise InvalidRequest(
                 "keys and values stay on the peers, so the only cache is this model's inference_session(). "
-                "Prefix tuning brings its own and cannot work; use prompt tuning or p-tuning"
+                "Prefix tuning brings its own and cannot work; use prompt tuning"
             )
         return cache
 
@@ -163,8 +163,8 @@ class _Sealed:
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module | nn.Parameter):
             raise InvalidRequest(
-                f"{name} is in a block, and the blocks' weights stay on the peers, so LoRA and the like cannot "
-                "be tuned here. Use prompt tuning or p-tuning, or serve a finished adapter with peerd --adapter"
+                f"{name} is in a block, and the blocks' weights stay on the peers, so LoRA and the like "
+                "cannot be tuned here. Use prompt tuning, or serve a finished adapter with peerd --adapter"
             )
         super().__setattr__(name, value)
 
@@ -178,5 +178,5 @@ class _Sealed:
 
 
 @functools.cache
-def _sealed(kind: type) -> Any:
+def _sealed(kind: Any) -> Any:
     return type(kind.__name__, (_Sealed, kind), {})

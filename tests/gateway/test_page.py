@@ -108,7 +108,7 @@ def test_a_chat_goes_on_through_a_failover_and_the_page_tells_of_each_loss(tiny_
         expect(viewer.row(spare)).to_contain_text("no spare")
         assert page.evaluate("getSelection().toString()") == spare.id[-6:]
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-        assert scrape("reroutes_total") == 1
+        assert wait_until(lambda: scrape("reroutes_total")) == 1
 
         rig(spare, hold=midway)
         viewer.ask(MARKUP)

@@ -3,7 +3,8 @@
 const KEY_ITEM = "peerd-api-key";
 const SWARM_TIMEOUT_MS = 4000;
 
-export class KeyNeeded extends Error {}
+export class Refusal extends Error {}
+export class KeyNeeded extends Refusal {}
 
 let key = "";
 withStorage((storage) => (key = storage.getItem(KEY_ITEM) ?? ""));
@@ -28,8 +29,8 @@ async function request(path, options) {
   const response = await fetch(path, { ...options, headers });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  const message = body?.error?.message ?? `The peer answered with status ${response.status}.`;
-  throw response.status === 401 ? new KeyNeeded(message) : new Error(message);
+  const message = body?.error?.message ?? `HTTP status ${response.status}`;
+  throw response.status === 401 ? new KeyNeeded(message) : new Refusal(message);
 }
 
 export async function fetchSwarm() {

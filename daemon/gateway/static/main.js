@@ -2,7 +2,7 @@
 
 import { startChat } from "./chat.js";
 import { byId, say, setText } from "./dom.js";
-import { fetchSwarm, hasKey, KeyNeeded, setKey } from "./gateway.js";
+import { fetchSwarm, hasKey, KeyNeeded, Refusal, setKey } from "./gateway.js";
 import { showPeers, showRoute } from "./map.js";
 import { showSessions } from "./sessions.js";
 import { showSummary, showVerdict } from "./summary.js";
@@ -54,8 +54,9 @@ for (;;) {
       continue;
     }
     const age = heardAt ? ` What you see is from ${heardAt.toLocaleTimeString()}.` : "";
+    const reason = error instanceof Refusal ? `: ${error.message}` : "";
     showVerdict("bad", "No answer");
-    showOutage(`This peer is not answering (${error.message}).${age} The page keeps trying.`);
+    showOutage(`This peer is not answering${reason}.${age} The page keeps trying.`);
   }
   await new Promise((resolve) => setTimeout(resolve, POLL_MS));
   if (document.hidden) await next(document, "visibilitychange");

@@ -31,6 +31,6 @@ function advice({ missing, single_losses: needed }) {
     return `No peer serves blocks ${gaps}, so the swarm cannot answer until one does.`;
   }
   if (!needed.length) return "";
-  const title = needed.length === 1 ? "Single point of failure" : "Single points of failure";
-  return `⚠ ${title}: ${list(needed.map(shortName))}. Each further holder of the same blocks is a spare.`;
+  const [points, which] = needed.length === 1 ? ["point", "it"] : ["points", "any of them"];
+  return `⚠ Single ${points} of failure: ${list(needed.map(shortName))}. The swarm stops if ${which} goes.`;
 }

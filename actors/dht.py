@@ -62,6 +62,7 @@ class DhtActor:
         """`seeds` come from invites and from the last run."""
         self._world = world
         self._seeds = [seed for seed in seeds if seed.peer != world.contact.peer]
+        self._unmet = self._seeds
         self._former: deque[Contact] = deque(maxlen=_FORMER_PEERS)
         self._mailbox = Mailbox()
         self._members = Members(world, self._mailbox, self._follow_change)
@@ -207,7 +208,8 @@ class DhtActor:
 
     async def _announce(self, link: Link) -> None:
         self._members.refresh_own()
-        await self._visits.exchange_with_all(also=self._seeds)
+        await self._visits.exchange_with_all(also=self._unmet)
+        self._unmet = []  # those that did not answer are searched for, and must not delay each claim
         link.send(Confirmed())
 
     async def _report_status(self) -> None:

@@ -172,3 +172,11 @@ async def test_a_peer_on_a_streams_route_moves_to_take_that_stream_from_a_draini
     assert await tail.keeper.rest()
     await request.assert_reference()
     assert mover.blocks == Blocks(3, 6) and not swarm.observer.find("staying")
+
+
+@simulated
+async def test_a_remembered_peer_that_is_switched_off_delays_only_the_first_announcement(swarm):
+    (await swarm.add_peer(None)).freeze()
+    [peer] = await start_together(swarm, 6)
+    with trio.fail_after(1):
+        await peer.claims.announce()

@@ -42,23 +42,49 @@ def check_request(request: Generate, model: ModelInfo) -> None:
 
 
 async def prepare(request: Generate, entry: Entry) -> Prepared:
-    return Prepared(await _tokenize(request, entry), request.grammar)
+    if request.messages is None:
+        ids = await _tokenize(request, entry)
+        return Prepared(ids, await _grammar_without_chat(request, entry))
+    _check_characters(sum(len(message.content) for message in request.messages), entry)
+    encode = partial(entry.settings.text.encode_chat, request.messages, request.options)
+    prepared = await entry.settings.offload(encode)
+    _check_ids(prepared.ids, entry)
+    form = msgspec.structs.replace(prepared.form, nonce=f"{request.session}/{len(prepared.ids)}")
+    return msgspec.structs.replace(prepared, form=form)
 
 
 async def _tokenize(request: Generate, entry: Entry) -> list[int]:
-    text, context = entry.settings.text, entry.world.model.context
-    if request.messages is not None:
-        characters = sum(len(message.content) for message in request.messages)
-        encode = partial(text.encode_chat, request.messages)
-    elif isinstance(request.prompt, str):
-        characters = len(request.prompt)
-        encode = partial(text.encode, request.prompt, first=not request.history)
-    else:
+    if not isinstance(request.prompt, str):
         return request.prompt or []
-    if characters > context * _CHARACTERS_PER_TOKEN:
-        raise TooLong(f"a prompt of {characters} characters is over the model's context of {context} tokens")
+    _check_characters(len(request.prompt), entry)
+    encode = partial(entry.settings.text.encode, request.prompt, first=not request.history)
     ids = await entry.settings.offload(encode)
+    _check_ids(ids, entry)
+    return ids
+
+
+async def _grammar_without_chat(request: Generate, entry: Entry) -> str | None:
+    """A call with no prompt goes on with an answer, which may be a chat's and bring its grammar."""
+    options, grammar = request.options, request.grammar
+    text, offload = entry.settings.text, entry.settings.offload
+    goes_on = request.prompt is None
+    unenforced = options.offered_tools and options.needs_grammar and grammar is None
+    if unenforced or (not goes_on and (options.offered_tools or options.chat_template_kwargs)):
+        raise InvalidRequest("tools and chat_template_kwargs go through the chat template; give messages")
+    if grammar is None and options.json_schema is not None:
+        grammar = await offload(partial(text.plain_grammar, options))
+    if grammar is not None and (goes_on or request.grammar):
+        answer = request.history[len(request.history) - request.answered :] if goes_on else []
+        await offload(partial(text.check_answer, grammar, answer))
+    return grammar
+
+
+def _check_characters(count: int, entry: Entry) -> None:
+    if count > (context := entry.world.model.context) * _CHARACTERS_PER_TOKEN:
+        raise TooLong(f"a prompt of {count} characters is over the model's context of {context} tokens")
+
+
+def _check_ids(ids: list[int], entry: Entry) -> None:
     if not ids:
         raise InvalidRequest("prompt is empty once tokenized; give some text")
     check_vocabulary("prompt", ids, entry.world.model.vocabulary)
-    return ids

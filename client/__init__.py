@@ -2,6 +2,16 @@
 
 from peerd.client.stream import Stream
 from peerd.client.swarm import Session, Swarm, connect
+from peerd.protocol.chat import (
+    CallArguments,
+    CallStarted,
+    ChatMessage,
+    Content,
+    Part,
+    Reasoning,
+    Tool,
+    ToolCall,
+)
 from peerd.protocol.errors import (
     Busy,
     Cancelled,
@@ -19,14 +29,20 @@ from peerd.protocol.status import Status
 
 __all__ = [
     "Busy",
+    "CallArguments",
+    "CallStarted",
     "Cancelled",
+    "ChatMessage",
     "ClosedLeg",
+    "Content",
     "DeadlineExceeded",
     "Done",
     "Internal",
     "InvalidRequest",
     "NoRoute",
+    "Part",
     "Progress",
+    "Reasoning",
     "Route",
     "Session",
     "Status",
@@ -35,6 +51,8 @@ __all__ = [
     "SwarmError",
     "Token",
     "TooLong",
+    "Tool",
+    "ToolCall",
     "Unreachable",
     "Waiting",
     "connect",

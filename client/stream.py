@@ -10,8 +10,10 @@ import anyio
 import anyio.lowlevel
 
 from peerd.client.dialogue import Dialogue, Update
+from peerd.client.reply import Reply
 from peerd.client.transcript import Transcript
 from peerd.network.loop import Loop, threadsafe, wait_through_cancellation
+from peerd.protocol.chat import ChatMessage, Part
 from peerd.protocol.errors import Cancelled, SwarmError
 from peerd.protocol.events import Done, Error, Progress, Route, Token, Waiting
 from peerd.protocol.messages import Accepted, Generate
@@ -34,7 +36,7 @@ class _Iterator(Generic[Item]):
 
 
 class Stream:
-    """Iterate over it for tokens, or over `events()` for routes and progress too.
+    """Iterate over it for tokens, over `events()` for routes and progress too, or over `parts()`.
 
     Once it has ended, `result` or `error` says how. Leaving the block early ends it in `Cancelled`.
     """
@@ -45,6 +47,7 @@ class Stream:
         dialogue: Dialogue,
         request: Generate,
         transcript: Transcript,
+        reply: Reply,
         on_waiting: OnWaiting | None,
     ) -> None:
         self.session = request.session
@@ -53,6 +56,9 @@ class Stream:
         self._loop = loop
         self._dialogue = dialogue
         self._transcript = transcript
+        self._reply = reply
+        self._parts: deque[Part] = deque()
+        self._goes_on = request.max_length is not None
         self._updates: deque[Update] = deque()
         self._on_waiting = on_waiting
         self._changed = anyio.Event()
@@ -73,6 +79,11 @@ class Stream:
             raise self.error or RuntimeError("the answer has not ended yet; read the stream to its end first")
         return self._result
 
+    @property
+    def message(self) -> ChatMessage:
+        """The assistant's turn, to append to `messages`. It is there once `result` is."""
+        return self._reply.message(self.result.finish_reason)
+
     def __aiter__(self) -> "Stream":
         return self
 
@@ -83,6 +94,15 @@ class Stream:
 
     def events(self) -> AsyncIterator[Route | Progress | Token]:
         return _Iterator(self._next_event)
+
+    def parts(self) -> AsyncIterator[Part]:
+        """The reply as content, reasoning and tool calls."""
+        return _Iterator(self._next_part)
+
+    async def _next_part(self) -> Part:
+        while not self._parts:
+            await anext(self)
+        return self._parts.popleft()
 
     async def text(self) -> str:
         """Reads the rest of the stream, and returns the whole answer."""
@@ -118,6 +138,7 @@ class Stream:
         if await self._has_update():
             assert isinstance(accepted, Accepted)
             self._transcript.add_prompt(accepted.prompt)
+            self._reply.accept(accepted)
         elif isinstance(ending := self._ending.result(), Error):
             raise ending.exception()
 
@@ -127,6 +148,7 @@ class Stream:
             assert not isinstance(update, Accepted | Waiting)
             if isinstance(update, Token):
                 self._transcript.add(update)
+                self._parts += self._reply.add(update, may_go_on=self._goes_on)
             return update
         self._note_ending()
         raise self.error or StopAsyncIteration
@@ -157,9 +179,10 @@ async def open_stream(
     dialogue: Dialogue,
     request: Generate,
     transcript: Transcript,
+    reply: Reply,
     on_waiting: OnWaiting | None = None,
 ) -> AsyncIterator[Stream]:
-    stream = Stream(loop, dialogue, request, transcript, on_waiting)
+    stream = Stream(loop, dialogue, request, transcript, reply, on_waiting)
     try:
         await stream._start()
         yield stream

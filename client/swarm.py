@@ -12,10 +12,12 @@ import trio
 from peerd.client.dialogue import Dialogue
 from peerd.client.entries import Entries
 from peerd.client.known_entries import recall_entries, remember_entries
+from peerd.client.reply import Reply
 from peerd.client.stream import OnWaiting, Stream, open_stream
 from peerd.client.transcript import Transcript
 from peerd.network.loop import Loop, open_loop, wait_through_cancellation
 from peerd.network.switchboard import open_switchboard
+from peerd.protocol.chat import ChatMessage
 from peerd.protocol.errors import InvalidRequest, Unreachable
 from peerd.protocol.invite import Invite, explain_unreachable, parse_invites
 from peerd.protocol.links import Network
@@ -32,11 +34,18 @@ from peerd.protocol.messages import (
     StatusReport,
     SwarmInfo,
 )
-from peerd.protocol.options import OptionArguments, check_messages, check_number, check_options, check_prompt
+from peerd.protocol.options import (
+    OptionArguments,
+    Options,
+    check_messages,
+    check_number,
+    check_options,
+    check_prompt,
+)
 from peerd.protocol.status import Status
 
 Prompt = str | Sequence[int]
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any] | ChatMessage]
 
 
 def _new_id() -> str:
@@ -71,6 +80,7 @@ class Session:
         self._dialogue = dialogue
         self._seed = seed
         self._transcript = Transcript()
+        self._reply = Reply(Options())
         self._calling = self._closed = False
 
     @property
@@ -95,10 +105,18 @@ class Session:
         request = _request(self.id, prompt, messages, options, self._seed)
         transcript = Transcript() if messages else self._transcript
         request = transcript.continued_by(msgspec.structs.replace(request, max_length=self.max_length))
+        reply = Reply(request.options)
+        if prompt is None and messages is None:
+            if self._reply.is_shaped_by(request.options):
+                reply, request = self._reply, msgspec.structs.replace(request, grammar=self._reply.grammar)
+            elif request.options.offered_tools or request.options.chat_template_kwargs:
+                raise InvalidRequest("tools and chat_template_kwargs cannot change in a reply; give messages")
         self._calling = True
         try:
-            async with open_stream(self._loop, self._dialogue, request, transcript, on_waiting) as stream:
-                self._transcript, self._seed = transcript, request.options.seed or 0
+            async with open_stream(
+                self._loop, self._dialogue, request, transcript, reply, on_waiting
+            ) as stream:
+                self._transcript, self._reply, self._seed = transcript, reply, request.options.seed or 0
                 yield stream
         finally:
             self._calling = False
@@ -150,7 +168,9 @@ class Swarm:
     async def _answer(self, request: Generate, on_waiting: OnWaiting | None = None) -> AsyncIterator[Stream]:
         dialogue = Dialogue(self._entries)
         try:
-            async with open_stream(self._loop, dialogue, request, Transcript(), on_waiting) as stream:
+            async with open_stream(
+                self._loop, dialogue, request, Transcript(), Reply(request.options), on_waiting
+            ) as stream:
                 yield stream
         finally:
             self._loop.soon(dialogue.close)

@@ -6,14 +6,15 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
-import msgspec
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from peerd.protocol.chat import ChatMessage
 from peerd.protocol.errors import InvalidRequest
+
+# Llama 3's template takes `custom_tools` in place of `tools`.
+_RESERVED = ("custom_tools", "raise_exception", "strftime_now")
 
 
 class GenerationTag(Extension):
@@ -28,21 +29,19 @@ class GenerationTag(Extension):
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
-        self._source = source
+        self.source = source
         self._special_tokens = special_tokens
         self._compiled: jinja2.Template | None = None
 
-    def render(self, messages: Sequence[ChatMessage]) -> str:
+    def render(self, messages: Sequence[Any], tools: Sequence[Any] | None, extras: Mapping[str, Any]) -> str:
+        given = {**self._special_tokens, "messages": messages, "tools": tools, "add_generation_prompt": True}
+        for name in extras:
+            if name in given or name in _RESERVED or name.endswith("_token"):
+                raise InvalidRequest(f"chat_template_kwargs cannot set {name[:64]!r}; leave it out")
         try:
             # Compiled on first use, so that a broken template does not stop plain completions.
-            self._compiled = self._compiled or _environment().from_string(self._source)
-            return self._compiled.render(
-                self._special_tokens,
-                messages=msgspec.to_builtins(list(messages)),
-                tools=None,
-                documents=None,
-                add_generation_prompt=True,
-            )
+            self._compiled = self._compiled or _environment().from_string(self.source)
+            return self._compiled.render({"documents": None, **extras, **given})
         except Exception as error:  # A template is a program, and can fail in any way.
             raise InvalidRequest(f"messages: the model's chat template refused them: {error}") from error
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Literal
 
 import structlog
@@ -10,6 +11,7 @@ from peerd.engine import native
 from peerd.engine.backend import Backend
 from peerd.engine.checkpoint import Checkpoint
 from peerd.engine.runner import Engine
+from peerd.engine.text import load_text
 from peerd.protocol.engine import Progress
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks, Footprint
@@ -96,7 +98,9 @@ def load_engine(checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, 
         raise SetupError(
             f"{model.manifest.name} has no blocks {blocks}. Choose a range within 0:{model.blocks}."
         )
-    return Engine(load_backend(checkpoint, blocks, options, progress), model)
+    text = cache(partial(load_text, checkpoint))  # only a grammar needs it
+    backend = load_backend(checkpoint, blocks, options, progress)
+    return Engine(backend, model, lambda grammar: text().follower(grammar))
 
 
 def load_backend(

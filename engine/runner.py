@@ -1,23 +1,28 @@
 """The engine over either backend: checks inputs, batches them, keeps outputs and samples."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from peerd.engine.backend import Backend, Floats, Rows, State
 from peerd.engine.outputs import Outputs
-from peerd.engine.sampler import sample, score
+from peerd.engine.sampler import Ids, sample, score
 from peerd.engine.weights import STORAGE, from_float32, to_float32
 from peerd.protocol.engine import Outcome, Work
 from peerd.protocol.model import Blocks, ModelInfo, Tensor
 
+if TYPE_CHECKING:
+    from peerd.engine.grammar import Follower
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(slots=True)
 class LegCache:
     blocks: Blocks
     state: State
     outputs: Outputs
+    follower: "Follower | None" = None
 
 
 class Engine:
@@ -25,11 +30,12 @@ class Engine:
     results that are not finite. After any error, each cache still holds what came before its work.
     """
 
-    def __init__(self, backend: Backend, model: ModelInfo) -> None:
+    def __init__(self, backend: Backend, model: ModelInfo, follow: Callable[[str], "Follower"]) -> None:
         self.info = backend.info
         self._backend = backend
         self._width = backend.width
         self._model = model
+        self._follow = follow
 
     def new_cache(self, blocks: Blocks) -> LegCache:
         if not self.info.blocks.covers(blocks):
@@ -50,6 +56,7 @@ class Engine:
         length = min(length, cache.outputs.length)
         self._backend.truncate(cache.state, length)
         cache.outputs.truncate(length)
+        cache.follower = None
 
     def run(self, batch: Sequence[Work]) -> list[Outcome]:
         if len(batch) > 1 and len({id(work.cache) for work in batch}) < len(batch):
@@ -67,13 +74,25 @@ class Engine:
                 rows = from_float32(work.cache.outputs.read(end - work.outputs, end), self.info.dtype)
                 hidden = Tensor(self.info.dtype, rows.shape, rows.tobytes())
             positions = range(end - work.samples + 1, end + 1)
-            sampled, scores = [], []
+            sampled: list[int] = []
+            scores, wanted = [], True
             for position, row in zip(positions, logits, strict=False):
-                sampled.append(sample(row, work.sampling, work.tokens, position))
+                # Nobody uses what follows a wrong guess, which may well have broken the grammar.
+                wanted = wanted and (not sampled or sampled[-1] == work.tokens[position - 1])
+                allowed = self._allowed(work, position) if wanted else None
+                sampled.append(sample(row, work.sampling, work.tokens, position, allowed))
                 if work.sampling.logprobs is not None:
                     scores.append(score(row, sampled[-1], work.sampling.logprobs))
             outcomes.append(Outcome(hidden, sampled, scores))
         return outcomes
+
+    def _allowed(self, work: Work, position: int) -> Ids | None:
+        cache: LegCache = work.cache
+        if (grammar := work.sampling.grammar) is None:
+            return None
+        if cache.follower is None or cache.follower.grammar != grammar:
+            cache.follower = self._follow(grammar)
+        return cache.follower.allowed(work.tokens[work.sampling.answer_start : position])
 
     def _check(self, work: Work) -> None:
         cache: LegCache = work.cache

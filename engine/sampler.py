@@ -21,32 +21,38 @@ SMALLEST_EXPONENT = -700.0  # exp is many times slower where it underflows
 DRAW_GROUP = 256
 
 
-def sample(logits: Floats, sampling: Sampling, tokens: Sequence[int], position: int) -> int:
+def sample(
+    logits: Floats, sampling: Sampling, tokens: Sequence[int], position: int, allowed: Ids | None = None
+) -> int:
     """The token for `position`, which follows `tokens[:position]`. The logits must be finite."""
-    if sampling.temperature == 0 and not _adjusts(sampling):
+    if sampling.temperature == 0 and not _adjusts(sampling) and allowed is None:
         return int(logits.argmax())
-    ids, weights = candidates(logits, sampling, tokens, position)
+    ids, weights = candidates(logits, sampling, tokens, position, allowed)
     index = _draw(weights, uniform(sampling.seed, position))
     return index if ids is None else int(ids[index])
 
 
 def candidates(
-    logits: Floats, sampling: Sampling, tokens: Sequence[int], position: int
+    logits: Floats, sampling: Sampling, tokens: Sequence[int], position: int, allowed: Ids | None = None
 ) -> tuple[Ids | None, Doubles]:
     """The ids that pass the filters (None for all), and weights in proportion to their chances.
 
     The order is transformers': bias, penalties, temperature, top-k, top-p, min-p.
+    Ids that are not `allowed` are taken out before the filters, so no bias or temperature brings one back.
     """
     scores: NDArray[Any] = logits  # widened as late as possible, since top-k leaves few
     with np.errstate(over="ignore", under="ignore"):
         if _adjusts(sampling):
             scores = _adjusted(logits, sampling, np.array(tokens[:position], np.intp))
-        if sampling.temperature == 0:
-            return np.array([scores.argmax()]), np.ones(1)
-        ids = None
-        if 0 < sampling.top_k < len(scores):
-            ids = np.flatnonzero(scores >= np.partition(scores, -sampling.top_k)[-sampling.top_k])
+        ids = allowed
+        if ids is not None:
             scores = scores[ids]
+        if sampling.temperature == 0:
+            best = np.array([scores.argmax()])
+            return best if ids is None else ids[best], np.ones(1)
+        if 0 < sampling.top_k < len(scores):
+            kept = np.flatnonzero(scores >= np.partition(scores, -sampling.top_k)[-sampling.top_k])
+            ids, scores = kept if ids is None else ids[kept], scores[kept]
         weights = np.subtract(scores, scores.max(), dtype=np.float64)
         weights /= sampling.temperature
         np.exp(np.maximum(weights, SMALLEST_EXPONENT, out=weights), out=weights)

@@ -1,16 +1,25 @@
 """The tokenizer and chat template, giving the same ids as transformers' `AutoTokenizer`."""
 
 import re
+import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
+import msgspec
 from tokenizers import Tokenizer, pre_tokenizers
 
 from peerd.engine.chat_template import ChatTemplate
 from peerd.engine.checkpoint import CONFIG, TOKENIZER, Checkpoint, read_json
+from peerd.engine.conversation import Conversation
 from peerd.engine.weights import damaged
-from peerd.protocol.chat import ChatMessage
+from peerd.protocol.chat import MARKERS, ChatMessage, Prepared, ReplyForm
 from peerd.protocol.errors import InvalidRequest, SetupError
+from peerd.protocol.model import ModelInfo
+from peerd.protocol.options import Options
+
+if TYPE_CHECKING:
+    from peerd.engine.grammar import Follower, Vocabulary
 
 # transformers runs tokenizer.json as it stands for these classes, and rebuilds it for most others.
 PLAIN_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
@@ -24,12 +33,16 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Text:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, conversation: Conversation | None, model: ModelInfo) -> None:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
-        self._template = template
+        self._conversation = conversation
+        self._model = model
+        self._vocabulary: Vocabulary | None = None
+        self._making_vocabulary = threading.Lock()
         self._added = tokenizer.get_added_tokens_decoder()
+        self._markers = {added.content: id_ for id_, added in self._added.items() if added.content in MARKERS}
         self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
 
     def encode(self, text: str, *, first: bool) -> list[int]:
@@ -41,15 +54,49 @@ class Text:
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=first)[0].ids
         return ids
 
-    def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
-        if self._template is None:
+    def encode_chat(self, messages: Sequence[ChatMessage], options: Options) -> Prepared:
+        if self._conversation is None:
             raise InvalidRequest(
                 "this model has no chat template (in tokenizer_config.json or chat_template.jinja), so it "
                 "takes no messages. Send a plain prompt, as `swarmctl generate` does, or serve a chat model."
             )
         if not messages:
             raise InvalidRequest("messages: there must be at least one")
-        return self.encode(self._template.render(messages), first=False)  # It writes its own start token.
+        prompt, form = self._conversation.render(messages, options)
+        special = {token: marker for marker, token in self._markers.items() if self._added[token].special}
+        form = msgspec.structs.replace(form, special=special)
+        grammar = self._grammar(options, form) if options.needs_grammar else None
+        return Prepared(self.encode(prompt, first=False), grammar, form)  # It writes its own start token.
+
+    def plain_grammar(self, options: Options) -> str:
+        return self._grammar(options, ReplyForm())
+
+    def check_answer(self, grammar: str, answer: Sequence[int]) -> None:
+        if objection := self._grammar_vocabulary().objection(grammar):
+            raise InvalidRequest(f"the grammar cannot be enforced: {objection}")
+        try:
+            self.follower(grammar).allowed(answer)
+        except ValueError:
+            raise InvalidRequest(
+                "json_schema does not fit what was generated since the last prompt; give a new prompt"
+            ) from None
+
+    def follower(self, grammar: str) -> "Follower":
+        from peerd.engine.grammar import Follower
+
+        return Follower(self._grammar_vocabulary(), grammar)
+
+    def _grammar(self, options: Options, form: ReplyForm) -> str:
+        from peerd.engine.reply_grammar import write_grammar
+
+        return write_grammar(options, form, self._grammar_vocabulary(), self._markers)
+
+    def _grammar_vocabulary(self) -> "Vocabulary":
+        from peerd.engine.grammar import Vocabulary
+
+        with self._making_vocabulary:
+            self._vocabulary = self._vocabulary or Vocabulary(self._tokenizer, self._model)
+            return self._vocabulary
 
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._tokenizer.decode(list(ids), skip_special_tokens=True)
@@ -66,13 +113,23 @@ class Text:
         return written.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
 
+_in_use: WeakValueDictionary[str, Text] = WeakValueDictionary()
+
+
 def load_text(checkpoint: Checkpoint) -> Text:
+    """A peer's entry and its last span share one, since a large vocabulary is costly."""
+    digest = checkpoint.info.manifest.digest
+    return _in_use.get(digest) or _in_use.setdefault(digest, _read_text(checkpoint))
+
+
+def _read_text(checkpoint: Checkpoint) -> Text:
     settings = read_json(checkpoint.files, "tokenizer_config.json", dict[str, Any])
     if "added_tokens_decoder" not in settings:
         settings |= read_json(checkpoint.files, "special_tokens_map.json", dict[str, Any])
     tokenizer, special_tokens = _from_plain_files(checkpoint, settings) or _from_transformers(checkpoint)
-    source = _template_source(checkpoint, settings)
-    return Text(tokenizer, ChatTemplate(source, special_tokens) if source else None)
+    sources = [_template_source(checkpoint, settings, name) for name in ("default", "tool_use")]
+    templates = [ChatTemplate(source, special_tokens) for source in sources if source]
+    return Text(tokenizer, Conversation(templates[0], templates[-1]) if templates else None, checkpoint.info)
 
 
 def _from_plain_files(
@@ -131,13 +188,13 @@ def _from_transformers(checkpoint: Checkpoint) -> tuple[Tokenizer, Mapping[str, 
         ) from error
 
 
-def _template_source(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> str | None:
+def _template_source(checkpoint: Checkpoint, settings: Mapping[str, Any], name: str) -> str | None:
     if path := checkpoint.files.get("chat_template.jinja"):
         return path.read_text(encoding="utf-8", errors="replace")
     source = settings.get("chat_template")
     source = source or read_json(checkpoint.files, "chat_template.json", dict[str, Any]).get("chat_template")
     if isinstance(source, list):
-        source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
+        source = next((entry.get("template") for entry in source if entry.get("name") == name), None)
     return source if isinstance(source, str) else None
 
 

@@ -4,6 +4,14 @@ from typing import Any, Literal
 
 import msgspec
 
+THINK, THINK_END = "<think>", "</think>"
+CALL, CALL_END = "<tool_call>", "</tool_call>"  # Qwen and Hermes
+PYTHON_TAG = "<|python_tag|>"  # Llama 3
+CALLS, CALL_ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"  # Mistral
+MARKERS = (THINK, THINK_END, CALL, CALL_END, PYTHON_TAG, CALLS, CALL_ID, ARGUMENTS)
+
+Dialect = Literal["hermes", "llama", "mistral-list", "mistral-args"]
+
 
 class ToolCall(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     id: str
@@ -36,6 +44,12 @@ class ChatMessage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknow
 
 class ReplyForm(msgspec.Struct, frozen=True, omit_defaults=True):
     """How this model marks reasoning and tool calls in this reply. The default is plain text."""
+
+    dialect: Dialect | None = None
+    tools: tuple[str, ...] = ()  # the names that may be called
+    reasoning: Literal["possible", "opened"] | None = None  # the template may have opened it
+    special: dict[int, str] = {}  # the markers that are special tokens, whose text is empty
+    nonce: str = ""  # makes its calls' ids unlike any other reply's
 
 
 class Prepared(msgspec.Struct, frozen=True):

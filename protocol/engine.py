@@ -5,8 +5,9 @@ from typing import Any, Protocol
 
 import msgspec
 
-from peerd.protocol.chat import ChatMessage
+from peerd.protocol.chat import ChatMessage, Prepared
 from peerd.protocol.model import Blocks, CacheShape, Sampling, Scores, Tensor
+from peerd.protocol.options import Options
 
 # One leg's attention cache and outputs. Only its engine looks inside; dropping it frees it.
 Cache = Any
@@ -74,8 +75,14 @@ class Text(Protocol):
     def encode(self, text: str, *, first: bool) -> list[int]:
         """Only the `first` text of a session gets the model's start token, if it has one."""
 
-    def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
-        """Ends by prompting the assistant. Raises `InvalidRequest` if the template is absent or refuses."""
+    def encode_chat(self, messages: Sequence[ChatMessage], options: Options) -> Prepared:
+        """Ends by prompting the assistant. Raises `InvalidRequest` if the template or a schema refuses."""
+
+    def plain_grammar(self, options: Options) -> str:
+        """That of `json_schema` after a raw prompt. Raises `InvalidRequest` if it cannot be enforced."""
+
+    def check_answer(self, grammar: str, answer: Sequence[int]) -> None:
+        """Raises `InvalidRequest` unless the grammar is sound and can go on from `answer`."""
 
     def decode(self, ids: Sequence[int]) -> str:
         """Skips special tokens, and gives U+FFFD for an incomplete character."""

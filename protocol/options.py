@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
@@ -10,9 +11,10 @@ from typing import Any, TypedDict
 import msgspec
 
 from peerd.protocol import limits
-from peerd.protocol.chat import ChatMessage, Tool, ToolChoice
+from peerd.protocol.chat import ChatMessage, NamedTool, Tool, ToolChoice
 from peerd.protocol.errors import InvalidRequest, TooLong
 from peerd.protocol.model import Sampling
+from peerd.protocol.structures import flat_function, flat_message, plain_json
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -40,6 +42,19 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
+
+    @property
+    def offered_tools(self) -> tuple[Tool, ...]:
+        return () if self.tool_choice == "none" else self.tools
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def needs_grammar(self) -> bool:
+        binding = self.forces_call or not self.parallel_tool_calls
+        return self.json_schema is not None or any(binding or tool.strict for tool in self.offered_tools)
 
     def sampling(self, defaults: Sampling, grammar: str | None = None, answer_start: int = 0) -> Sampling:
         given = {name: getattr(self, name, None) for name in Sampling.__struct_fields__}
@@ -69,7 +84,7 @@ class OptionArguments(TypedDict, total=False):
     logprobs: int | None
     json_schema: Mapping[str, Any] | None
     tools: Sequence[Mapping[str, Any] | Tool] | None
-    tool_choice: str | Mapping[str, Any] | None
+    tool_choice: str | Mapping[str, Any] | NamedTool | None
     parallel_tool_calls: bool
     chat_template_kwargs: Mapping[str, Any] | None
 
@@ -159,10 +174,30 @@ def _is_token_id(token: Any) -> bool:
 
 
 def _check_structure(name: str, value: Any) -> Any:
+    value = plain_json(name, value)
+    if name == "tools" and isinstance(value, list):
+        value = [flat_function(tool) for tool in value]
+    elif name == "tool_choice":
+        value = flat_function(value)
     try:
         return msgspec.convert(value, _STRUCTURES[name])
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"{name} is malformed: {error}") from None
+
+
+def _check_tools(options: Options) -> None:
+    names = [tool.name for tool in options.tools]
+    if len(names) > limits.TOOLS:
+        raise InvalidRequest(f"tools has {len(names)} entries; the limit is {limits.TOOLS}")
+    for name in names:
+        if not re.fullmatch("[a-zA-Z0-9_.:-]{1,128}", name):
+            raise _refusal("tools: a name", "1 to 128 letters, digits or any of _ . : -", name)
+        if names.count(name) > 1:
+            raise InvalidRequest(f"tools has two named {name}; give each its own name")
+    if isinstance(choice := options.tool_choice, NamedTool) and choice.name not in names:
+        raise InvalidRequest(f"tool_choice names {show(choice.name)}, which is not among the tools")
+    if options.forces_call and not names:
+        raise InvalidRequest("tool_choice is 'required', but there are no tools; give some")
 
 
 def check_options(given: Mapping[str, Any]) -> Options:
@@ -186,7 +221,9 @@ def check_options(given: Mapping[str, Any]) -> Options:
         elif not isinstance(value, bool):
             raise _refusal(name, "true or false", value)
         checked[name] = value
-    return Options(**checked)
+    options = Options(**checked)
+    _check_tools(options)
+    return options
 
 
 def _check_size(name: str, size: int, limit: int, unit: str) -> None:
@@ -215,16 +252,24 @@ def check_prompt(prompt: Any) -> str | list[int]:
 
 
 def check_messages(messages: Any) -> list[ChatMessage]:
+    if isinstance(messages, list | tuple):
+        _check_size("messages", len(messages), limits.CHAT_MESSAGES, "entries")
+        messages = [flat_message(message) for message in messages]
     try:
         checked = msgspec.convert(messages, list[ChatMessage])
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InvalidRequest(f"messages must be a list of {{'role': …, 'content': …}}: {error}") from None
     if not checked:
         raise InvalidRequest("messages is empty; give at least one")
-    _check_size("messages", len(checked), limits.CHAT_MESSAGES, "entries")
-    size = sum(check_text("messages", message.role + message.content) for message in checked)
+    size = sum(check_text("messages", text) for message in checked for text in _texts_of(message))
     _check_size("messages", size, limits.PROMPT_BYTES, "bytes")
     return checked
+
+
+def _texts_of(message: ChatMessage) -> list[str]:
+    optional = (message.name, message.reasoning, message.tool_call_id)
+    calls = (text for call in message.tool_calls for text in (call.id, call.name, call.arguments))
+    return [message.role, message.content, *filter(None, optional), *calls]
 
 
 def check_vocabulary(name: str, ids: Sequence[int], vocabulary: int) -> None:

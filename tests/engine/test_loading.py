@@ -88,12 +88,13 @@ from peerd.engine.loading import EngineOptions, footprint, load_engine
 from peerd.engine.text import load_text
 from peerd.protocol.engine import Work
 from peerd.protocol.chat import ChatMessage
+from peerd.protocol.options import Options
 from peerd.protocol.model import Blocks
 
 checkpoint = open_checkpoint({CHAT_MODEL!r}, progress=lambda *_: None)
 footprint(checkpoint, EngineOptions(1))
 engine = load_engine(checkpoint, Blocks(0, 1), EngineOptions(1), lambda *_: None)
-ids = load_text(checkpoint).encode_chat([ChatMessage("user", "Hello")])
+ids = load_text(checkpoint).encode_chat([ChatMessage("user", "Hello")], Options()).ids
 engine.run([Work(engine.new_cache(Blocks(0, 1)), ids, 0, outputs=1)])
 print(sorted(sys.modules.keys() & {{"torch", "transformers", "libp2p"}}))
 """

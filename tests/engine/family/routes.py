@@ -7,6 +7,7 @@ import torch
 
 from peerd.engine import family
 from peerd.engine.runner import Engine
+from peerd.engine.text import load_text
 from peerd.protocol.engine import Work
 from peerd.protocol.model import Blocks
 from tests.engine.driving import checkpoint_of, quiet, values
@@ -21,7 +22,7 @@ def load_span(folder, start, end, **numerics):
     checkpoint = checkpoint_of(folder)
     structure, weights = family.Family(checkpoint.config), checkpoint.weights(quiet)
     backend = family.load(structure, weights, Blocks(start, end), family.Numerics(**numerics), 1, quiet)
-    return Engine(backend, checkpoint.info)
+    return Engine(backend, checkpoint.info, lambda grammar: load_text(checkpoint).follower(grammar))
 
 
 def load_spans(folder, *boundaries, **numerics):

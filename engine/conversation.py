@@ -1,0 +1,134 @@
+"""Puts a chat and its tools through the model's template, and learns from it how the reply will look."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from peerd.engine.chat_template import ChatTemplate
+from peerd.protocol import chat
+from peerd.protocol.chat import ChatMessage, Dialect, NamedTool, ReplyForm, Tool, ToolCall
+from peerd.protocol.errors import InvalidRequest
+from peerd.protocol.options import Options
+
+_PROBE_TOOL = Tool("offered_probe", "A probe.", {"type": "object", "properties": {}})
+_PROBE_CHAT = (
+    ChatMessage("user", "Hello"),
+    ChatMessage("assistant", "", tool_calls=(ToolCall("123456789", "called_probe", '{"a": 1}'),)),
+    ChatMessage("tool", "Done", tool_call_id="123456789"),
+)
+_WRITTEN_CALLS: dict[Dialect, str] = {
+    "hermes": r'<tool_call>\s*\{[^<]*"name": ?"called_probe"',
+    "mistral-list": r'\[TOOL_CALLS\]\s*\[\{"name": ?"called_probe"',
+    "mistral-args": r"\[TOOL_CALLS\]called_probe(\[CALL_ID\]\w+)?\[ARGS\]",
+    "llama": r'\{"name": ?"called_probe", ?"parameters"',
+}
+
+
+class Conversation:
+    def __init__(self, template: ChatTemplate, tool_template: ChatTemplate) -> None:
+        self._template = template
+        self._tool_template = tool_template
+
+    def render(self, messages: Sequence[ChatMessage], options: Options) -> tuple[str, ReplyForm]:
+        tools, dialect = options.offered_tools, None
+        has_calls = any(message.tool_calls for message in messages)
+        if has_calls and "called_probe" not in self._probe:
+            raise InvalidRequest(
+                "messages hold tool calls, which this model's chat template would drop. "
+                "Write them as text, or serve a model that was trained for tools"
+            )
+        if tools and "offered_probe" in self._probe and self._dialect:
+            dialect = self._dialect
+        elif tools and options.forces_call:
+            messages, tools, dialect = _asking_for_call(messages, options), (), "llama"
+        elif tools:
+            raise InvalidRequest(
+                "tools: this model's chat template has no tools in the Qwen, Llama 3 or Mistral format. "
+                "Force a call with tool_choice 'required' or a tool's name, or serve a model that has them"
+            )
+        template = self._tool_template if tools or has_calls else self._template
+        short_ids = has_calls and self._dialect in ("mistral-list", "mistral-args")
+        prompt = template.render(
+            [_message(message, short_ids) for message in messages],
+            [_tool(tool) for tool in tools] or None,
+            options.chat_template_kwargs or {},
+        )
+        form = ReplyForm(dialect, tuple(tool.name for tool in options.offered_tools))
+        if prompt.rstrip().endswith(chat.THINK):
+            form = msgspec.structs.replace(form, reasoning="opened")
+        elif chat.THINK_END in template.source and not prompt.rstrip().endswith(chat.THINK_END):
+            form = msgspec.structs.replace(form, reasoning="possible")
+        return prompt, form
+
+    @cached_property
+    def _probe(self) -> str:
+        """What the template makes of a tool and a call tells more than its source would."""
+        messages = [_message(message, short_ids=False) for message in _PROBE_CHAT]
+        try:
+            return self._tool_template.render(messages, [_tool(_PROBE_TOOL)], {})
+        except InvalidRequest:
+            return ""
+
+    @cached_property
+    def _dialect(self) -> Dialect | None:
+        return next((name for name, call in _WRITTEN_CALLS.items() if re.search(call, self._probe)), None)
+
+
+def _asking_for_call(messages: Sequence[ChatMessage], options: Options) -> list[ChatMessage]:
+    """For a template without tools: the user's turn describes them, and the grammar does the rest."""
+    choice = options.tool_choice
+    tools = [tool for tool in options.tools if not isinstance(choice, NamedTool) or tool.name == choice.name]
+    request = "\n".join(
+        [
+            'Answer by calling one of these functions, as {"name": ..., "parameters": {...}}:',
+            *(json.dumps(_tool(tool)["function"], ensure_ascii=False) for tool in tools),
+        ]
+    )
+    *earlier, last = messages
+    if last.role != "user":
+        return [*messages, ChatMessage("user", request)]
+    return [*earlier, msgspec.structs.replace(last, content=f"{request}\n\n{last.content}")]
+
+
+def _tool(tool: Tool) -> dict[str, Any]:
+    # Some templates fail without a description or parameters.
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _message(message: ChatMessage, short_ids: bool) -> dict[str, Any]:
+    def call_id(given: str) -> str:
+        fits = not short_ids or re.fullmatch("[a-zA-Z0-9]{9}", given)
+        return given if fits else hashlib.sha256(given.encode()).hexdigest()[:9]
+
+    shaped: dict[str, Any] = msgspec.to_builtins(message)
+    if message.role == "developer":
+        shaped["role"] = "system"
+    if message.reasoning is not None:
+        shaped["reasoning_content"] = message.reasoning
+    if message.tool_call_id is not None:
+        shaped["tool_call_id"] = call_id(message.tool_call_id)
+    if message.tool_calls:
+        shaped["tool_calls"] = [
+            {
+                "id": call_id(call.id),
+                "type": "function",
+                "function": {"name": call.name, "arguments": _arguments(call)},
+            }
+            for call in message.tool_calls
+        ]
+    return shaped
+
+
+def _arguments(call: ToolCall) -> Any:
+    """Arguments that a model wrote badly stay text, so that the chat can go on to tell it so."""
+    try:
+        return json.loads(call.arguments or "{}")
+    except (ValueError, RecursionError):
+        return call.arguments

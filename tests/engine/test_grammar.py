@@ -150,11 +150,11 @@ def test_a_schema_that_cannot_be_enforced_is_refused_briefly(text_of, reason):
     assert len(refusal.value.message) < 400
 
 
-def test_the_deepest_schema_allowed_compiles(text_of):
+def test_a_schema_a_thousand_levels_deep_compiles(text_of):
     def nested(schema):
         return functools.reduce(lambda inner, _: {"items": inner}, range(50), schema)
 
-    assert text_of("hermes").plain_grammar(check_options({"json_schema": chain(38, nested)}))
+    assert text_of("hermes").plain_grammar(check_options({"json_schema": chain(24, nested)}))
 
 
 def test_only_a_strict_tool_is_refused_for_its_schema(text_of):

@@ -31,9 +31,11 @@ class Vocabulary:
         # The head may be padded beyond the tokenizer, or lack its last added tokens.
         size = max(self.size, tokenizer.get_vocab_size(with_added_tokens=True))
         try:
-            self.tokens = LLTokenizer(tokenizer.to_str(), size, self.end_tokens, LLTokenizer.json_slices())
+            tokens = LLTokenizer(tokenizer.to_str(), size, self.end_tokens, [])
         except ValueError as error:
             raise InvalidRequest(f"this model's tokenizer cannot follow a schema: {_brief(error)}") from None
+        # A call of its own, since each holds the GIL and so delays the peer's heartbeats.
+        self.tokens = tokens.with_slices(LLTokenizer.json_slices())
 
     def compile(self, grammar: str) -> LLMatcher:
         """The compiler recurses through a schema's references, deeper than some systems' threads allow."""

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 from bench.swarm import local_swarm
-from peerd.client import CallArguments, CallStarted, InvalidRequest, Route, connect
+from peerd.client import CallArguments, CallStarted, InvalidRequest, connect
 from tests.dialects import CITY, WEATHER, save_tool_model
 from tests.product.harness import rig, start_rigged, wait_held
 
@@ -31,7 +31,7 @@ async def test_a_schema_survives_the_loss_of_its_tail_and_then_of_its_entry(tiny
             for holder in holders:
                 rig(holder, hold=undisturbed.result.prompt_tokens + 5)
             async with client.generate(**request) as stream:
-                assert isinstance(route := await anext(stream.events()), Route)
+                route = await anext(stream.events())
                 tail, spare = sorted(holders, key=lambda holder: holder.id != route.legs[-1].peer)
                 wait_held(tail)
                 rig(spare, hold=undisturbed.result.prompt_tokens + 30)

@@ -153,7 +153,7 @@ def text_of(content: str | list[ContentPart] | None, path: str) -> str:
         if (text := part.refusal if part.type == "refusal" else part.text) is None:
             raise invalid(f"{path}[{index}]", f"{path}[{index}] has no text")
         texts.append(text)
-    return "\n".join(texts)
+    return "".join(texts)
 
 
 def role_of(role: str) -> str:

@@ -63,7 +63,11 @@ class Answering:
         if not self._stream:
             while self._unfinished:
                 await self._take_events()
-            return await json_response(self._reply.whole(self._choices))(scope, receive, send)
+            if any(choice.scored for choice in self._choices):  # may be large enough to delay heartbeats
+                whole = await trio.to_thread.run_sync(self._reply.whole, self._choices)
+            else:
+                whole = self._reply.whole(self._choices)
+            return await json_response(whole)(scope, receive, send)
         while self._unaccepted or not self._routed:
             await self._take_events()
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})

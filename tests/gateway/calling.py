@@ -8,6 +8,7 @@ import openai
 import pydantic
 
 KEY = "sk-only-for-these-tests"
+PATH = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "The capital of France is"}]
 ENDLESS = {"ignore_eos": True}
 

@@ -1,6 +1,8 @@
 """OpenAI's API on a swarm of real processes, through the clients that people use."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Literal
 
 import httpx
@@ -15,11 +17,13 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from bench.swarm import local_swarm
 from peerd.client import connect
+from peerd.daemon.admin import Handover, ask_peer
 from tests.dialects import CITY, WEATHER, save_tool_model
 from tests.gateway.calling import (
     ENDLESS,
     HELLO,
     KEY,
+    PATH,
     comments_of,
     data_of,
     error_of,
@@ -28,7 +32,7 @@ from tests.gateway.calling import (
     strictly,
     url_of,
 )
-from tests.product.harness import is_idle, launch_rigged, rig, start_rigged, wait_held, wait_until
+from tests.product.harness import is_idle, launch_rigged, rig, rigged, start_rigged, wait_held, wait_until
 
 MODEL = "tiny"
 CHAT = {"model": MODEL, "messages": HELLO, "max_tokens": 24, "seed": 1}
@@ -185,7 +189,11 @@ def test_a_tool_is_called_whole_or_streamed_and_its_result_goes_back(client):
     asked = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 400}
     [choice] = chat(client, **asked, extra_body=NO_THINKING).choices
     [call] = choice.message.tool_calls
-    assert (choice.finish_reason, call.function.name, choice.message.content) == ("tool_calls", "weather", None)
+    assert (choice.finish_reason, call.function.name, choice.message.content) == (
+        "tool_calls",
+        "weather",
+        None,
+    )
     jsonschema.validate(json.loads(call.function.arguments), CITY)
     named = {"tool_choice": {"type": "function", "function": {"name": "weather"}}}
     with client.chat.completions.stream(**CHAT | asked | named, extra_body=NO_THINKING) as stream:
@@ -197,10 +205,15 @@ def test_a_tool_is_called_whole_or_streamed_and_its_result_goes_back(client):
 
 
 def test_reasoning_has_its_own_field(client):
-    asked = {"logit_bias": {THINK_END: -100}, "extra_body": ENDLESS | {"chat_template_kwargs": {"thinking": True}}}
+    asked = {
+        "logit_bias": {THINK_END: -100},
+        "extra_body": ENDLESS | {"chat_template_kwargs": {"thinking": True}},
+    }
     reply = chat(client, **asked)
     message = reply.choices[0].message
-    assert message.reasoning_content == message.reasoning == joined(chunks(client, **asked), "reasoning") != ""
+    assert (
+        message.reasoning_content == message.reasoning == joined(chunks(client, **asked), "reasoning") != ""
+    )
     assert not message.content and reply.usage.completion_tokens_details.reasoning_tokens > 0
 
 
@@ -242,7 +255,11 @@ def test_a_response_reasons_calls_a_function_and_takes_both_back(client):
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "Rain"}
     asked = {"instructions": "Hi", "max_output_tokens": 24, "extra_body": ENDLESS | {"seed": 1}}
     _, after = respond(client, input=[*HELLO, *response.output, result], **asked)
-    made = {"id": call.call_id, "type": "function", "function": {"name": "weather", "arguments": call.arguments}}
+    made = {
+        "id": call.call_id,
+        "type": "function",
+        "function": {"name": "weather", "arguments": call.arguments},
+    }
     turns = [{"role": "system", "content": "Hi"}, *HELLO, {"role": "assistant", "tool_calls": [made]}]
     turns.append({"role": "tool", "tool_call_id": call.call_id, "content": "Rain"})
     assert after.output_text == said(client, messages=turns)
@@ -297,12 +314,24 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(http, path, fields, 
     assert error_of(http.post(f"/v1/{path}", json=usual | fields)) == (400, "unsupported_parameter", param)
 
 
+def test_a_drain_lets_a_stream_finish_and_turns_new_ones_away(swarm):
+    entry, head = swarm.launch("none", "--http", "127.0.0.1:0").wait_ready(), swarm.peers[0]
+    refused = CHAT | {"logit_bias": {"9999": 1}}  # by the session actor, at once
+    with ThreadPoolExecutor() as pool, plain_client(url_of(entry)) as http, ExitStack() as stack:
+        with rigged(head, hold=1):
+            response = stack.enter_context(http.stream("POST", PATH, json=CHAT | ENDLESS | {"stream": True}))
+            drained = pool.submit(ask_peer, entry.state_dir, "drain", Handover)
+            wait_until(lambda: http.post(PATH, json=refused).status_code == 503)
+        assert data_of(response.iter_lines())[-1]["choices"][0]["finish_reason"] == "length"
+        assert drained.result().complete and entry.process.wait() == 0
+
+
 @pytest.mark.parametrize("schema", [None, TRIP], ids=["plain", "schema"])
 def test_a_stream_goes_on_unchanged_when_its_last_peer_is_killed(swarm, client, schema):
     form = {"type": "json_schema", "json_schema": {"name": "trip", "schema": schema}}
     fields = {"response_format": form, "max_tokens": 400, "extra_body": NO_THINKING} if schema else {}
     whole = chat(client, **fields)
-    tails = [peer for peer in swarm.peers[1:] if peer.process.poll() is None]
+    tails = [peer for peer in swarm.peers[1:4] if peer.process.poll() is None]
     for peer in tails:
         rig(peer, hold=whole.usage.prompt_tokens + 20)
     asked = CHAT | {"extra_body": ENDLESS} | fields

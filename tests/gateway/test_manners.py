@@ -19,10 +19,9 @@ from peerd.daemon.settings import load_settings
 from peerd.engine.runner import Engine
 from peerd.protocol import limits
 from peerd.protocol.errors import SetupError
-from tests.gateway.calling import ENDLESS, HELLO, KEY, data_of, error_of, official_client, plain_client
+from tests.gateway.calling import ENDLESS, HELLO, KEY, PATH, data_of, error_of, official_client, plain_client
 from tests.product.harness import PATIENCE_SECONDS, is_idle, status_at, wait_until
 
-PATH = "/v1/chat/completions"
 CHAT = {"messages": HELLO, "max_tokens": 4} | ENDLESS
 FRIEND = "http://localhost:3000"
 LOCAL = {"listen": "127.0.0.1:0", "http": "127.0.0.1:0", "threads": 1, "blocks": "0:6"}
@@ -170,7 +169,10 @@ def test_a_full_gateway_or_entry_answers_429_with_retry_after(peer, engine_may_r
 def test_everything_but_the_page_and_the_probes_needs_the_key(peer):
     for key in ("", "Bearer wrong", f"Basic {KEY}", f"Bearer {KEY}x"):
         for path in ("/v1/models", "/metrics", "/swarm"):
-            assert error_of(peer.http.get(path, headers={"authorization": key}))[:2] == (401, "invalid_api_key")
+            assert error_of(peer.http.get(path, headers={"authorization": key}))[:2] == (
+                401,
+                "invalid_api_key",
+            )
     for path in ("/", "/static/main.js", "/health", "/ready"):
         assert peer.http.get(path, headers={"authorization": ""}).status_code != 401
 
@@ -207,7 +209,10 @@ def test_an_allowed_page_passes_its_preflight_and_can_read_a_refusal(peer):
 
 async def test_a_busy_port_or_a_missing_key_is_refused_before_the_model_is_opened(peer, monkeypatch):
     monkeypatch.delattr(Loader, "checkpoint")
-    for address, words in [(peer.url.removeprefix("http://"), "already in use"), ("0.0.0.0:0", "needs a key")]:
+    for address, words in [
+        (peer.url.removeprefix("http://"), "already in use"),
+        ("0.0.0.0:0", "needs a key"),
+    ]:
         with pytest.raises(SetupError, match=words):
             async with run_peer("any", **LOCAL | {"http": address}):
                 pass
@@ -228,17 +233,6 @@ def test_missing_blocks_give_503_before_a_stream_starts(tiny_model, tmp_path, mo
         assert error_of(peer.http.post(PATH, json=CHAT | {"stream": True}))[:2] == (503, "no_route")
 
 
-def test_a_drain_lets_a_stream_finish_and_turns_new_ones_away(tiny_model, tmp_path, engine_may_run):
-    with ThreadPoolExecutor() as pool, gateway(tiny_model, tmp_path) as peer:
-        with peer.http.stream("POST", PATH, json=CHAT | {"stream": True}) as response:
-            drained = pool.submit(ask_peer, tmp_path, "drain", bool)
-            probe = CHAT | {"logit_bias": {"9999": 1}}  # which the session actor refuses at once
-            wait_until(lambda: peer.http.post(PATH, json=probe).status_code == 503)
-            engine_may_run.set()
-            assert data_of(response.iter_lines())[-1]["choices"][0]["finish_reason"] == "length"
-        assert drained.result()
-
-
 def test_a_stop_ends_every_request_with_an_error(tiny_model, tmp_path, engine_may_run):
     with ThreadPoolExecutor() as pool, gateway(tiny_model, tmp_path) as peer, ExitStack() as stack:
         stack.callback(engine_may_run.set)
@@ -249,7 +243,7 @@ def test_a_stop_ends_every_request_with_an_error(tiny_model, tmp_path, engine_ma
         ]
         whole = pool.submit(peer.http.post, PATH, json=CHAT)
         wait_until(lambda: sessions_at(peer) == 3)
-        pool.submit(ask_peer, tmp_path, "stop", bool)
+        pool.submit(ask_peer, tmp_path, "stop", object)
         for stream in streams:
             with pytest.raises(openai.APIError, match="this peer is stopping"):
                 list(stream)

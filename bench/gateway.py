@@ -1,9 +1,10 @@
 """The gateway's speed beside the Python client's, and a crowd at its door: `python -m bench.gateway`.
 
-Two peers hold half of the model each, and both clients enter at the first. They take turns at the same
-streamed chat, timed from the request to its end, and their answers must be equal. Then 200 clients ask at
-once, in several waves, and each must get a whole answer or a 429. The first wave fills the caches, so the
-entry's memory after it is the level to which later waves should return.
+Two peers hold half of the model each. Both clients enter at a third, which holds no blocks, so that no
+attention cache hides in its memory. They take turns at the same streamed chat, timed from the request to its
+end, and their answers must be equal. Then 200 clients ask at once, in several waves, and each must get a
+whole answer or a 429. Python keeps much of the heap that the first wave needs, so the memory after that wave
+is the level to which later ones should return.
 """
 
 import json
@@ -130,9 +131,9 @@ def main() -> None:
             await crowd(local, swarm, http, options.clients, options.waves, conditions)
 
     with local_swarm(MODEL) as local:
-        [entry] = local.start("0:15", options=("--http", "127.0.0.1:0"))
-        local.start("15:30")
-        print_heading(f"{MODEL} on two peers, {options.tokens} tokens an answer")
+        [entry] = local.start("none", options=("--http", "127.0.0.1:0"))
+        local.start("0:15", "15:30")
+        print_heading(f"{MODEL} on an entry and two peers, {options.tokens} tokens an answer")
         trio.run(measure, local, re.findall(r"url=(\S+)", entry.log)[0])
     conditions.exit()
 

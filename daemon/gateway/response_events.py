@@ -142,7 +142,7 @@ class ResponseReply:
 
     def _fill(self, item: _Item, text: str) -> Json:
         item.pieces.append(text)
-        fields = item.place | {"delta": text}
+        fields: Json = item.place | {"delta": text}
         if isinstance(item.first, Content):
             fields["logprobs"] = describe_logprobs(self._unplaced)
             item.logprobs += fields["logprobs"]

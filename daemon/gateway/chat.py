@@ -23,6 +23,7 @@ from peerd.daemon.gateway.generation import Choice, plan_calls
 from peerd.protocol.chat import CallArguments, CallStarted, ChatMessage, Content, Part, Reasoning, ToolCall
 from peerd.protocol.events import Token
 from peerd.protocol.messages import Generate
+from peerd.protocol.replies import message_of
 
 
 class _Called(msgspec.Struct):
@@ -162,8 +163,8 @@ def _reasoning(text: str) -> Json:
     return {"reasoning_content": text, "reasoning": text}
 
 
-def _call(start: CallStarted, arguments: str) -> Json:
-    return {"id": start.id, "type": "function", "function": {"name": start.name, "arguments": arguments}}
+def _call(call: CallStarted | ToolCall, arguments: str) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
 def _delta_of(part: Part) -> Json:
@@ -179,16 +180,11 @@ def _delta_of(part: Part) -> Json:
 
 
 def _message_of(parts: list[Part]) -> Json:
-    content = "".join(part.text for part in parts if isinstance(part, Content))
-    message: Json = {"role": "assistant", "content": content, "refusal": None}
-    if reasoning := "".join(part.text for part in parts if isinstance(part, Reasoning)):
-        message |= _reasoning(reasoning)
-    starts = [part for part in parts if isinstance(part, CallStarted)]
-    arguments: dict[int, list[str]] = {start.index: [] for start in starts}
-    for part in parts:
-        if isinstance(part, CallArguments):
-            arguments[part.index].append(part.text)
-    if starts:
-        calls = [_call(start, "".join(arguments[start.index])) for start in starts]
-        message |= {"content": content or None, "tool_calls": calls}
+    said = message_of(parts)
+    message: Json = {"role": "assistant", "content": said.content, "refusal": None}
+    if said.reasoning:
+        message |= _reasoning(said.reasoning)
+    if said.tool_calls:
+        calls = [_call(call, call.arguments) for call in said.tool_calls]
+        message |= {"content": said.content or None, "tool_calls": calls}
     return message

@@ -204,8 +204,6 @@ class ChatFields(Fields, kw_only=True):
             tools, choice = [tool for tool in tools if tool.name in names], allowed.mode
         elif isinstance(choice, dict):
             choice = NamedTool(_function(choice, "tool_choice").name)
-        if not tools and choice not in ("auto", "none"):
-            raise invalid("tool_choice", "tool_choice asks for a call, but there are no tools")
         return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}
 
     def template_options(self, effort: str | None, path: str) -> dict[str, Any]:

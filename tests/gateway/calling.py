@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cache
 
 import httpx
 import openai
@@ -11,6 +12,8 @@ KEY = "sk-only-for-these-tests"
 PATH = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "The capital of France is"}]
 ENDLESS = {"ignore_eos": True}
+
+_adapter = cache(pydantic.TypeAdapter)
 
 
 def url_of(peer):
@@ -42,7 +45,7 @@ def comments_of(lines, name):
 
 def strictly(kind, data):
     """The package itself would turn "1" into 1."""
-    return pydantic.TypeAdapter(kind).validate_python(data, strict=True)
+    return _adapter(kind).validate_python(data, strict=True)
 
 
 def error_of(response):

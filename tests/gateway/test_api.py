@@ -34,6 +34,8 @@ from tests.gateway.calling import (
 )
 from tests.product.harness import is_idle, launch_rigged, rig, rigged, start_rigged, wait_held, wait_until
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the package says of /v1/completions
+
 MODEL = "tiny"
 CHAT = {"model": MODEL, "messages": HELLO, "max_tokens": 24, "seed": 1}
 TOOLS = [{"type": "function", "function": WEATHER | {"strict": True}}]

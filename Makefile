@@ -6,8 +6,10 @@ INPUTS := pyproject.toml setup.py constraints.txt scripts/setup.sh $(shell find 
 demo: .venv/installed
 	$(BIN)/swarmctl demo
 
+# The tests start hundreds of processes, each of which would compile the source if Python may not save it.
 test: setup
-	$(BIN)/pytest
+	$(BIN)/python -m compileall -q $(dir $(wildcard */py.typed))
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 gpu: setup
 	REQUIRE_GPU=1 $(BIN)/pytest tests/gpu

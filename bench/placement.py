@@ -207,7 +207,16 @@ class Outcome(NamedTuple):
     out_of_reach: bool  # no moves from there bring the long stream within the tolerance
     short_of_context: bool  # some placement has a longer context
     moves: int
+    slowed_by_joiner: bool  # one more peer, slower than all, then left some stream slower
     uncoverings: int
+
+
+def slowed_by_joiner(swarm: Swarm, like: Offer, chance: random.Random) -> bool:
+    before = [swarm.seconds(tokens) for tokens in CONTEXTS]
+    (room,) = random_offer(like.rooms[0].footprint, chance, most=1.5).rooms
+    swarm.add("slow", replace(like, rooms=(replace(room, bytes_per_second=5e9),)))
+    swarm.settle()
+    return any(swarm.seconds(t) > seconds * 1.000001 for t, seconds in zip(CONTEXTS, before, strict=True))
 
 
 def trial(seed: int, together: bool = False) -> Outcome:
@@ -222,6 +231,7 @@ def trial(seed: int, together: bool = False) -> Outcome:
         seconds > best * TOLERANCE and best_within_reach(swarm, tokens) > best * TOLERANCE,
         tokens < CONTEXTS[0] and best_seconds(offers, 2 * tokens) < math.inf,
         len(swarm.moves),
+        slowed_by_joiner(swarm, offers[0], chance),  # changes the swarm, so it follows the measures
         swarm.uncoverings,
     )
 
@@ -229,25 +239,31 @@ def trial(seed: int, together: bool = False) -> Outcome:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--swarms", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--together", action="store_true", help="start each swarm's peers at one moment")
     options = parser.parse_args()
     if options.swarms < 1:
         parser.error("--swarms must be at least 1")
-    outcomes = [trial(seed, options.together) for seed in range(options.swarms)]
+    seeds = range(options.first_seed, options.first_seed + options.swarms)
+    outcomes = [trial(seed, options.together) for seed in seeds]
     moves = [outcome.moves for outcome in outcomes]
     for name in ("short_stream", "long_stream"):
         ratios = [getattr(outcome, name) for outcome in outcomes]
-        over = [seed for seed, ratio in enumerate(ratios) if ratio > TOLERANCE]
+        over = [seed for seed, ratio in zip(seeds, ratios, strict=True) if ratio > TOLERANCE]
         print(
             f"{name.replace('_', ' ')}: mean {statistics.fmean(ratios):.3f}, worst {max(ratios):.3f}, ",
             end="",
         )
         print(f"{len(over)} of {len(ratios)} over {TOLERANCE:.2f}, seeds {over}")
-    missed = [seed for seed, o in enumerate(outcomes) if o.long_stream > TOLERANCE and not o.out_of_reach]
-    print(f"of those, out of reach without a gap or less context: {sum(o.out_of_reach for o in outcomes)}")
-    print(f"not shown to be so: {len(missed)}, seeds {missed}")
+    missed = {s: o for s, o in zip(seeds, outcomes, strict=True) if o.long_stream > TOLERANCE}
+    unproven = {seed: o for seed, o in missed.items() if not o.out_of_reach}
+    print(f"of those, out of reach without a gap or less context: {len(missed) - len(unproven)}")
+    print(f"not shown to be so: {len(unproven)}, seeds {list(unproven)}")
+    print(f"of these, a short stream beats that best: {sum(o.short_stream < 1 for o in unproven.values())}")
     print(f"with a shorter context than the best: {sum(outcome.short_of_context for outcome in outcomes)}")
     print(f"moves for each swarm: mean {statistics.fmean(moves):.2f}, most {max(moves)}")
+    slowed = [seed for seed, outcome in zip(seeds, outcomes, strict=True) if outcome.slowed_by_joiner]
+    print(f"left slower by a slower joiner: {len(slowed)}, seeds {slowed}")
     print(f"moves that uncovered a block: {sum(outcome.uncoverings for outcome in outcomes)}")
 
 

@@ -69,9 +69,9 @@ class Member:
         """What a leg adds to each token."""
         return self.hop + (self.work.before[end] - self.work.before[start]) * self.pace
 
-    def window_after(self, blocks: Blocks, tokens: int) -> Window:
-        """Its window once it has moved to `blocks`."""
-        return _once_loaded(blocks, self.offer).window(tokens) if self.offer else self.window(tokens)
+    def moved_to(self, blocks: Blocks) -> "Member":
+        holding = _once_loaded(blocks, self.offer) if self.offer else self.holding
+        return _member(self.peer, holding, self.offer, self.work, self.pace, self.hop)
 
     def has_on_disk(self, blocks: Blocks) -> bool:
         return self.offer is not None and any(run.covers(blocks) for run in self.offer.on_disk)

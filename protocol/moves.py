@@ -1,6 +1,5 @@
 """Decides which blocks a peer takes next. `docs/placement.md` gives the rules."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -24,12 +23,13 @@ from peerd.protocol.model import Blocks
 from peerd.protocol.placement import CONTEXTS, LONG_CONTEXT
 from peerd.protocol.rearranging import LEAST_GAIN, Guard, Search, Step, TooHard
 from peerd.protocol.records import Intent, PeerRecord
-from peerd.protocol.timing import Stream
+from peerd.protocol.timing import ROUNDING, Stream, route_seconds
 
 Reason = Literal["join", "gap", "context", "speed", "spare"]
 
 _SEARCHED_PEERS = 12
 _NEAR_TIE = 0.01
+_STEPS_FORESEEN = 24
 
 
 class Move(NamedTuple):
@@ -114,16 +114,18 @@ class _Swarm:
         self._contexts = sorted(capped | {1}, reverse=True)
 
     def move_of(self, index: int) -> Move | None:
-        if self.complete and self._claimed:
+        if self.complete and (self._claimed or self._awaits_joiner):
             return None  # one move at a time, so each is judged among peers that really serve
         steps, reason, tokens, route = self._course
         if steps or not self.complete:
             window = dict(steps[:1] if self.complete else steps).get(index)
             return Move(window.blocks, reason) if window else None
         needed = (route or 0) >> index & 1 or any(stream.needs(index) for stream in self._streams)
-        if route is None and (window := self._faster_place(index, tokens, LEAST_GAIN)):
+        window = self._faster_place(index, tokens, LEAST_GAIN) if route is None else None
+        if window and self._slows_none(index, window):
             return Move(window.blocks, "speed")
-        if not needed and (window := self._better_spare(index, tokens)):
+        window = None if needed else self._better_spare(index, tokens)
+        if window and self._slows_none(index, window):
             return Move(window.blocks, "spare" if tokens == self._context else "context")
         return None
 
@@ -140,6 +142,14 @@ class _Swarm:
         tokens = covered_context(self._served, self._total, longest)
         others = (member.window(tokens) for other, member in enumerate(self.members) if other != index)
         return not uncovered_end(others, self._total)
+
+    def _slows_none(self, index: int, window: Window) -> bool:
+        """A large swarm goes by its `_streams` alone, which cost less and are not exact."""
+        return len(self.members) > _SEARCHED_PEERS or not self._after([(index, window)])._slower_than(self)
+
+    @functools.cached_property
+    def _awaits_joiner(self) -> bool:
+        return any(not m.holding and reach_of(m.offer, 1, self._total).widest for m in self.members)
 
     @functools.cached_property
     def _context(self) -> int:
@@ -179,23 +189,55 @@ class _Swarm:
         return None
 
     def _improvement(self) -> _Course:
-        now = self._context
         if len(self.members) > _SEARCHED_PEERS:
-            return _Course((), "speed", now)
+            return _Course((), "speed", self._context)
+        if self._wish.steps and not self._awaits_joiner and self._outcome() is self:
+            return _Course((), "speed", self._context, 0)
+        return self._wish
+
+    def _outcome(self) -> "_Swarm":
+        """Where the moves end: peers plan afresh after each, and stop if the end would be slower."""
+        path = [self]
+        while steps := path[-1]._wish.steps:
+            if len(path) > _STEPS_FORESEEN:
+                return self
+            path.append(path[-1]._after(steps[:1]))
+        outcome = path.pop()
+        for earlier in reversed(path):
+            if outcome._slower_than(earlier):
+                outcome = earlier
+        return outcome
+
+    @functools.cached_property
+    def _wish(self) -> _Course:
+        """The longest context that slows no stream, and then the fastest chain."""
+        now = self._context
         kept = covered_context([m.holding for m in self.members if m.holding], self._total, LONG_CONTEXT)
-
-        def course(tokens: int) -> _Course | None:
-            # A longer context is left to peers that no stream needs, so it slows none.
-            routes = [(stream.route, stream.seconds if tokens == now else 0.0) for stream in self._streams]
-            with contextlib.suppress(TooHard):
-                if plan := self._search(tokens, Guard(kept, routes)).best():
+        for tokens in (tokens for tokens in self._contexts if tokens >= now):
+            for pinning in (False, True):  # failing the best chain, one that spares the routes in use
+                routes = [(s.route, s.seconds if tokens == now else 0.0) for s in self._streams if pinning]
+                try:
+                    plan = self._search(tokens, Guard(kept, routes)).best()
+                except TooHard:
+                    continue
+                if not plan:
+                    break
+                if not plan.steps or not self._after(plan.steps)._slower_than(self):
                     return _Course(plan.steps, "speed" if tokens == now else "context", tokens, plan.chain)
-            return None
+        return _Course((), "speed", now)
 
-        faster = course(now) or _Course((), "speed", now)
-        if faster.steps and all(member.holding for member in self.members):
-            return faster  # left halfway, it could leave the stream slower than it was
-        return next(filter(None, (course(tokens) for tokens in self._contexts if tokens > now)), faster)
+    def _after(self, steps: Sequence[Step]) -> "_Swarm":
+        members = list(self.members)
+        for index, window in steps:
+            members[index] = members[index].moved_to(window.blocks)
+        return _swarm(tuple(members), tuple(members), False, frozenset(), self._total)
+
+    def _slower_than(self, other: "_Swarm") -> bool:
+        return any(now > before * ROUNDING for now, before in zip(self._seconds, other._seconds, strict=True))
+
+    @functools.cached_property
+    def _seconds(self) -> list[float]:
+        return [route_seconds(self.members, tokens, self._total) for tokens in self._contexts[:-1]]
 
     def _search(self, tokens: int, guard: Guard | None) -> Search:
         if len(self.members) > _SEARCHED_PEERS:
@@ -270,4 +312,4 @@ class _Swarm:
         return window if would_spare == lone[-1] or would_spare - spared >= window.limit / 4 else None
 
 
-_swarm = functools.lru_cache(maxsize=4)(_Swarm)
+_swarm = functools.lru_cache(maxsize=32)(_Swarm)

@@ -8,11 +8,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from peerd.protocol.holdings import NOTHING, Member, Window, reach_of, uncovered_end
+from peerd.protocol.placement import LONG_CONTEXT
 
 # Shares of a token's time. Moves must gain the first between them, and each must gain its own cost too.
 LEAST_GAIN = 0.03
 _MOVE_COST = 0.005
 _FETCH_COST = 0.005
+# A span without cache for a long context can seldom shrink later, since that would slow short streams.
+_CRAMPED_COST = 0.1
 
 _EFFORT = 3000  # chains looked at, after which the search gives up
 
@@ -87,6 +90,12 @@ class Search:
         self._reaches = [
             reach_of(m.offer if i in free else None, tokens, total) for i, m in enumerate(members)
         ]
+        self._roomy = [
+            reach_of(m.offer, min(LONG_CONTEXT, m.offer.max_length), total)
+            if m.offer and i in free and tokens <= m.offer.max_length
+            else self._reaches[i]
+            for i, m in enumerate(members)
+        ]
         widths = [max(held.limit, r.widest) for held, r in zip(self._held, self._reaches, strict=True)]
         self._rates = sorted(
             (member.work.block * member.pace + member.hop / width, width, 1 << index)
@@ -129,9 +138,10 @@ class Search:
             start = max(held.start, at - held.limit) if held.start < at <= held.end else at
             if start < at:
                 yield self._with(chain, index, start, min(held.end, start + held.limit), chain.steps)
-            window = self._reaches[index].window(at)
-            if window.start < at and (window.start < start or window.limit > held.limit or not window.start):
-                yield self._with(chain, index, window.start, window.end, (*chain.steps, (index, window)))
+            for window in {reach.window(at) for reach in {self._reaches[index], self._roomy[index]}}:
+                gains = window.start < start or window.limit > held.limit or not window.start
+                if window.start < at and gains:
+                    yield self._with(chain, index, window.start, window.end, (*chain.steps, (index, window)))
 
     def _with(self, chain: _Chain, index: int, start: int, furthest: int, steps: tuple[Step, ...]) -> _Chain:
         member, end = self._members[index], chain.start
@@ -162,13 +172,15 @@ class Search:
         return math.inf if blocks else seconds
 
     def _toll(self, steps: Sequence[Step]) -> float:
-        moves = fetches = moved = 0
+        moves = fetches = cramped = moved = 0
         for index, window in steps:
             member = self._members[index]
             moves += member.holding is not None or moved >> index & 1
             fetches += not member.has_on_disk(window.blocks)
+            cramped += self._roomy[index].start(window.end) > window.start
             moved |= 1 << index
-        return self._scale * (bool(moves) * LEAST_GAIN + moves * _MOVE_COST + fetches * _FETCH_COST)
+        each = moves * _MOVE_COST + fetches * _FETCH_COST + cramped * _CRAMPED_COST
+        return self._scale * (bool(moves) * LEAST_GAIN + each)
 
     def _in_safe_order(self, chain: _Chain, guard: Guard) -> tuple[Step, ...] | None:
         """The chain's moves, each made once others cover the mover. Idle peers stand in where none do."""
@@ -191,7 +203,7 @@ class Search:
                     held[index] = window
                 steps += stand_ins
             steps.append((mover, window := waiting.pop(mover)))
-            held[mover] = self._members[mover].window_after(window.blocks, guard.tokens)
+            held[mover] = self._members[mover].moved_to(window.blocks).window(guard.tokens)
         return tuple(steps)
 
     def _stand_ins(self, held: list[Window], mover: int, others: list[int], tokens: int) -> list[Step]:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from peerd.protocol.holdings import NOTHING, Member, Window
 
-_ROUNDING = 1 + 1e-9
+ROUNDING = 1 + 1e-9
+_WAYS_KEPT = 16
 
 
 class _Times(NamedTuple):
@@ -34,7 +35,7 @@ class Stream:
 
     def needs(self, index: int) -> bool:
         """Whether it would be slower without this member."""
-        held, bound = self._windows[index], self.seconds * _ROUNDING
+        held, bound = self._windows[index], self.seconds * ROUNDING
         if not held.limit or bound == math.inf:
             return bool(held.limit)
         ((through, _),) = _times_through(self._members[index], [held], self._times)
@@ -47,7 +48,7 @@ class Stream:
 
         def beating(times: _Times) -> list[tuple[float, Window]]:
             found = _times_through(self._members[index], windows, times)
-            return [(through, window) for through, window in found if through * _ROUNDING < seconds]
+            return [(through, window) for through, window in found if through * ROUNDING < seconds]
 
         hopeful = beating(self._times)  # counts its present span too, which rules most out at little cost
         return beating(self._without(index)) if hopeful and self._legs[index].limit else hopeful
@@ -98,3 +99,27 @@ def _times_through(member: Member, windows: Sequence[Window], times: _Times) -> 
         entries = itertools.accumulate(into[window.start : window.end], min)
         found.append((member.hop + min(map(operator.add, entries, out[window.start + 1 :])), window))
     return found
+
+
+def route_seconds(members: Sequence[Member], tokens: int, total: int) -> float:
+    """A token's time. Unlike in `Stream`, a span that is short of cache may run any of its blocks."""
+    windows = [member.window(tokens) for member in members]
+    if all(window.limit in (0, window.end - window.start) for window in windows):
+        return Stream(members, windows, total).seconds
+    # At each boundary, the time for each set of such spans that the route has used up.
+    ways: list[dict[int, float]] = [{0: 0.0}, *({} for _ in range(total))]
+    for at in range(total):
+        kept: list[tuple[int, float]] = []
+        for used, seconds in sorted(ways[at].items(), key=operator.itemgetter(1)):
+            if len(kept) < _WAYS_KEPT and all(faster & ~used for faster, _ in kept):
+                kept.append((used, seconds))
+        for index, (start, end, limit) in enumerate(windows):
+            if start <= at < end:
+                bit = (limit < end - start) << index
+                before = [(used | bit, seconds) for used, seconds in kept if not used & bit]
+                for to in range(at + 1, min(end, at + limit) + 1) if before else ():
+                    leg, there = members[index].seconds(at, to), ways[to]
+                    for used, seconds in before:
+                        if seconds + leg < there.get(used, math.inf):
+                            there[used] = seconds + leg
+    return min(ways[total].values(), default=math.inf)

@@ -15,6 +15,7 @@ from bench.placement import (
     grown,
     random_offer,
     random_offers,
+    slowed_by_joiner,
     trial,
 )
 from peerd.protocol.model import Blocks, CacheShape, Footprint
@@ -50,7 +51,13 @@ def test_streams_come_near_the_best_placement_with_few_moves_and_no_block_uncove
     outcomes = [trial(seed) for seed in range(20)]
     assert max(outcome.short_stream for outcome in outcomes) <= TOLERANCE
     assert sum(outcome.moves for outcome in outcomes) <= 4 * len(outcomes)
-    assert not any(outcome.uncoverings for outcome in outcomes)
+    assert not any(outcome.uncoverings or outcome.slowed_by_joiner for outcome in outcomes)
+
+
+@pytest.mark.parametrize("seed", [31, 51, 66, 81, 132])
+def test_a_swarm_that_was_short_of_memory_grows_into_a_fast_long_context(seed):
+    outcome = trial(seed)
+    assert max(outcome.short_stream, outcome.long_stream) <= TOLERANCE
 
 
 @seeded(10)
@@ -62,18 +69,12 @@ def test_peers_that_start_together_cover_the_model_without_moving(chance):
     assert all(move.reason == "spare" for move in swarm.moves)
 
 
-@pytest.mark.parametrize("seed", [*range(14, 24), 42, 79, 252, 323])
+@pytest.mark.parametrize("seed", [*range(20, 24), 39, 42, 79, 252, 282, 323])
 def test_a_slower_joiner_never_slows_a_stream_or_shortens_its_context(seed):
     chance = random.Random(seed)
     offers = random_offers(chance)
     swarm = grown(offers, chance)
-    before = [swarm.seconds(tokens) for tokens in CONTEXTS]
-    (room,) = random_offer(offers[0].rooms[0].footprint, chance, most=1.5).rooms
-    swarm.add("slow", replace(offers[0], rooms=(replace(room, bytes_per_second=5e9),)))
-    swarm.settle()
-    assert all(
-        swarm.seconds(tokens) <= seconds * 1.000001 for tokens, seconds in zip(CONTEXTS, before, strict=True)
-    )
+    assert not slowed_by_joiner(swarm, offers[0], chance)
     assert not swarm.uncoverings
 
 

@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Literal
 
 import msgspec
@@ -13,6 +14,7 @@ from peerd.engine.adapters import Adapter, open_adapter
 from peerd.engine.backend import Backend
 from peerd.engine.checkpoint import Checkpoint
 from peerd.engine.runner import Engine
+from peerd.engine.text import load_text
 from peerd.protocol.engine import Progress
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks, Footprint
@@ -125,10 +127,16 @@ def load_engine(checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, 
         raise SetupError(
             f"{model.manifest.name} has no blocks {blocks}. Choose a range within 0:{model.blocks}."
         )
+    text = cache(partial(load_text, checkpoint))  # only a grammar needs it
     backend = load_backend(checkpoint, blocks, options, progress)
     for digest, adapter in {adapter.id.digest: adapter for adapter in options.adapters}.items():
         backend.add_adapter(digest, adapter.read(blocks, progress))
-    return Engine(backend, model, tuple(adapter.id for adapter in options.adapters))
+    return Engine(
+        backend,
+        model,
+        lambda grammar: text().follower(grammar),
+        tuple(adapter.id for adapter in options.adapters),
+    )
 
 
 def load_backend(

@@ -38,7 +38,7 @@ CASES = {
 
 def engine_of(weights, **options):
     model = SimpleNamespace(blocks=weights.config["num_hidden_layers"], vocabulary=131, context=1 << 16)
-    return Engine(load(weights, **options), model)
+    return Engine(load(weights, **options), model, follow=None)
 
 
 def reference(weights):

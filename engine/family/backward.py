@@ -138,7 +138,8 @@ class FamilyTape:
                     block, record.hidden[start:end], start - first, record.cached.get(first, ())
                 )
                 scaled, later = self.span.back(graph, np.ldexp(gradient[start:end], -exponent), later)
-                result[start:end] = np.ldexp(scaled, exponent)
+                with np.errstate(over="ignore"):  # The caller raises.
+                    result[start:end] = np.ldexp(scaled, exponent)
                 del graph
                 yield
         return result

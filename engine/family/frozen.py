@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-# The way back unpacks this many of a matrix's columns at a time.
+# The way back reads this many of an int4 matrix's columns at a time.
 SLICE_COLUMNS = 1024
 
 
@@ -30,7 +30,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> Any:
         weight, parts = context.weight, []
-        if weight.qdata.dtype == torch.int8:
+        if _unpacks(weight):
             return gradient @ weight.dequantize().to(gradient.dtype), None, None
         # Only the product knows how int4 is packed. That of unit vectors gives the columns.
         columns = torch.arange(weight.shape[1], device=gradient.device)
@@ -38,3 +38,7 @@ class _Product(torch.autograd.Function):
             units = (some[:, None] == columns).to(gradient.dtype)
             parts.append(gradient @ functional.linear(units, weight).T)
         return torch.cat(parts, -1), None, None
+
+
+def _unpacks(weight: Any) -> bool:
+    return bool(weight.qdata.dtype == torch.int8)

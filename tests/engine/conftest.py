@@ -13,6 +13,14 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
+def one_torch_thread():
+    """Torch's threads wait for each other at every small step, which takes seconds on a busy machine."""
+    import torch
+
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
 def own_facts(tmp_path_factory, monkeypatch):
     """An empty user cache folder."""
     folder = tmp_path_factory.mktemp("facts")

@@ -1,9 +1,10 @@
 // Runs the kernel without Python, for processors that are only emulated.
-// Usage: driver VARIANT CACHE_DTYPE < job > logits. test_arm.py writes the job, in the order read here.
+// Usage: driver VARIANT CACHE_DTYPE [back] < job > results. test_arm.py writes the job, in the order read
+// here.
 #include <iostream>
 #include <string>
 
-#include "model.h"
+#include "backward.h"
 
 using namespace peerd;
 
@@ -51,6 +52,17 @@ Span next_span(const Variant& variant, Format cache_format) {
   return span;
 }
 
+// Through the first block and back, with its output as the gradient.
+void print_gradient(const Model::Parts& model, std::vector<float> hidden, Index count) {
+  Backward backward(model, {count});
+  std::vector<float> record(count * Backward::bytes(model).record / sizeof(float));
+  for (int stage = 0; stage <= int(Stage::kInputBack); ++stage) {
+    backward.run(Stage(stage), 0, {record.data(), Index(record.size())},
+                 {hidden.data(), Index(hidden.size())}, 0, count);
+  }
+  std::cout.write(reinterpret_cast<const char*>(hidden.data()), hidden.size() * sizeof(float));
+}
+
 }  // namespace
 
 int main(int, char** arguments) try {
@@ -62,6 +74,8 @@ int main(int, char** arguments) try {
     const Index count = ids.size();
     std::vector<float> hidden(count * span.shape.width), logits(count * span.head->rows());
     model.embed(ids, {hidden.data(), Index(hidden.size())});
+    if (arguments[3]) model.lend([&](const Model::Parts& parts) { print_gradient(parts, hidden, count); });
+    if (arguments[3]) continue;
     model.forward({{&cache, cache.length(), count}}, {hidden.data(), Index(hidden.size())});
     model.logits({hidden.data(), Index(hidden.size())}, {logits.data(), Index(logits.size())});
     std::cout.write(reinterpret_cast<const char*>(logits.data()), logits.size() * sizeof(float));

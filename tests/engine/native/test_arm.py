@@ -4,11 +4,16 @@ import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from peerd.engine.native.architecture import NORMS, Architecture
+from peerd.engine.native.extension import kernel
+from peerd.engine.runner import Engine
+from peerd.protocol.model import Blocks
+from tests.engine.differentiating import backward, forward
 from tests.engine.native.models import (
     FORMATS,
     QWEN2_WITH_A_WINDOW,
@@ -77,10 +82,10 @@ def job(weights, formats):
     yield from np.split(np.int64(IDS), np.cumsum([1, 2, 3, 4, 5]))
 
 
-def emulate(driver, processor, variant, weights, formats):
+def emulate(driver, processor, variant, weights, formats, *mode):
     arrays = [memoryview(array).tobytes() for array in job(weights, formats)]
     return subprocess.run(
-        [EMULATOR, "-cpu", processor, driver, variant, formats.cache],
+        [EMULATOR, "-cpu", processor, driver, variant, formats.cache, *mode],
         input=b"".join(len(array).to_bytes(8, "little") + array for array in arrays),
         capture_output=True,
     )
@@ -113,6 +118,17 @@ def test_arm_gives_the_same_bits_in_other_families(driver, changes):
     result = emulate(driver, WITH_DOT_PRODUCT, "neon", weights, FORMATS["int8"])
     assert result.returncode == 0, result.stderr
     expected = logits_of(load(weights, formats=FORMATS["int8"]), IDS)
+    assert_same_bits(np.frombuffer(result.stdout, np.float32).reshape(expected.shape), expected)
+
+
+def test_arm_gives_the_same_gradients(driver):
+    weights, block = RandomWeights(num_hidden_layers=1, **QWEN3_WITH_EVERYTHING), Blocks(0, 1)
+    result = emulate(driver, WITH_DOT_PRODUCT, "neon", weights, FORMATS["int4"], "back")
+    assert result.returncode == 0, result.stderr
+    backend, lengths = load(weights, formats=FORMATS["int4"]), [1, 2, 3, 4, 5, len(IDS) - 15]
+    engine, hidden = Engine(backend, SimpleNamespace(context=len(IDS))), np.empty((len(IDS), 78), np.float32)
+    kernel.embed(backend.gradients.model, tuple(IDS), hidden)
+    expected = backward(engine, block, lengths, hidden, forward(engine, block, lengths, hidden))
     assert_same_bits(np.frombuffer(result.stdout, np.float32).reshape(expected.shape), expected)
 
 

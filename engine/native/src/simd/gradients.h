@@ -46,7 +46,7 @@ struct Square {
         sums{{turned[padded], padded}, {turned[2 * padded], padded}} {}
 
   // out[i][j] = the dot product of left[i] and right[j]
-  void compare(View left, Index rows, View right, Index columns, View out) const {
+  [[gnu::noinline]] void compare(View left, Index rows, View right, Index columns, View out) const {
     for (Index first = 0; first < round_up(columns, kLanes); first += kRegisterLanes) {
       for (Index dimension = 0; dimension < size; dimension += kRegisterLanes) {
         Floats square[kRegisterLanes];

@@ -26,8 +26,8 @@ template <Index kDistance = 1>
 }
 
 // out = in * tiles, where `tiles` has `steps` rows of `columns` floats. It writes whole tiles of columns.
-inline void multiply_floats(View in, Index rows, View tiles, Index steps, Index columns, View out,
-                            Write write) {
+[[gnu::noinline]] inline void multiply_floats(View in, Index rows, View tiles, Index steps, Index columns,
+                                              View out, Write write) {
   const auto* first = reinterpret_cast<const std::byte*>(tiles.data);
   compute<Float32Reader>({first, divide_up(columns, kLanes), kStepBytes, steps,
                           tiles.stride * Index{sizeof(float)}, in, rows, out, write, first});
@@ -56,12 +56,13 @@ void unpack_tile(const Matrix& matrix, Index row, Index group, View out) {
     std::fill(std::copy_n(tile, steps * kStepBytes, padded), std::end(padded), std::byte{});
     tile = padded;
   }
+#pragma GCC unroll 1
   for (Index part = 0; part < kParts; ++part) {
     const Index scale = group * kPanelRows + row % kPanelRows + part * kRegisterLanes;
     const Floats scales = matrix.quantized()
                               ? load_bfloat16(matrix.scales(panel) + scale * sizeof(WeightGroup::scale))
                               : broadcast(1.0f);
-    PEERD_UNROLL
+#pragma GCC unroll 1
     for (Index first = 0; first < kGroupColumns; first += kRegisterLanes) {
       Floats square[kRegisterLanes];
       PEERD_UNROLL

@@ -28,9 +28,10 @@ def short_chunks(monkeypatch):
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "bloom", "mixtral", "lfm2"])
 def test_outputs_and_gradients_equal_autograd(tmp_path, name):
-    engine, model = load_span(save_family(tmp_path, name), 0, BLOCKS), whole_model(tmp_path)
+    model = whole_model(save_family(tmp_path, name))
     hidden, gradient = noise(LENGTHS, WIDTH)
-    for blocks in Blocks(0, 3), Blocks(3, 4):
+    for blocks in Blocks(0, 2), Blocks(2, 3):
+        engine = load_span(tmp_path, blocks.start, blocks.end + 1)
         output, expected = autograd(model, blocks, LENGTHS, hidden, gradient)
         assert error(forward(engine, blocks, LENGTHS, hidden), output) < 2e-5
         assert error(backward(engine, blocks, LENGTHS, hidden, gradient), expected) < 2e-5

@@ -126,7 +126,8 @@ def test_arm_gives_the_same_gradients(driver):
     result = emulate(driver, WITH_DOT_PRODUCT, "neon", weights, FORMATS["int4"], "back")
     assert result.returncode == 0, result.stderr
     backend, lengths = load(weights, formats=FORMATS["int4"]), [1, 2, 3, 4, 5, len(IDS) - 15]
-    engine, hidden = Engine(backend, SimpleNamespace(context=len(IDS))), np.empty((len(IDS), 78), np.float32)
+    engine = Engine(backend, SimpleNamespace(context=len(IDS)), follow=None)
+    hidden = np.empty((len(IDS), 78), np.float32)
     kernel.embed(backend.gradients.model, tuple(IDS), hidden)
     expected = backward(engine, block, lengths, hidden, forward(engine, block, lengths, hidden))
     assert_same_bits(np.frombuffer(result.stdout, np.float32).reshape(expected.shape), expected)

@@ -129,7 +129,7 @@ from tests.engine.native.models import RandomWeights, load
 gradients.SLICE_SECONDS = 0
 blocks, tokens, resident = Blocks(0, 6), 1500, lambda: psutil.Process().memory_info().rss
 weights = RandomWeights(num_hidden_layers=6, num_attention_heads=2, intermediate_size=400)
-engine = Engine(load(weights), types.SimpleNamespace(context=tokens))
+engine = Engine(load(weights), types.SimpleNamespace(context=tokens), follow=None)
 rows = Tensor("float32", (tokens, 78), numpy.random.default_rng(0).random((tokens, 78), "f").tobytes())
 least, ample = engine.info.backward.size(6, tokens), engine.ample_backward_bytes(blocks, tokens)
 before = resident()

@@ -33,6 +33,7 @@ class EntrySettings:
     max_length: int
     draft: Draft | None = None
     report: Callable[[CallReport], None] = lambda _: None
+    offload_schemas: Offload | None = None  # threads of their own, so that tokenizing never waits for them
 
 
 class Entry:

@@ -6,12 +6,14 @@ import io
 import sys
 from functools import partial
 
-from peerd.cli.answering import answer, text_display
+from peerd.cli.answering import Shown, answer, text_display
 from peerd.cli.signals import Terminated, blocking_the_loop
 from peerd.cli.terminal import Interrupted, complain, note, print_json
-from peerd.client import Done, Swarm, SwarmError, TooLong
+from peerd.client import Swarm, SwarmError, Token, TooLong
+from peerd.protocol.chat import Part
 from peerd.protocol.events import Error
 from peerd.protocol.options import OptionArguments
+from peerd.protocol.replies import message_of
 
 _KEYS = "Ctrl-C stops an answer, /new starts afresh, Ctrl-D leaves."
 
@@ -38,8 +40,8 @@ async def chat(swarm: Swarm, system: str | None, options: OptionArguments, *, as
         elif line:
             question = {"role": "user", "content": line}
             try:
-                done = await _reply(swarm, [*messages, question], options, as_json, interactive)
-                messages += [question, {"role": "assistant", "content": done.text}]
+                said = await _reply(swarm, [*messages, question], options, as_json, interactive)
+                messages += [question, {"role": "assistant", "content": said}]
             except SwarmError as error:
                 if not interactive:
                     raise
@@ -74,13 +76,25 @@ def _read_line(prompt: str) -> str | None:
 
 async def _reply(
     swarm: Swarm, messages: list[dict[str, str]], options: OptionArguments, as_json: bool, interactive: bool
-) -> Done:
+) -> str:
+    """The answer without its reasoning, which a model does not expect to be sent back."""
     request = partial(swarm.generate, messages=messages, **options)
+    parts: list[Part] = []
     if as_json:
-        print_json(done := await answer(request, print_json, resumable=interactive))
-        return done
+        print_json(await answer(request, print_json, resumable=interactive, on_part=parts.append))
+        return message_of(parts).content
     with text_display() as display:
-        return await answer(request, display, resumable=interactive)
+
+        def show_event(event: Shown) -> None:
+            if not isinstance(event, Token):
+                display(event)
+
+        def show_part(part: Part) -> None:
+            parts.append(part)
+            display(part)
+
+        await answer(request, show_event, resumable=interactive, on_part=show_part)
+    return message_of(parts).content
 
 
 def _explain(error: SwarmError, as_json: bool) -> None:

@@ -99,6 +99,11 @@ class Stream:
         """The reply as content, reasoning and tool calls."""
         return _Iterator(self._next_part)
 
+    def take_parts(self) -> list[Part]:
+        """The parts of the tokens read so far that have not been taken, for a reader of `events()`."""
+        parts, self._parts = list(self._parts), deque()
+        return parts
+
     async def _next_part(self) -> Part:
         while not self._parts:
             await anext(self)

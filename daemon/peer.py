@@ -30,6 +30,7 @@ from peerd.daemon.upkeep import Serving, Upkeep
 from peerd.engine.checkpoint import Checkpoint
 from peerd.engine.text import load_text
 from peerd.network.switchboard import open_switchboard
+from peerd.protocol import limits
 from peerd.protocol.contact import Address
 from peerd.protocol.engine import Progress
 from peerd.protocol.errors import OtherModel, SetupError, SwarmError
@@ -130,13 +131,15 @@ async def _load_entry(
     """Loads the tokenizer and the draft, and says how much memory the draft took."""
     max_length = loader.max_length(checkpoint)
     text = await loader.off_loop(lambda _: load_text(checkpoint))
+    await loader.off_loop(lambda _: text.index_large_vocabulary())
     draft, spent = None, 0
     if loader.settings.draft is not None:
         engine, cache_bytes, spent = await loader.draft(loader.settings.draft, text, max_length)
         draft = Draft(engine, services.enter_context(open_compute_thread()), cache_bytes=cache_bytes)
     # Tokenizing holds nothing, so an ending need not wait for it.
     offload = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
-    return EntrySettings(text, offload, max_length, draft), spent
+    for_schemas = partial(offload, limiter=trio.CapacityLimiter(limits.COMPILING_SCHEMAS))
+    return EntrySettings(text, offload, max_length, draft, offload_schemas=for_schemas), spent
 
 
 def _choose_swarm(settings: Settings, folder: StateFolder) -> tuple[bytes, Membership | None]:

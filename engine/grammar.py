@@ -1,8 +1,12 @@
 """Which tokens a grammar allows next, through llguidance. Imported only once a request has one."""
 
+import math
+import re
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -10,13 +14,16 @@ from tokenizers import Tokenizer
 
 from peerd.engine.sampler import Ids
 from peerd.protocol import limits
+from peerd.protocol.chat import SCHEMA_TOO_COMPLEX
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.ledger import common_prefix
 from peerd.protocol.model import ModelInfo
 
-# Verbose errors would put the answer's text in logs.
+# llguidance's own fuel limits bound patterns and masks. Verbose errors would put the answer's text in logs.
 _LIMITS = LLParserLimits(max_grammar_size=limits.GRAMMAR_SYMBOLS, verbose_errors=False)
-_COMPILER_STACK_BYTES = 64 * 2**20
+_COMPILER_STACK_BYTES = 256 * 2**20  # only reserved; a grammar within GRAMMAR_BYTES touches far less
+_REMEMBERED_VERDICTS = 128  # more than matchers, since each tool's schema gets its own
+_MULTIPLE = re.compile(r'"multipleOf"\s*:\s*([0-9.]+)')
 _setting_stack_size = threading.Lock()
 
 
@@ -36,27 +43,55 @@ class Vocabulary:
             raise InvalidRequest(f"this model's tokenizer cannot follow a schema: {_brief(error)}") from None
         # A call of its own, since each holds the GIL and so delays the peer's heartbeats.
         self.tokens = tokens.with_slices(LLTokenizer.json_slices())
+        self._compiled = lru_cache(limits.COMPILED_GRAMMARS)(self._compile_on_deep_stack)
+        self.objection = lru_cache(_REMEMBERED_VERDICTS)(self._objection)
 
     def compile(self, grammar: str) -> LLMatcher:
+        """A matcher of the caller's own. Raises ValueError for a grammar that is not safe to compile."""
+        _check_bounds(grammar)
+        return self._compiled(grammar)[0].deep_copy()
+
+    def _objection(self, grammar: str) -> str | None:
+        """Why the grammar cannot be enforced to the letter. Only entries ask, so no tail judges by time."""
+        try:
+            _check_bounds(grammar)
+        except ValueError as error:
+            return str(error)
+        matcher, seconds = self._compiled(grammar)
+        if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
+            return _brief(problems[0])
+        return "it takes too long to compile" if seconds > limits.COMPILE_SECONDS else None
+
+    def _compile_on_deep_stack(self, grammar: str) -> tuple[LLMatcher, float]:
         """The compiler recurses through a schema's references, deeper than some systems' threads allow."""
         with ThreadPoolExecutor(1) as thread:
             with _setting_stack_size:
                 usual = threading.stack_size(_COMPILER_STACK_BYTES)
                 try:
-                    matcher = thread.submit(LLMatcher, self.tokens, grammar, log_level=0, limits=_LIMITS)
+                    compiled = thread.submit(self._compile_timed, grammar)
                 finally:
                     threading.stack_size(usual)
-            return matcher.result()
+            return compiled.result()
 
-    def objection(self, grammar: str) -> str | None:
-        """Why the grammar cannot be enforced to the letter."""
-        if len(grammar.encode()) > limits.GRAMMAR_BYTES:
-            return f"it is over the limit of {limits.GRAMMAR_BYTES:,} bytes"
-        matcher = self.compile(grammar)
+    def _compile_timed(self, grammar: str) -> tuple[LLMatcher, float]:
+        started = time.thread_time()
+        matcher = LLMatcher(self.tokens, grammar, log_level=0, limits=_LIMITS)
         if not matcher.is_error():
-            matcher.compute_bitmask()
-        problems = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
-        return _brief(problems[0]) if problems else None
+            matcher.compute_bitmask()  # some of the work waits for the first mask
+        return matcher, time.thread_time() - started
+
+
+def _check_bounds(grammar: str) -> None:
+    """A compilation cannot be interrupted, and llguidance's fuel does not count the remainders it tries."""
+    if len(grammar.encode()) > limits.GRAMMAR_BYTES:
+        raise ValueError(f"it is over the limit of {limits.GRAMMAR_BYTES:,} bytes")
+    common = 1
+    for number in _MULTIPLE.findall(grammar):
+        common = math.lcm(common, int(number.replace(".", "").strip("0")[:20] or 1))
+        if common > limits.SCHEMA_MULTIPLE:
+            raise ValueError(
+                f"its multipleOf values have no common multiple up to {limits.SCHEMA_MULTIPLE:,}"
+            )
 
 
 class Follower:
@@ -80,7 +115,7 @@ class Follower:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         allowed = np.flatnonzero(np.unpackbits(bits, count=self._vocabulary.size, bitorder="little"))
         if self._matcher.is_error() or not len(allowed):
-            raise ValueError(f"the schema cannot be followed further: {_brief(self._matcher.get_error())}")
+            raise self._failure()
         return allowed
 
     def _follow(self, tokens: list[int]) -> None:
@@ -89,7 +124,13 @@ class Follower:
         fresh = tokens[len(self._followed) :]
         self._followed = tokens
         if fresh and not self._matcher.consume_tokens(fresh):
-            raise ValueError("the answer so far does not follow the grammar")
+            raise self._failure()
+
+    def _failure(self) -> ValueError:
+        reason = self._matcher.get_error()
+        if "doesn't satisfy the grammar" in reason:  # it goes on to quote the answer
+            return ValueError("the answer so far does not follow the grammar")
+        return ValueError(SCHEMA_TOO_COMPLEX)
 
 
 def _brief(error: object) -> str:

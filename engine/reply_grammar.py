@@ -22,8 +22,10 @@ _ANYTHING = "(?s:.*)"
 
 def write_grammar(options: Options, form: ReplyForm, vocabulary: Vocabulary, ids: Mapping[str, int]) -> str:
     """`ids` are those of the markers that are single tokens. Raises `InvalidRequest` for a bad schema."""
-    if options.json_schema is not None:
-        _require("json_schema", _objection(options.json_schema, vocabulary))
+    if (schema := options.json_schema) is not None:  # with no tools, the whole grammar's check is its own
+        _require(
+            "json_schema", _objection(schema, vocabulary) if options.offered_tools else _too_deep(schema)
+        )
     special = {text: token for text, token in ids.items() if vocabulary.tokens.is_special_token(token)}
     writer = _Writer(options, form, special, tagged=chat.PYTHON_TAG in ids)
     choice = options.tool_choice
@@ -58,9 +60,13 @@ def _json(schema: Schema) -> str:
 
 
 def _objection(schema: Schema, vocabulary: Vocabulary) -> str | None:
+    return _too_deep(schema) or vocabulary.objection(f"start: {_json(schema)}")
+
+
+def _too_deep(schema: Schema) -> str | None:
     if _reach(schema) > limits.REFERENCE_DEPTH:
         return f"its references could nest more than {limits.REFERENCE_DEPTH:,} deep"
-    return vocabulary.objection(f"start: {_json(schema)}")
+    return None
 
 
 def _reach(schema: Schema) -> int:

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 # transformers runs tokenizer.json as it stands for these classes, and rebuilds it for most others.
 PLAIN_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
 GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+_QUICKLY_INDEXED_TOKENS = 2**16
 
 # Byte-level vocabularies write a printable byte as itself, and number the others from U+0100.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
@@ -85,6 +87,12 @@ class Text:
         from peerd.engine.grammar import Follower
 
         return Follower(self._grammar_vocabulary(), grammar)
+
+    def index_large_vocabulary(self) -> None:
+        """Indexing holds the GIL. Left to the first schema, a large one could silence a busy peer."""
+        if self._model.vocabulary > _QUICKLY_INDEXED_TOKENS:
+            with suppress(InvalidRequest):  # for a request with a schema to hear
+                self._grammar_vocabulary()
 
     def _grammar(self, options: Options, form: ReplyForm) -> str:
         from peerd.engine.reply_grammar import write_grammar

@@ -55,9 +55,9 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
     seed: int = 0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
-    logit_bias: dict[int, float] = {}
+    logit_bias: Annotated[dict[int, float], msgspec.Meta(max_length=limits.BIASED_TOKENS)] = {}
     logprobs: Annotated[int, msgspec.Meta(ge=0, le=limits.TOP_LOGPROBS)] | None = None  # of how many rivals
-    grammar: str | None = None  # that the answer follows
+    grammar: Annotated[str, msgspec.Meta(max_length=limits.GRAMMAR_BYTES)] | None = None  # of the answer
     answer_start: Count = 0  # the position from which the grammar and the two penalties count
 
 

@@ -1,7 +1,7 @@
 """Checks the nested parts of a request, and brings OpenAI's shapes of them to ours."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -9,13 +9,23 @@ import msgspec
 from peerd.protocol import limits
 from peerd.protocol.errors import InvalidRequest
 
+_TEXT_FIELDS = dict.fromkeys(("text", "input_text", "output_text", "reasoning_text"), "text") | {
+    "refusal": "refusal"
+}
+
+
+class NotText(InvalidRequest):
+    def __init__(self, path: str) -> None:
+        super().__init__(f"{path} is not like {{'type': 'text', 'text': …}}; peerd reads only text")
+        self.path = path
+
 
 def plain_json(name: str, value: Any) -> Any:
     """A copy made only of JSON's types, within the limits on size and depth."""
-    room = limits.STRUCTURE_BYTES
+    room, values = limits.STRUCTURE_BYTES, limits.STRUCTURE_VALUES
 
     def copy(item: Any, depth: int) -> Any:
-        nonlocal room
+        nonlocal room, values
         room -= 4 + (len(item.encode()) if isinstance(item, str) else 0)
         if room < 0:
             raise InvalidRequest(f"{name} is over the limit of {limits.STRUCTURE_BYTES:,} bytes; shorten it")
@@ -23,6 +33,10 @@ def plain_json(name: str, value: Any) -> Any:
             raise InvalidRequest(f"{name} is nested more than {limits.STRUCTURE_DEPTH} deep; flatten it")
         if isinstance(item, msgspec.Struct):
             item = msgspec.structs.asdict(item)
+        if isinstance(item, Mapping | list | tuple) and (values := values - len(item)) < 0:
+            raise InvalidRequest(
+                f"{name} is over the limit of {limits.STRUCTURE_VALUES:,} values; shorten it"
+            )
         if isinstance(item, Mapping):
             if not all(isinstance(key, str) for key in item):
                 raise InvalidRequest(f"{name} has a key that is not text")
@@ -63,15 +77,23 @@ def flat_message(message: Any) -> Any:
     if flat.get("role") == "assistant":
         flat.setdefault("content", "")
     if isinstance(parts := flat.get("content"), list | tuple):
-        flat["content"] = "".join(map(_text_of, parts))
+        flat["content"] = text_of(parts, "messages: content")
     if isinstance(calls := flat.get("tool_calls"), list | tuple):
         flat["tool_calls"] = [flat_function(call) for call in calls]
     return flat
 
 
-def _text_of(part: Any) -> str:
-    if isinstance(part, Mapping) and part.get("type") == "text" and isinstance(text := part.get("text"), str):
-        return text
-    raise InvalidRequest(
-        "messages may hold only parts like {'type': 'text', 'text': …}; peerd reads only text"
-    )
+def text_of(content: str | Sequence[Any] | None, path: str) -> str:
+    """Joins content that comes in parts. `path` says where it stands in the request."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    return "".join(_text_of_part(part, f"{path}[{index}]") for index, part in enumerate(content))
+
+
+def _text_of_part(part: Any, path: str) -> str:
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    if not isinstance(kind, str) or kind not in _TEXT_FIELDS:
+        raise NotText(path)
+    if not isinstance(text := part.get(_TEXT_FIELDS[kind]), str):
+        raise InvalidRequest(f"{path} has no text")
+    return text

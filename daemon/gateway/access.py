@@ -11,12 +11,11 @@ from starlette.types import Scope
 from peerd.daemon.gateway.errors import ApiError
 from peerd.protocol.options import show
 
-PROBES = ("/health", "/ready")
 _LOOPBACK_NAME = re.compile(r"(.+\.)?localhost|127(\.[0-9]{1,3}){3}|\[::1\]|0\.0\.0\.0")
 
 
-def _needs_key(path: str) -> bool:
-    return path not in ("/", *PROBES) and not path.startswith("/static/")
+def needs_key(path: str) -> bool:
+    return path not in ("/", "/health", "/ready") and not path.startswith("/static/")
 
 
 def _digest(key: str) -> bytes:
@@ -53,7 +52,7 @@ class Access:
             )
 
     def check_key(self, scope: Scope) -> None:
-        if self._key is None or not _needs_key(scope["path"]):
+        if self._key is None or not needs_key(scope["path"]):
             return
         scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not hmac.compare_digest(_digest(given.strip()), self._key):

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import msgspec
 import trio
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from structlog.typing import FilteringBoundLogger
 
@@ -64,10 +65,10 @@ class Answering:
             while self._unfinished:
                 await self._take_events()
             if any(choice.scored for choice in self._choices):  # may be large enough to delay heartbeats
-                whole = await trio.to_thread.run_sync(self._reply.whole, self._choices)
+                whole = await trio.to_thread.run_sync(self._whole)
             else:
-                whole = self._reply.whole(self._choices)
-            return await json_response(whole)(scope, receive, send)
+                whole = self._whole()
+            return await whole(scope, receive, send)
         while self._unaccepted or not self._routed:
             await self._take_events()
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
@@ -80,6 +81,9 @@ class Answering:
             self._log.exception("an HTTP stream crashed")
             self._write(self._reply.failed(ApiError(500, "internal", "the gateway failed; see its log")))
         await send({"type": "http.response.body", "body": b"".join([*self._unsent, self._reply.last_line])})
+
+    def _whole(self) -> Response:
+        return json_response(self._reply.whole(self._choices))
 
     async def _relay(self, send: Send) -> None:
         while self._unfinished:
@@ -97,7 +101,7 @@ class Answering:
             choice = self._generation.choices[link]
             match message:
                 case Token():
-                    self._write(self._reply.grown(choice, *choice.add(message)))
+                    self._write(self._reply.grown(choice, *choice.add(message, streamed=self._stream)))
                 case Accepted():
                     choice.parser = ReplyParser(message.form)
                     self._unaccepted -= 1

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 from structlog.typing import FilteringBoundLogger
 
@@ -20,7 +21,7 @@ from peerd.daemon.gateway.generation import Generations
 from peerd.daemon.gateway.intake import Checked, Intake
 from peerd.daemon.gateway.metrics import Metrics
 from peerd.daemon.gateway.operations import operations_routes
-from peerd.daemon.gateway.page import page_routes
+from peerd.daemon.gateway.page import file_routes, survey_route
 from peerd.daemon.gateway.server import Place, Server
 from peerd.daemon.gateway.survey import Survey
 from peerd.daemon.settings import Settings
@@ -36,7 +37,8 @@ class Gateway:
     def __init__(self, url: str) -> None:
         self.url = url
         self.metrics = Metrics()
-        self._app = _unavailable("this peer is still loading; try again shortly")
+        self._files = file_routes()
+        self._app = _unavailable("this peer is still loading; try again shortly", self._files)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._app(scope, receive, send)
@@ -47,7 +49,8 @@ class Gateway:
         survey = Survey(world)
         routes = [
             *api_routes(world, generations),
-            *page_routes(survey),
+            *self._files,
+            survey_route(survey),
             *operations_routes(world, self.metrics),
         ]
         handlers = dict.fromkeys((ApiError, HTTPException, Exception), _explain)
@@ -56,7 +59,7 @@ class Gateway:
             try:
                 yield generations
             finally:
-                self._app = _unavailable("this peer is stopping")
+                self._app = _unavailable("this peer is stopping", self._files)
                 await generations.stop()
 
 
@@ -91,14 +94,14 @@ def _guarded(app: ASGIApp, access: Access) -> ASGIApp:
     return Checked(shared, access.check_site)
 
 
-def _unavailable(reason: str) -> ASGIApp:
+def _unavailable(reason: str, files: list[Route]) -> ASGIApp:
     async def answer(scope: Scope, receive: Receive, send: Send) -> None:
         refusal = ApiError(503, "unreachable", reason).response()
         await (json_response({"status": "ok"}) if scope["path"] == "/health" else refusal)(
             scope, receive, send
         )
 
-    return answer
+    return Router(files, redirect_slashes=False, default=answer)
 
 
 async def _explain(request: Request, error: Exception) -> Response:

@@ -11,19 +11,18 @@ from peerd.daemon.gateway.errors import invalid, unsupported
 from peerd.daemon.gateway.fields import (
     ChatFields,
     Choices,
-    ContentPart,
+    MessageContent,
     TokenLimit,
     ceiling,
-    role_of,
     schema_options,
-    text_of,
 )
-from peerd.daemon.gateway.figures import describe_logprobs
+from peerd.daemon.gateway.figures import encode_logprobs
 from peerd.daemon.gateway.generation import Choice, plan_calls
 from peerd.protocol.chat import CallArguments, CallStarted, ChatMessage, Content, Part, Reasoning, ToolCall
 from peerd.protocol.events import Token
 from peerd.protocol.messages import Generate
 from peerd.protocol.replies import message_of
+from peerd.protocol.structures import text_of
 
 
 class _Called(msgspec.Struct):
@@ -40,7 +39,7 @@ class _Message(msgspec.Struct):
     """Other fields pass, because clients send replies back with their own notes in them."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart] | None = None
+    content: MessageContent | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning: str | None = None
@@ -60,7 +59,7 @@ class _Message(msgspec.Struct):
             raise invalid(f"{path}.content", f"{path}.content is missing")
         calls = [ToolCall(c.id, c.function.name, c.function.arguments or "{}") for c in self.tool_calls or ()]
         return ChatMessage(
-            role_of(self.role),
+            self.role,
             text_of(self.content or self.refusal, f"{path}.content"),
             self.name,
             self.reasoning_content or self.reasoning,
@@ -69,7 +68,10 @@ class _Message(msgspec.Struct):
         )
 
 
-class _Schema(msgspec.Struct):
+class _Schema(msgspec.Struct, forbid_unknown_fields=True):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
     schema: dict[str, Any] | None = None
 
 
@@ -155,7 +157,7 @@ class ChatReply(ChunkedReply):
 
 
 def _logprobs(scored: Sequence[Token]) -> Json:
-    return {"content": describe_logprobs(scored), "refusal": None}
+    return {"content": encode_logprobs(scored), "refusal": None}
 
 
 def _reasoning(text: str) -> Json:

@@ -71,7 +71,7 @@ class CompletionReply(ChunkedReply):
 
 
 def _logprobs(scored: list[Token], offset: int) -> Json:
-    scores = describe_logprobs(scored)
+    scores = list(describe_logprobs(scored))
     return {
         "tokens": [score["token"] for score in scores],
         "token_logprobs": [score["logprob"] for score in scores],

@@ -10,7 +10,9 @@ from peerd.daemon.gateway.errors import invalid, unsupported
 from peerd.protocol import limits
 from peerd.protocol.chat import NamedTool, Tool
 from peerd.protocol.options import show
+from peerd.protocol.structures import flat_function
 
+MessageContent = str | list[dict[str, Any]]
 TokenLimit = Annotated[int, msgspec.Meta(ge=1)]
 Choices = Annotated[int, msgspec.Meta(ge=1, le=limits.HTTP_CHOICES)]
 Rivals = Annotated[int, msgspec.Meta(ge=0, le=limits.TOP_LOGPROBS)]
@@ -47,10 +49,23 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "stop_token_ids": ([],),
     "use_beam_search": (False,),
 }
+_UNKNOWN_HINT = "this endpoint knows no such field. Leave it out"
 _NEUTRAL_HINT = "it would change the answer, and this server cannot honour it. Leave it out"
 
 
+def _has_too_many_parts(body: bytes) -> bool:
+    """Decoding holds the GIL, and each object, array or string costs many times its text."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if (strings := unescaped.count(b'"') // 2) > limits.HTTP_JSON_PARTS:
+        return True
+    outside = b"".join(unescaped.split(b'"')[::2])
+    return strings + outside.count(b"[") + outside.count(b"{") > limits.HTTP_JSON_PARTS
+
+
 def read_json(body: bytes) -> dict[str, Any]:
+    if _has_too_many_parts(body):
+        parts = f"{limits.HTTP_JSON_PARTS:,} objects, arrays and strings"
+        raise invalid(None, f"the body has more than {parts}; shorten it")
     too_deep = invalid(None, f"the body is nested more than {limits.HTTP_JSON_DEPTH} levels deep; flatten it")
     try:
         document = msgspec.json.decode(body)
@@ -77,6 +92,8 @@ def convert(value: Any, kind: Any, path: str = "") -> Any:
     except msgspec.ValidationError as error:
         what, _, where = str(error).partition(" - at `")
         param = (path + where.partition("$")[2].rstrip("`")).lstrip(".")
+        if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", what, re.DOTALL):
+            raise unsupported(f"{param}.{unknown[1][:100]}", _UNKNOWN_HINT) from None
         missing = re.fullmatch(r"Object missing required field `(\w+)`", what)
         if missing:
             param = f"{param}.{missing[1]}".lstrip(".")
@@ -117,7 +134,7 @@ class Fields(msgspec.Struct, kw_only=True):
             elif name in neutral:
                 raise unsupported(name, _NEUTRAL_HINT)
             else:
-                raise unsupported(name[:100], "this endpoint knows no such field. Leave it out")
+                raise unsupported(name[:100], _UNKNOWN_HINT)
         fields: Self = convert(known, cls)
         return fields
 
@@ -137,30 +154,6 @@ def ceiling(limit: int | None) -> dict[str, Any]:
     return {"token_ceiling": limit and min(limit, limits.PROMPT_TOKENS)}
 
 
-class ContentPart(msgspec.Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-
-def text_of(content: str | list[ContentPart] | None, path: str) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    texts = []
-    for index, part in enumerate(content):
-        if part.type not in ("text", "input_text", "output_text", "reasoning_text", "refusal"):
-            raise unsupported(f"{path}[{index}]", f"it is of type {show(part.type)}, and only text is read")
-        if (text := part.refusal if part.type == "refusal" else part.text) is None:
-            raise invalid(f"{path}[{index}]", f"{path}[{index}] has no text")
-        texts.append(text)
-    return "".join(texts)
-
-
-def role_of(role: str) -> str:
-    """Chat templates know the developer by the older name."""
-    return "system" if role == "developer" else role
-
-
 class Function(msgspec.Struct):
     name: Annotated[str, msgspec.Meta(min_length=1)]
     description: str | None = None
@@ -174,11 +167,9 @@ class _AllowedTools(msgspec.Struct):
 
 
 def _function(given: dict[str, Any], path: str) -> Tool:
-    """Chat nests a function's fields under `function`, and Responses does not."""
-    if (kind := given.get("type", "function")) != "function":
-        raise unsupported(path, f"it is of type {show(kind)}, and the model can only call functions")
-    inner = (given["function"], f"{path}.function") if "function" in given else (given, path)
-    function: Function = convert(inner[0], Function, inner[1])
+    if "type" in (flat := flat_function(given)):
+        raise unsupported(path, f"it is of type {show(flat['type'])}, and the model can only call functions")
+    function: Function = convert(flat, Function, f"{path}.function" if "function" in given else path)
     return Tool(function.name, function.description, function.parameters, bool(function.strict))
 
 
@@ -213,7 +204,7 @@ class ChatFields(Fields, kw_only=True):
         return {"chat_template_kwargs": thinking | self.chat_template_kwargs or None}
 
 
-class Format(msgspec.Struct, omit_defaults=True):
+class Format(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     description: str | None = None
@@ -224,4 +215,6 @@ class Format(msgspec.Struct, omit_defaults=True):
 def schema_options(kind: str, schema: dict[str, Any] | None, path: str) -> dict[str, Any]:
     if kind == "json_schema" and schema is None:
         raise invalid(path, f"{path} is missing")
+    if kind != "json_schema" and schema is not None:
+        raise invalid(path, f"{path} is enforced only if the format's type is 'json_schema'; set that type")
     return {"json_schema": {"text": None, "json_object": {"type": "object"}, "json_schema": schema}[kind]}

@@ -1,7 +1,9 @@
 """Token counts and log-probabilities, as the endpoints report them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+import msgspec
 
 from peerd.daemon.gateway.generation import Choice
 from peerd.protocol.events import Logprob, Token
@@ -36,9 +38,14 @@ def describe_logprob(score: Logprob) -> dict[str, Any]:
     }
 
 
-def describe_logprobs(tokens: Sequence[Token]) -> list[dict[str, Any]]:
-    return [
+def describe_logprobs(tokens: Sequence[Token]) -> Iterator[dict[str, Any]]:
+    return (
         describe_logprob(token.logprob) | {"top_logprobs": list(map(describe_logprob, token.top_logprobs))}
         for token in tokens
         if token.logprob
-    ]
+    )
+
+
+def encode_logprobs(tokens: Sequence[Token]) -> list[msgspec.Raw]:
+    """One by one, since encoding a long reply's in one call would hold the GIL throughout."""
+    return [msgspec.Raw(msgspec.json.encode(each)) for each in describe_logprobs(tokens)]

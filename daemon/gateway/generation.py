@@ -46,17 +46,18 @@ class Choice:
     unscored: frozenset[int]  # end tokens are no part of the text, so they get no log-probability
     parser: ReplyParser = field(default_factory=lambda: ReplyParser(ReplyForm()))
     parts: list[Part] = field(default_factory=list)
-    scored: list[Token] = field(default_factory=list)
+    scored: list[Token] = field(default_factory=list)  # kept only for a whole reply
     tokens: int = 0
     reasoning_tokens: int = 0
     done: Done | None = None
 
-    def add(self, token: Token) -> tuple[list[Part], list[Token]]:
+    def add(self, token: Token, *, streamed: bool) -> tuple[list[Part], list[Token]]:
         """What the token adds to `parts` and to `scored`."""
         parts = self.parser.push(token)
         scored = [token] if token.logprob and token.id not in self.unscored else []
         self.parts += parts
-        self.scored += scored
+        if not streamed:
+            self.scored += scored
         self.tokens += 1
         if parts and isinstance(parts[0], Reasoning):
             self.reasoning_tokens = self.tokens

@@ -6,7 +6,7 @@ import trio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from peerd.daemon.gateway.access import PROBES
+from peerd.daemon.gateway.access import needs_key
 from peerd.daemon.gateway.errors import ApiError, busy
 from peerd.protocol import limits
 from peerd.protocol.lifetime import ungrouped
@@ -41,10 +41,11 @@ class Intake:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = bytearray()
-        self._requests += 1
+        counted = needs_key(scope["path"])  # or a client with no key could use up the room of those with one
+        self._requests += counted
         try:
             try:
-                if self._requests > limits.HTTP_REQUESTS and scope["path"] not in PROBES:
+                if counted and self._requests > limits.HTTP_REQUESTS:
                     raise busy(f"this gateway is serving {limits.HTTP_REQUESTS} requests")
                 complete = await self._read(scope, receive, body)
             except ApiError as error:
@@ -52,12 +53,12 @@ class Intake:
             if complete:
                 await self._handle(scope, body, receive, send)
         finally:
-            self._requests -= 1
+            self._requests -= counted
             self._held_bytes -= len(body)
 
     async def _read(self, scope: Scope, receive: Receive, body: bytearray) -> bool:
         """False if the client left."""
-        _check_size(int(Headers(scope=scope).get("content-length", 0)))
+        _check_size(scope, int(Headers(scope=scope).get("content-length", 0)))
         deadline = trio.current_time() + limits.HTTP_UPLOAD_SECONDS
         while True:
             with trio.move_on_at(min(deadline, trio.current_time() + limits.HTTP_STALL_SECONDS)) as patience:
@@ -67,7 +68,7 @@ class Intake:
             if message["type"] != "http.request":
                 return False
             piece = message["body"]
-            _check_size(len(body) + len(piece))
+            _check_size(scope, len(body) + len(piece))
             if self._held_bytes + len(piece) > limits.HTTP_HELD_BYTES:
                 raise busy("this gateway holds too many large requests")
             body += piece
@@ -102,7 +103,9 @@ class Intake:
                 nursery.cancel_scope.cancel()
 
 
-def _check_size(size: int) -> None:
+def _check_size(scope: Scope, size: int) -> None:
+    if size and not needs_key(scope["path"]):
+        raise ApiError(413, "request_too_large", "this path takes no body; the API is under /v1")
     if size > limits.HTTP_BODY_BYTES:
         advice = f"the limit is {limits.HTTP_BODY_BYTES:,} bytes, so shorten it"
         raise ApiError(413, "request_too_large", f"the request's body is too large; {advice}")

@@ -30,12 +30,15 @@ _HEADERS = {
 }
 
 
-def page_routes(survey: Survey) -> list[Route]:
+def survey_route(survey: Survey) -> Route:
     async def swarm(_: Request) -> Response:
         return Response(await survey.read(), 200, {"Cache-Control": "no-store"}, "application/json")
 
-    files = [file for file in _FOLDER.iterdir() if file.suffix in _MEDIA_TYPES]
-    return [Route("/swarm", swarm), *map(_file_route, files)]
+    return Route("/swarm", swarm)
+
+
+def file_routes() -> list[Route]:
+    return [_file_route(file) for file in _FOLDER.iterdir() if file.suffix in _MEDIA_TYPES]
 
 
 def _file_route(file: Path) -> Route:

@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
+import msgspec
+
 from peerd.daemon.gateway.answering import Json
 from peerd.daemon.gateway.errors import ApiError
-from peerd.daemon.gateway.figures import count_usage, describe_logprobs
+from peerd.daemon.gateway.figures import count_usage, encode_logprobs
 from peerd.daemon.gateway.generation import Choice
 from peerd.protocol.chat import CallArguments, CallStarted, Content, Part, Reasoning
 from peerd.protocol.events import Token
@@ -30,7 +32,7 @@ class _Item:
     subject: str
     status: str = "in_progress"
     pieces: list[str] = field(default_factory=list)
-    logprobs: list[Json] = field(default_factory=list)
+    logprobs: list[msgspec.Raw] = field(default_factory=list)
 
     @property
     def text(self) -> str:
@@ -95,7 +97,7 @@ class ResponseReply:
     def finished(self, choice: Choice) -> Iterator[Json]:
         if not self._items:
             yield from self._open(Content(""))
-        self._items[-1].logprobs += describe_logprobs(self._unplaced)
+        self._items[-1].logprobs += encode_logprobs(self._unplaced)
         yield from self._close(_status_of(choice))
 
     def closed(self, choices: Sequence[Choice]) -> Iterator[Json]:
@@ -144,7 +146,7 @@ class ResponseReply:
         item.pieces.append(text)
         fields: Json = item.place | {"delta": text}
         if isinstance(item.first, Content):
-            fields["logprobs"] = describe_logprobs(self._unplaced)
+            fields["logprobs"] = encode_logprobs(self._unplaced)
             item.logprobs += fields["logprobs"]
         return self._event(f"{item.subject}.delta", fields)
 

@@ -8,14 +8,12 @@ import msgspec
 from peerd.daemon.gateway.errors import unsupported
 from peerd.daemon.gateway.fields import (
     ChatFields,
-    ContentPart,
     Format,
+    MessageContent,
     TokenLimit,
     ceiling,
     convert,
-    role_of,
     schema_options,
-    text_of,
 )
 from peerd.daemon.gateway.generation import plan_calls
 from peerd.daemon.gateway.response_events import ResponseReply
@@ -23,13 +21,14 @@ from peerd.protocol import limits
 from peerd.protocol.chat import ChatMessage, ToolCall
 from peerd.protocol.messages import Generate
 from peerd.protocol.options import show
+from peerd.protocol.structures import text_of
 
 _STATELESS = "this server stores nothing. Send the whole conversation as input"
 
 
 class _Message(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[ContentPart]
+    content: MessageContent
 
 
 class _Call(msgspec.Struct):
@@ -40,22 +39,24 @@ class _Call(msgspec.Struct):
 
 class _CallOutput(msgspec.Struct):
     call_id: str
-    output: str | list[ContentPart]
+    output: MessageContent
 
 
 class _Thought(msgspec.Struct):
-    content: list[ContentPart] | None = None
+    content: MessageContent | None = None
 
 
-class _Text(msgspec.Struct):
+class _Text(msgspec.Struct, forbid_unknown_fields=True):
     format: Format | None = None
     verbosity: str | None = None
 
 
-class _Effort(msgspec.Struct):
+class _Effort(msgspec.Struct, forbid_unknown_fields=True):
     effort: str | None = None
     mode: str | None = None
     context: str | None = None
+    summary: str | None = None  # the reasoning is given in full
+    generate_summary: str | None = None
 
 
 class ResponseRequest(ChatFields, kw_only=True):
@@ -125,7 +126,7 @@ def _message_of(item: dict[str, Any], path: str) -> ChatMessage:
     match item.get("type") or "message":
         case "message":
             message = convert(item, _Message, path)
-            return ChatMessage(role_of(message.role), text_of(message.content, f"{path}.content"))
+            return ChatMessage(message.role, text_of(message.content, f"{path}.content"))
         case "reasoning":
             thought = text_of(convert(item, _Thought, path).content, f"{path}.content")
             return ChatMessage("assistant", "", reasoning=thought or None)

@@ -5,11 +5,15 @@ import json
 import random
 
 import jsonschema
+import msgspec
 import numpy as np
 import pytest
 
+from peerd.engine import grammar as grammars
 from peerd.engine.sampler import sample
 from peerd.engine.text import load_text
+from peerd.protocol import limits
+from peerd.protocol.chat import SCHEMA_TOO_COMPLEX
 from peerd.protocol.engine import Work
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.events import Token
@@ -139,6 +143,8 @@ BAD_SCHEMAS = {
     "over the limit": {"enum": ["x" * 300_000]},
     "cannot be enforced": {"$ref": "#"},
     "could nest": chain(5000, lambda reference: reference),
+    "multipleOf": {"type": "integer", "multipleOf": 99991},
+    "common multiple": {"allOf": [{"type": "integer", "multipleOf": n} for n in (997, 991)]},
     "too big": {"properties": {f"p{i}": {} for i in range(5000)}},
 }
 
@@ -155,6 +161,54 @@ def test_a_schema_a_thousand_levels_deep_compiles(text_of):
         return functools.reduce(lambda inner, _: {"items": inner}, range(50), schema)
 
     assert text_of("hermes").plain_grammar(check_options({"json_schema": chain(24, nested)}))
+
+
+def test_a_leg_refuses_an_oversized_grammar_and_survives_the_deepest_that_fits(text_of):
+    def grammar(length):
+        return "start: %json " + json.dumps(chain(length, lambda link: link), separators=(",", ":"))
+
+    assert END not in text_of("hermes").follower(grammar(8400)).allowed([])
+    with pytest.raises(ValueError, match="over the limit"):
+        text_of("hermes").follower(grammar(9000))
+    for fields in ({"grammar": grammar(9000)}, {"logit_bias": dict.fromkeys(range(5000), 1.0)}):
+        with pytest.raises(msgspec.ValidationError, match="length"):
+            msgspec.convert(fields, Sampling)
+
+
+def test_a_schema_is_compiled_once_for_all_its_choices_and_legs(text_of, monkeypatch):
+    compiled, matcher = [], grammars.LLMatcher
+    monkeypatch.setattr(
+        grammars, "LLMatcher", lambda *given, **named: compiled.append(1) or matcher(*given, **named)
+    )
+    text = text_of("hermes")
+    for answer in ("15", "0.25", "15"):
+        assert admits(text, prepare(text, json_schema={"type": "number", "multipleOf": 0.25}), answer)
+    assert len(compiled) == 1
+
+
+def test_only_an_entry_refuses_a_schema_for_being_slow(text_of, monkeypatch):
+    monkeypatch.setattr(limits, "COMPILE_SECONDS", -1)
+    with pytest.raises(InvalidRequest, match="too long to compile"):
+        prepare(text_of("hermes"), json_schema={"const": "slow"})
+    assert len(text_of("hermes").follower('start: "slow"').allowed([]))
+
+
+def test_a_limit_met_in_mid_answer_is_blamed_on_the_schema(text_of):
+    text = text_of("hermes")
+    follower = text.follower('start: "x" many\nmany: ' + " | ".join(f'"a" "{i}"' for i in range(2500)))
+    with pytest.raises(ValueError, match=SCHEMA_TOO_COMPLEX):
+        follower.allowed(text.encode("xa", first=False))
+    with pytest.raises(ValueError, match="does not follow"):
+        text.follower('start: "x"').allowed(text.encode("y", first=False))
+
+
+@pytest.mark.parametrize(("size", "indexed"), [(49_152, 0), (150_000, 1)])
+def test_only_a_large_vocabulary_is_indexed_before_it_is_needed(text_of, monkeypatch, size, indexed):
+    text, made = text_of("hermes"), []
+    monkeypatch.setattr(text, "_model", msgspec.structs.replace(text._model, vocabulary=size))
+    monkeypatch.setattr(text, "_grammar_vocabulary", lambda: made.append(size))
+    text.index_large_vocabulary()
+    assert len(made) == indexed
 
 
 def test_only_a_strict_tool_is_refused_for_its_schema(text_of):

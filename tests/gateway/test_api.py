@@ -306,6 +306,8 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("completions", {"suffix": "end"}, "suffix"),
         ("completions", {"best_of": 3}, "best_of"),
         ("responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
+        ("responses", {"reasoning": {"max_tokens": 5}}, "reasoning.max_tokens"),
+        ("responses", {"text": {"format": {"type": "text", "regex": "a"}}}, "text.format.regex"),
         ("responses", {"truncation": "auto"}, "truncation"),
         ("responses", {"tools": [{"type": "web_search"}]}, "tools[0]"),
         ("responses", {"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]"),

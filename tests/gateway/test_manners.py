@@ -12,13 +12,19 @@ import openai
 import pytest
 from anyio.from_thread import start_blocking_portal
 
+from peerd.actors import prompt
 from peerd.daemon import run_peer
 from peerd.daemon.admin import ask_peer
+from peerd.daemon.gateway.app import Gateway
+from peerd.daemon.gateway.generation import Choice
 from peerd.daemon.loading import Loader
 from peerd.daemon.settings import load_settings
+from peerd.engine.grammar import Follower
 from peerd.engine.runner import Engine
 from peerd.protocol import limits
+from peerd.protocol.chat import SCHEMA_TOO_COMPLEX
 from peerd.protocol.errors import SetupError
+from peerd.protocol.events import Logprob, Token
 from tests.gateway.calling import ENDLESS, HELLO, KEY, PATH, data_of, error_of, official_client, plain_client
 from tests.product.harness import PATIENCE_SECONDS, is_idle, status_at, wait_until
 
@@ -85,7 +91,10 @@ def nested_schema(depth):
         ("[]", "must be a JSON object"),
         ("{}", "messages is missing"),
         (nested_schema(100), "levels deep"),
-        (nested_schema(100_000), "levels deep"),
+        (nested_schema(50_000), "levels deep"),
+        (CHAT | {"metadata": ["\\", *[[]] * 2**18]}, "objects, arrays and strings"),
+        (CHAT | {"response_format": {"json_schema": {"schema": {}}}}, "set that type"),
+        (CHAT | {"response_format": {"type": "json_object", "json_schema": {"schema": {}}}}, "set that type"),
         (CHAT | {"messages": "Hi"}, "messages: Expected `array`"),
         (CHAT | {"messages": [{"role": "user", "content": 5}]}, "messages[0].content: Expected"),
         (CHAT | {"messages": []}, "messages is empty"),
@@ -116,6 +125,56 @@ def test_an_oversized_body_gets_413_whether_or_not_it_says_its_length(peer):
     pieces = (b" " * 2**16 for _ in range(limits.HTTP_BODY_BYTES // 2**16 + 32))
     assert error_of(peer.http.post(PATH, content=pieces)) == (413, "request_too_large", None)
     assert peer.http.post(PATH, json=CHAT | {"user": "x" * 2**20}).status_code == 200
+
+
+def test_brackets_and_quotes_inside_a_string_are_not_counted(peer):
+    assert peer.http.post(PATH, json=CHAT | {"user": '["{", "\\"]' * 2**18}).status_code == 200
+
+
+def test_a_path_that_needs_no_key_takes_no_body(peer):
+    for path in ("/", "/static/main.js", "/health"):
+        for content in (b"x", iter([b"x"])):
+            assert error_of(peer.http.request("GET", path, content=content))[0] == 413
+
+
+def test_tokenizing_goes_on_while_schemas_wait_their_turn(peer, monkeypatch):
+    gate, checking = threading.Event(), []
+
+    def check(options):
+        if options["json_schema"]:
+            checking.append(options)
+            assert gate.wait(PATIENCE_SECONDS)
+
+    monkeypatch.setattr(prompt, "check_options", check)
+    with ThreadPoolExecutor() as pool, ExitStack() as stack:
+        stack.callback(gate.set)
+        held = pool.submit(
+            peer.http.post, PATH, json=CHAT | {"n": 4, "response_format": {"type": "json_object"}}
+        )
+        wait_until(lambda: len(checking) >= limits.COMPILING_SCHEMAS)
+        assert peer.http.post(PATH, json=CHAT).status_code == 200
+        assert len(checking) == limits.COMPILING_SCHEMAS
+    assert held.result().status_code == 200
+
+
+def test_a_schema_that_fails_in_mid_answer_is_the_callers_error(peer, monkeypatch):
+    def fail(*_):
+        raise ValueError(SCHEMA_TOO_COMPLEX)
+
+    monkeypatch.setattr(Follower, "allowed", fail)
+    response = peer.http.post(PATH, json=CHAT | {"response_format": {"type": "json_object"}})
+    assert error_of(response)[:2] == (400, "invalid_request")
+
+
+def test_a_stream_keeps_no_log_probabilities():
+    choice, token = Choice(0, frozenset()), Token(5, "a", logprob=Logprob(5, -1.0, b"a"))
+    assert choice.add(token, streamed=True)[1] == [token] and not choice.scored
+
+
+async def test_the_page_is_served_while_the_peer_loads():
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(Gateway("")), base_url="http://peer") as http:
+        statuses = [(await http.get(path)).status_code for path in ("/", "/static/main.js", "/swarm")]
+    assert statuses == [200, 200, 503]
 
 
 def test_an_upload_that_stalls_gets_408(peer, monkeypatch):
@@ -162,6 +221,7 @@ def test_a_full_gateway_or_entry_answers_429_with_retry_after(peer, engine_may_r
         monkeypatch.setattr(limits, limit, 1)
         refusal = peer.http.post(PATH, json=CHAT | {"stream": True})
         assert error_of(refusal)[:2] == (429, "rate_limit_exceeded") and int(refusal.headers["retry-after"])
+        assert peer.http.get("/").status_code == 200
         engine_may_run.set()
         assert first.read().endswith(b"data: [DONE]\n\n")
 

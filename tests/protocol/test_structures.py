@@ -21,6 +21,7 @@ def test_tools_may_be_flat_or_nested_as_openai_has_them():
         ({"json_schema": "{}"}, "malformed"),
         ({"json_schema": functools.reduce(lambda inner, _: {"items": inner}, range(5000), {})}, "nested"),
         ({"json_schema": {"enum": [[[0] * 1000] * 1000] * 1000}}, "over the limit"),
+        ({"json_schema": {"enum": [0] * 20_001}}, "20,000 values"),
         ({"json_schema": {"const": "\ud800"}}, "Unicode"),
         ({"json_schema": {"maximum": 10**400}}, "not finite"),
         ({"chat_template_kwargs": {"a": {1: 2}}}, "key"),

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -37,20 +38,12 @@ class Conversation:
     def render(self, messages: Sequence[ChatMessage], options: Options) -> tuple[str, ReplyForm]:
         tools, dialect = options.offered_tools, None
         has_calls = any(message.tool_calls for message in messages)
-        if has_calls and "called_probe" not in self._probe:
-            raise InvalidRequest(
-                "messages hold tool calls, which this model's chat template would drop. "
-                "Write them as text, or serve a model that was trained for tools"
-            )
-        if tools and "offered_probe" in self._probe and self._dialect:
+        knows_tools = bool(tools) and "offered_probe" in self._probe and self._dialect is not None
+        if knows_tools:
             dialect = self._dialect
-        elif tools and options.forces_call:
-            messages, tools, dialect = _asking_for_call(messages, options), (), "llama"
-        elif tools:
-            raise InvalidRequest(
-                "tools: this model's chat template has no tools in the Qwen, Llama 3 or Mistral format. "
-                "Force a call with tool_choice 'required' or a tool's name, or serve a model that has them"
-            )
+        elif tools or (has_calls and "called_probe" not in self._probe):
+            messages = _calls_as_text(_describing_tools(messages, options) if tools else messages)
+            dialect, tools, has_calls = "hermes" if tools else None, (), False
         template = self._tool_template if tools or has_calls else self._template
         short_ids = has_calls and self._dialect in ("mistral-list", "mistral-args")
         prompt = template.render(
@@ -58,7 +51,8 @@ class Conversation:
             [_tool(tool) for tool in tools] or None,
             options.chat_template_kwargs or {},
         )
-        form = ReplyForm(dialect, tuple(tool.name for tool in options.offered_tools))
+        names = tuple(tool.name for tool in options.offered_tools)
+        form = ReplyForm(dialect, names, one_call=options.forces_call and not knows_tools)
         if prompt.rstrip().endswith(chat.THINK):
             form = msgspec.structs.replace(form, reasoning="opened")
         elif chat.THINK_END in template.source and not prompt.rstrip().endswith(chat.THINK_END):
@@ -79,20 +73,41 @@ class Conversation:
         return next((name for name, call in _WRITTEN_CALLS.items() if re.search(call, self._probe)), None)
 
 
-def _asking_for_call(messages: Sequence[ChatMessage], options: Options) -> list[ChatMessage]:
-    """For a template without tools: the user's turn describes them, and the grammar does the rest."""
+def _describing_tools(messages: Sequence[ChatMessage], options: Options) -> list[ChatMessage]:
+    """For a template without tools: the user's last turn describes them, in the Hermes format."""
     choice = options.tool_choice
     tools = [tool for tool in options.tools if not isinstance(choice, NamedTool) or tool.name == choice.name]
-    request = "\n".join(
-        [
-            'Answer by calling one of these functions, as {"name": ..., "parameters": {...}}:',
-            *(json.dumps(_tool(tool)["function"], ensure_ascii=False) for tool in tools),
-        ]
-    )
-    *earlier, last = messages
-    if last.role != "user":
-        return [*messages, ChatMessage("user", request)]
-    return [*earlier, msgspec.structs.replace(last, content=f"{request}\n\n{last.content}")]
+    verb = "Answer by calling" if options.forces_call else "If it helps you answer, call"
+    example = f'{chat.CALL}\n{{"name": ..., "arguments": {{...}}}}\n{chat.CALL_END}'
+    functions = [json.dumps(_tool(tool)["function"], ensure_ascii=False) for tool in tools]
+    request = "\n".join([f"{verb} one of these functions:", *functions, "Write a call as:", example])
+    turns = list(messages)
+    for index in reversed(range(len(turns))):
+        if turns[index].role == "user":
+            turns[index] = msgspec.structs.replace(
+                turns[index], content=f"{request}\n\n{turns[index].content}"
+            )
+            return turns
+    return [*turns, ChatMessage("user", request)]
+
+
+def _calls_as_text(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """Results in a row share one turn of the user's, since some templates insist that roles alternate."""
+    turns: list[ChatMessage] = []
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        if are_results:
+            results = (f"The function returned: {message.content}" for message in run)
+            turns.append(ChatMessage("user", "\n".join(results)))
+            continue
+        for message in run:
+            text = "\n".join(filter(None, [message.content, *map(_hermes_call, message.tool_calls)]))
+            turns.append(msgspec.structs.replace(message, content=text, tool_calls=()))
+    return turns
+
+
+def _hermes_call(call: ToolCall) -> str:
+    written = json.dumps({"name": call.name, "arguments": _arguments(call)}, ensure_ascii=False)
+    return f"{chat.CALL}\n{written}\n{chat.CALL_END}"
 
 
 def _tool(tool: Tool) -> dict[str, Any]:

@@ -134,7 +134,8 @@ class _Writer:
             return self._with_bare_call(arguments)
         marker = chat.CALL if dialect == "hermes" else chat.CALLS
         opening = self._marker(marker)
-        several = options.parallel_tool_calls and not isinstance(options.tool_choice, NamedTool)
+        single = self._form.one_call or isinstance(options.tool_choice, NamedTool)
+        several = options.parallel_tool_calls and not single
         if dialect == "mistral-args":
             call_id = f"({self._marker(chat.CALL_ID)} /[a-zA-Z0-9]{{9}}/)?"
             call = " | ".join(

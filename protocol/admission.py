@@ -24,6 +24,14 @@ class Demand(NamedTuple):
     def open_ended(self) -> bool:
         return self.max_length is None and self.max_new_tokens is None
 
+    @property
+    def remedy(self) -> str:
+        return (
+            "shorten the prompt"
+            if self.max_new_tokens is None and self.max_length is None
+            else "ask for fewer"
+        )
+
     def __str__(self) -> str:
         if self.max_length is not None and self.least <= self.max_length:
             return f"a session with max_length {self.max_length}"
@@ -38,11 +46,11 @@ def check_length(demand: Demand, context: int, entry_limit: int) -> None:
     if demand.least > needed:
         raise TooLong(f"{demand} is over this session's max_length of {needed}; open it with a larger one")
     if needed > context:
-        raise TooLong(f"{demand} is over the model's context of {context} tokens; ask for fewer")
+        raise TooLong(f"{demand} is over the model's context of {context} tokens; {demand.remedy}")
     if needed > entry_limit:
         raise TooLong(
             f"{demand} is over the entry peer's limit of {entry_limit} tokens; "
-            "ask for fewer, or raise its --max-length"
+            f"{demand.remedy}, or raise its --max-length"
         )
 
 
@@ -57,7 +65,7 @@ def length_ceiling(demand: Demand, holders: Sequence[Holder], blocks: int, limit
         cause, option = f"a peer's limit of {room} tokens", "--max-length"
     else:
         cause, option = f"the {room} tokens that the roomiest route's cache can hold", "--attn-cache-size"
-    raise TooLong(f"{demand} is over {cause}; ask for fewer, or raise {option} on the peers")
+    raise TooLong(f"{demand} is over {cause}; {demand.remedy}, or raise {option} on the peers")
 
 
 def first_reservation(demand: Demand, ceiling: int) -> int:

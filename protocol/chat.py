@@ -53,6 +53,7 @@ class ReplyForm(msgspec.Struct, frozen=True, omit_defaults=True):
     reasoning: Literal["possible", "opened"] | None = None  # the template may have opened it
     special: dict[int, str] = {}  # the markers that are special tokens, whose text is empty
     nonce: str = ""  # makes its calls' ids unlike any other reply's
+    one_call: bool = False  # a model that was not trained for tools would repeat its call for ever
 
 
 class Prepared(msgspec.Struct, frozen=True):

@@ -44,7 +44,7 @@ def api_routes(world: World, generations: Generations) -> list[BaseRoute]:
                 try:
                     await Answering(generation, reply, world.log, stream)(scope, receive, send)
                 except ApiError as error:  # sent inside the block, so that a stopping peer waits for it
-                    await error.response()(scope, receive, send)
+                    await self._kind.naming_field(error).response()(scope, receive, send)
 
         def _read(self, body: bytes) -> tuple[list[Generate], Reply, bool]:
             request = self._kind.read(body)
@@ -52,10 +52,11 @@ def api_routes(world: World, generations: Generations) -> list[BaseRoute]:
             try:
                 return request.calls(selection), request.reply(model), request.stream
             except SwarmError as error:
-                raise ApiError.of(error) from None
+                raise self._kind.naming_field(ApiError.of(error)) from None
 
     return [
         Route("/v1/models", list_models),
+        Route("/v1/models/", list_models),
         Route("/v1/models/{name:path}", show_model),
         Route("/v1/chat/completions", Endpoint(ChatRequest), methods=["POST"]),
         Route("/v1/completions", Endpoint(CompletionRequest), methods=["POST"]),

@@ -90,6 +90,7 @@ class ChatRequest(ChatFields, kw_only=True):
         "verbosity": ("medium",),
         "web_search_options": (),
     }
+    renamed: ClassVar[Mapping[str, str]] = {"json_schema": "response_format"}
 
     messages: list[_Message]
     n: Choices = 1

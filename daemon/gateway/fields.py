@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
 
-from peerd.daemon.gateway.errors import invalid, unsupported
+from peerd.daemon.gateway.errors import ApiError, invalid, unsupported
 from peerd.protocol import limits
 from peerd.protocol.chat import NamedTool, Tool
 from peerd.protocol.options import show
@@ -23,6 +23,7 @@ _HARMLESS = frozenset(
         "access_programs",
         "cache_prompt",
         "client_metadata",
+        "keep_alive",
         "metadata",
         "prediction",
         "prompt_cache_key",
@@ -106,6 +107,7 @@ class StreamOptions(msgspec.Struct):
 
 class Fields(msgspec.Struct, kw_only=True):
     neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    renamed: ClassVar[Mapping[str, str]] = {}  # this endpoint's names for the client's options
 
     model: str | None = None
     stream: bool = False
@@ -135,8 +137,19 @@ class Fields(msgspec.Struct, kw_only=True):
                 raise unsupported(name, _NEUTRAL_HINT)
             else:
                 raise unsupported(name[:100], _UNKNOWN_HINT)
+        if known.get("max_tokens") == -1:  # llama.cpp's way to ask for no limit
+            known["max_tokens"] = limits.PROMPT_TOKENS
         fields: Self = convert(known, cls)
         return fields
+
+    @classmethod
+    def naming_field(cls, error: ApiError) -> ApiError:
+        """The checks that all clients share begin their message with the option at fault."""
+        first = re.split(r"\W", error.message, maxsplit=1)[0]
+        name = cls.renamed.get(first, first)
+        if error.status == 400 and error.param is None and name in cls.__struct_fields__:
+            error.param = name
+        return error
 
     def sampling_options(self) -> dict[str, Any]:
         same = ("temperature", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "seed")

@@ -66,6 +66,7 @@ class ResponseRequest(ChatFields, kw_only=True):
         "context_management": ([],),
         "truncation": ("disabled",),
     }
+    renamed: ClassVar[Mapping[str, str]] = {"json_schema": "text", "messages": "input"}
 
     input: str | Annotated[list[dict[str, Any]], msgspec.Meta(max_length=limits.CHAT_MESSAGES)]
     instructions: str | None = None

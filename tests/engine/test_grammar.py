@@ -243,16 +243,20 @@ def test_a_chat_reaches_the_template_in_the_shapes_of_transformers(text_of):
             prepare(text, chat_template_kwargs={name: "x"})
 
 
-def test_a_template_without_tools_takes_only_a_forced_call(tiny):
+def test_a_template_without_tools_gets_tools_calls_and_results_as_text(tiny):
     text = load_text(checkpoint_of(tiny))
-    with pytest.raises(InvalidRequest, match="template has no tools"):
-        prepare(text, tools=[WEATHER])
+    free = prepare(text, tools=[WEATHER])
+    assert (free.form.dialect, free.grammar) == ("hermes", None)
     prepared = prepare(text, tools=[WEATHER], tool_choice="required")
     assert "Today's weather." in text.decode(prepared.ids)
     message = wander(text, prepared, 0)
     assert [call.name for call in message.tool_calls] == ["weather"]
-    with pytest.raises(InvalidRequest, match="would drop"):
-        prepare(text, [*HELLO, message])
+    assert not admits(text, prepared, "\n".join([CALLS["hermes"] % PARIS] * 2))
+    result = {"role": "tool", "content": "Sun", "tool_call_id": message.tool_calls[0].id}
+    for tools in ([], [WEATHER]):
+        prompt = text.decode(prepare(text, [*HELLO, message, result], tools=tools).ids)
+        assert '<tool_call>\n{"name": "weather", "arguments": {"city": ' in prompt
+        assert "The function returned: Sun" in prompt
 
 
 @pytest.mark.parametrize(

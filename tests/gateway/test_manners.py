@@ -114,6 +114,19 @@ def test_a_bad_body_gets_400_and_its_cause(peer, body, words):
     assert words in response.json()["error"]["message"]
 
 
+def test_a_shared_check_names_the_field_as_the_endpoint_does(peer):
+    form = {"type": "json_schema", "json_schema": {"schema": {"type": "thing"}}}
+    for name, value in {"messages": [], "logit_bias": {"9999": 1}, "response_format": form}.items():
+        assert error_of(peer.http.post(PATH, json=CHAT | {name: value}))[2] == name
+    assert error_of(peer.http.post("/v1/responses", json={"input": []}))[2] == "input"
+
+
+def test_the_habits_of_other_servers_clients_are_accepted(peer):
+    assert peer.http.get("/v1/models/").json()["object"] == "list"
+    asked = {"messages": HELLO, "max_tokens": -1, "keep_alive": "5m", "logit_bias": {"1": 100}}
+    assert peer.http.post(PATH, json=asked).json()["choices"][0]["finish_reason"] == "stop"
+
+
 def test_unknown_paths_and_methods_get_errors_in_the_same_shape(peer):
     assert error_of(peer.http.post("/v1/embeddings", json={}))[0] == 404
     assert error_of(peer.http.get(PATH))[0] == 405

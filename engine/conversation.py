@@ -96,8 +96,8 @@ def _calls_as_text(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
     turns: list[ChatMessage] = []
     for are_results, run in groupby(messages, lambda message: message.role == "tool"):
         if are_results:
-            results = (f"The function returned: {message.content}" for message in run)
-            turns.append(ChatMessage("user", "\n".join([*results, "Use this to answer my question."])))
+            results = (f"<tool_response>\n{message.content}\n</tool_response>" for message in run)
+            turns.append(ChatMessage("user", "\n".join(results)))
             continue
         for message in run:
             text = "\n".join(filter(None, [message.content, *map(_hermes_call, message.tool_calls)]))

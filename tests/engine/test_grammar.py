@@ -256,7 +256,7 @@ def test_a_template_without_tools_gets_tools_calls_and_results_as_text(tiny):
     for tools in ([], [WEATHER]):
         prompt = text.decode(prepare(text, [*HELLO, message, result], tools=tools).ids)
         assert '<tool_call>\n{"name": "weather", "arguments": {"city": ' in prompt
-        assert "The function returned: Sun" in prompt
+        assert "<tool_response>\nSun\n</tool_response>" in prompt
 
 
 @pytest.mark.parametrize(

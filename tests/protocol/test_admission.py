@@ -29,7 +29,7 @@ def admit(demand, context=1000, entry_limit=1000, peer_limit=1000, cache_tokens=
 @seeded(200)
 @given(demands, st.tuples(*[st.sampled_from([-1, 0, 0, 1, 5, 9])] * 4))
 def test_a_request_gets_all_that_it_asks_or_is_refused(demand, margins):
-    prompt, new, max_length = demand
+    prompt, new, max_length, _ = demand
     least = prompt + (1 if new is None else new)
     bounds = [max(1, (max_length or least) + margin) for margin in margins]
     if not least <= (max_length or least) <= min(bounds):

@@ -1,7 +1,10 @@
 """Builds the native kernel. The rest of the packaging is in pyproject.toml."""
 
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -28,6 +31,13 @@ KERNEL = Extension(
 
 class BuildIfPossible(build_ext):
     def build_extension(self, ext: Extension) -> None:
+        compile_in_turn = self.compiler.compile
+
+        def compile_side_by_side(sources: list[str], **options: Any) -> list[str]:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                return list(pool.map(lambda source: compile_in_turn([source], **options)[0], sources))
+
+        self.compiler.compile = compile_side_by_side
         try:
             super().build_extension(ext)
         except (BaseError, CCompilerError) as error:

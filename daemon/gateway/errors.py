@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
-from peerd.protocol.chat import SCHEMA_TOO_COMPLEX
 from peerd.protocol.errors import SwarmError
 from peerd.protocol.structures import NotText
 
@@ -32,8 +31,6 @@ class ApiError(Exception):
     def of(cls, error: SwarmError) -> "ApiError":
         if isinstance(error, NotText):
             return cls(400, "unsupported_parameter", error.message, error.path)
-        if error.code == "internal" and SCHEMA_TOO_COMPLEX in error.message:  # clients would retry a 500
-            return invalid(None, SCHEMA_TOO_COMPLEX)
         return cls(_STATUSES.get(error.code, 503), _CODES.get(error.code, error.code), error.message)
 
     def body(self) -> dict[str, Any]:

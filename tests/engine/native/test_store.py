@@ -66,7 +66,7 @@ def test_a_restart_does_not_open_the_checkpoint(tiny, monkeypatch, quantize):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize(("first", "rest"), [(Blocks(0, 2), {"2", "norm"}), (Blocks(1, 3), {"0"})], ids=str)
+@pytest.mark.parametrize(("first", "rest"), [(Blocks(0, 2), {"2", "norm"}), (Blocks(1, 3), {"0"})])
 def test_another_range_reads_only_what_it_lacks(tied, first, rest):
     weights = RandomWeights(**QWEN3_WITH_EVERYTHING, tie_word_embeddings=tied)
     load_kept(weights, first)

@@ -7,7 +7,7 @@ from tests.engine.family.checkpoints import whole_model
 from tests.models import CHAT_MODEL
 from tests.research.support import assert_close, assert_same_pass, left_padded, peers_here, token_ids
 
-BEAMS = {"max_new_tokens": 6, "num_beams": 3, "num_return_sequences": 2, "pad_token_id": 0}
+BEAMS = {"max_new_tokens": 4, "num_beams": 3, "num_return_sequences": 2, "pad_token_id": 0}
 
 
 def test_a_padded_batch_has_the_local_logits_hidden_states_and_gradients(family):

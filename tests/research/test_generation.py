@@ -98,7 +98,9 @@ def _when_held(peer, action):
     rig(peer, hold=None)
 
 
-def test_ctrl_c_ends_the_calls_before_it_is_raised(model, tiny_pair):
+def test_ctrl_c_ends_the_calls_before_it_is_raised(model, tiny_pair, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     head, main = tiny_pair.peers[0], threading.get_ident()
     with rigged(head, hold=6), ThreadPoolExecutor(1) as pool:
         pool.submit(_when_held, head, lambda: signal.pthread_kill(main, signal.SIGINT))

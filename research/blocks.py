@@ -69,7 +69,8 @@ class SwarmBlocks(nn.Module):
         # A chain, so that the gradient at each output includes what comes from the blocks after it.
         links = [Blocks(b, b + 1) for b in range(self.span.start, self.span.end)] if each else [self.span]
         return [
-            hidden := ThroughBlocks.apply(hidden, mask, self.connection, link, sequences) for link in links
+            hidden := ThroughBlocks.apply(hidden, mask, self.connection, link, sequences)  # type: ignore[no-untyped-call]
+            for link in links
         ]
 
     async def _forward(self, rows: torch.Tensor, taps: Taps) -> States:

@@ -118,7 +118,7 @@ class InferenceSession(Cache):
             self._mask = whole
         ends = range(self._span.start + 1 if each else self._span.end, self._span.end + 1)
         outputs = (padded([states[end] for states in results], mask, hidden) for end in ends)
-        return [ThroughSession.apply(hidden, output) for output in outputs]
+        return [ThroughSession.apply(hidden, output) for output in outputs]  # type: ignore[no-untyped-call]
 
     @contextmanager
     def retold(self) -> Iterator[None]:

@@ -54,7 +54,7 @@ class RemoteStack:
         self._find_extras(model)
         maybe_install_capturing_hooks(model)
         for module in stack.modules():
-            module.__class__ = _sealed(type(module))
+            module.__class__ = _sealed(module.__class__)
         decoder = model.get_submodule(family.stack.rpartition(".")[0])
         self._decode = decoder.forward
         self._parameters = list(inspect.signature(decoder.forward).parameters)

@@ -88,7 +88,7 @@ class Admission:
     def shun(self, peer: str) -> None:
         self._shunned = peer
 
-    def note_token(self) -> None:
+    def note_success(self) -> None:
         if self._raised is not None:
             self._entry.avoid(self._raised.peer)
             self._raised = None
@@ -159,12 +159,12 @@ class Admission:
         self._stay_until = trio.current_time() + self._entry.world.jitter(_STAY_SECONDS)
 
     def _holders(self) -> list[Holder]:
-        now = trio.current_time()
+        now, broken = trio.current_time(), self._raised and self._raised.peer
+        records = [record for record in serving(self._adapter, self._entry.usable) if record.peer != broken]
         return [
             holder
-            for holder in self._view(holders_of(serving(self._adapter, self._entry.usable)))
-            if not (self._raised and holder.peer == self._raised.peer)
-            and not (self._turned_away and self._turned_away.get(holder, 0) > now)
+            for holder in self._view(holders_of(records))
+            if not (self._turned_away and self._turned_away.get(holder, 0) > now)
         ]
 
     def _plan_staying(self, holders: list[Holder], busy: set[str]) -> list[Hop] | None:
@@ -235,7 +235,8 @@ class Admission:
             try:
                 self.ceiling = length_ceiling(demand, holders, model.blocks, limit)
             except TooLong:
-                if self._ticket.new:
+                outgrown = self._previous and all(hop.holder in holders for hop in self._previous)
+                if self._ticket.new or outgrown:
                     raise
                 return None
             self.room = first_reservation(demand, self.ceiling)

@@ -14,7 +14,8 @@ from peerd.protocol.tensors import Rows, check_tensor, joined, rows_of, steps_be
 
 @dataclass(eq=False)
 class BackwardLeg(Leg):
-    budget: int = 0  # the bytes reserved for it
+    width: int = 0
+    budget: int = 0  # the bytes reserved for it, once it runs
     _received: tuple[list[Tensor], list[Tensor]] = field(default_factory=lambda: ([], []))
     _slices: Generator[None, None, Tensor] | None = None
 
@@ -30,7 +31,7 @@ class BackwardLeg(Leg):
         """Whether it now has all its rows."""
         parts, total = self._received[rows.gradient], sum(self.opening.backward)
         try:
-            check_tensor("a tensor", rows.values)
+            check_tensor("a tensor", rows.values, width=self.width)
             if rows.position != _count(parts) or rows.position + rows.values.shape[0] > total:
                 raise InvalidRequest("its rows came out of order")
         except InvalidRequest as error:

@@ -11,7 +11,7 @@ from peerd.actors.route import Route
 from peerd.protocol import limits
 from peerd.protocol.admission import Demand, check_length
 from peerd.protocol.batch_room import check_batch
-from peerd.protocol.errors import ClosedLeg, InvalidRequest
+from peerd.protocol.errors import ClosedLeg, InvalidRequest, TooLong
 from peerd.protocol.events import Done
 from peerd.protocol.links import Link
 from peerd.protocol.messages import NextLeg, OpenLeg, Step
@@ -21,7 +21,6 @@ from peerd.protocol.routing import Hop, holders_of
 from peerd.protocol.tensors import Compute, Fetch, Forward, Restart, Rows, check_tensor, steps_between
 
 _BACK_TO_ENTRY = NextLeg("entry", "entry", None)
-_FLOAT_BYTES = 4
 
 
 class Computation(Call[Compute]):
@@ -52,9 +51,7 @@ class Computation(Call[Compute]):
             raise InvalidRequest(f"blocks {request.blocks} are not some of this model's, {whole}")
         if self._rows <= (work.wanted if isinstance(work, Forward) else 0):
             raise InvalidRequest("there are no rows to compute; give at least one")
-        if isinstance(work, Forward) and work.keep and not work.max_length:
-            ids, demand = work.ids, Demand(self._rows - 1, None, None)  # with room to grow
-        elif isinstance(work, Forward):
+        if isinstance(work, Forward):
             ids, demand = work.ids, Demand(self._rows, 0, work.max_length)
         else:
             ids, demand = [], Demand(self._rows, 0, None)
@@ -73,6 +70,7 @@ class Computation(Call[Compute]):
         async def drive() -> bool:
             self._client.send(Restart(self._route.describe()))
             await (self._forward(work) if isinstance(work, Forward) else self._backward())
+            admission.note_success()
             return True
 
         await self._see_through(admission, ids, open_route, drive)
@@ -80,7 +78,8 @@ class Computation(Call[Compute]):
     def _amend(self, opening: OpenLeg) -> OpenLeg:
         work = self.request.work
         if isinstance(work, Forward):
-            return msgspec.structs.replace(opening, next=_BACK_TO_ENTRY, scope=work.scope)
+            upstream = f"from {self.request.blocks.start} {opening.upstream}"
+            return msgspec.structs.replace(opening, next=_BACK_TO_ENTRY, upstream=upstream, scope=work.scope)
         return msgspec.structs.replace(opening, next=_BACK_TO_ENTRY, backward=work.lengths)
 
     async def _fetch(self, wanted: Fetch) -> Rows:
@@ -94,9 +93,18 @@ class Computation(Call[Compute]):
 
     @property
     def _width(self) -> int:
-        peer, service = self._route.hops[0].holder.name
-        spans = (load.span for record in self._entry.live if record.peer == peer for load in record.spans)
-        return next((span.cache.output_bytes // _FLOAT_BYTES for span in spans if span.service == service), 0)
+        """0 in the moment between losing every holder and noticing."""
+        return next((load.span.cache.width for record in self._entry.live for load in record.spans), 0)
+
+    def _check_answer(self, index: int, values: Tensor | None, position: int, wanted: range) -> None:
+        """A wrong answer is the leg's fault, which another route may mend."""
+        try:
+            if wanted and (values is None or position != wanted.start):
+                raise InvalidRequest(f"positions {wanted.start}:{wanted.stop} are missing")
+            if values:
+                check_tensor("its tensor", values, rows=len(wanted), width=self._width)
+        except InvalidRequest as error:
+            raise self._route.blame(index, f"it answered wrongly: {error.message}") from None
 
     async def _forward(self, work: Forward) -> None:
         """As with a prompt, a window of steps is in the ring, and each leg computes only what it lacks."""
@@ -105,6 +113,7 @@ class Computation(Call[Compute]):
         lacking = [leg.cached for leg in legs[1:]] + [self._rows]
         needed = [min(at, work.wanted) if tap else at for at, tap in zip(lacking, tapped, strict=True)]
         steps = steps_between(min(route.known, work.wanted), self._rows)
+        awaited = [iter(steps) for _ in legs]
         sent = returned = 0
         while returned < len(steps):
             while sent < min(len(steps), returned + limits.WINDOW_STEPS):
@@ -117,6 +126,10 @@ class Computation(Call[Compute]):
                 )
                 sent += 1
             index, step = await route.answer(Step)
+            start, end = next(awaited[index], (self._rows, self._rows))
+            self._check_answer(
+                index, step.hidden, step.hidden_position, range(max(start, needed[index]), end)
+            )
             if tapped[index] and step.hidden:
                 self._client.send(Rows(False, legs[index].end, step.hidden_position, step.hidden))
             if (index := index + 1) < len(legs):
@@ -130,9 +143,15 @@ class Computation(Call[Compute]):
     async def _backward(self) -> None:
         """From the last leg to the first. The client holds each one's result before the next needs it."""
         route, steps = self._route, steps_between(0, self._rows)
+        if self._rows * self._width > limits.BACKWARD_VALUES:
+            most = limits.BACKWARD_VALUES // self._width
+            raise TooLong(f"a backward pass of {self._rows} positions is over the limit of {most}; use fewer")
         for index, leg in reversed(list(enumerate(route.describe()))):
             for start, end in steps:
                 route.send(index, await self._fetch(Fetch(False, leg.start, start, end)))
                 route.send(index, await self._fetch(Fetch(True, leg.end, start, end)))
-            for _ in steps:
-                self._client.send((await route.answer(Rows))[1])
+            for start, end in steps:
+                sender, rows = await route.answer(Rows)
+                position = rows.position if sender == index else -1
+                self._check_answer(sender, rows.values, position, range(start, end))
+                self._client.send(Rows(True, leg.start, start, rows.values))

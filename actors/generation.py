@@ -91,7 +91,7 @@ class Generation(Call[Generate]):
 
     def _emit(self, token: events.Token) -> None:
         assert self._admission is not None and self._answer is not None
-        self._admission.note_token()
+        self._admission.note_success()
         self._failures = 0
         self._watch.note_token(trio.current_time())
         self._client.send(token)

@@ -197,6 +197,9 @@ class Route:
             raise self._blame(leg, f"it answered with a wrong {type(message).__name__}")
         return self._legs.index(leg), message
 
+    def blame(self, index: int, reason: str) -> RouteFailed:
+        return self._blame(self._legs[index], reason)
+
     def cut(self, block: int) -> RouteFailed:
         """Abandons the leg that runs `block` as if its peer were lost, which nobody else is to believe."""
         leg = next(leg for leg in self._legs if block < leg.hop.blocks.end)

@@ -196,10 +196,8 @@ class SpanActor:
         if kept:
             self.ledger.release(kept.slot)
         least = self.info.backward.size(opening.blocks.count, opening.reserve)
-        ample = self._engine.ample_backward_bytes(opening.blocks, opening.reserve)
-        if reservation := self.ledger.reserve_bytes(CacheKey(opening.blocks, ""), least, ample):
-            return BackwardLeg(link, None, opening, reservation[0], log, budget=reservation[1])
-        return None
+        slot = self.ledger.reserve_bytes(CacheKey(opening.blocks, ""), least)
+        return slot and BackwardLeg(link, None, opening, slot, log, width=self.info.cache.width)
 
     def _owe(self, chore: Chore | None) -> None:
         if chore is not None:
@@ -315,12 +313,16 @@ class SpanActor:
     async def _run_backward(self, leg: BackwardLeg) -> None:
         result = None
         if not leg.halted:
+            if not leg.budget:  # only the one that runs gets more than it must have
+                ample = self._engine.ample_backward_bytes(leg.opening.blocks, leg.opening.reserve)
+                leg.budget = self.ledger.enlarge(leg.slot, ample)
             leg.running = True
             result = await self._watched(partial(leg.advance, self._engine))
             leg.running = False
         if result is not None or leg.halted:
             self._backward.popleft()
             leg.conclude(result or "it was halted")
+            self.ledger.shrink(leg.slot)
         self._catch_up(leg)
 
     async def _watched(self, function: Callable[[], Result]) -> Result:

@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, closing
 
 import msgspec
@@ -13,7 +13,7 @@ from peerd.client.entries import Entries
 from peerd.network.loop import Loop, wait_through_cancellation
 from peerd.protocol import limits
 from peerd.protocol.errors import Cancelled, ClosedLeg, InvalidRequest, NoRoute, SwarmError
-from peerd.protocol.events import Done, Error
+from peerd.protocol.events import Done, Error, Waiting
 from peerd.protocol.messages import Cancel, Message, WireMessage
 from peerd.protocol.model import Blocks, Tensor
 from peerd.protocol.options import check_number
@@ -43,6 +43,7 @@ class _Exchange:
     def __init__(self, request: Compute, hidden: States, gradient: Tensor | None, deadline: float) -> None:
         self.deadline = deadline
         self.advance = 0
+        self.on_waiting: Callable[[], None] | None = None
         self.results: dict[int, list[Rows]] = {}
         self.lacking: list[int] = []  # the blocks whose inputs the route needs, and that are not known
         self._request = request
@@ -62,6 +63,8 @@ class _Exchange:
                 if self._gradients and not self.lacking:
                     self.lacking = [leg.start for leg in legs if leg.start not in self._hidden]
                 return Cancel() if self.lacking else None
+            case Waiting() if self.on_waiting:
+                self.on_waiting()
             case Rows():
                 self.results.setdefault(message.block, []).append(message)
                 self.advance = max(self.advance, sum(map(len, self.results.values())))
@@ -110,9 +113,16 @@ def _deadline(timeout: float | None) -> float:
     return math.inf if timeout is None else trio.current_time() + check_number("timeout", timeout)
 
 
-async def run_forward(dialogue: Dialogue, request: Compute, hidden: Tensor, deadline: float) -> States:
+async def run_forward(
+    dialogue: Dialogue,
+    request: Compute,
+    hidden: Tensor,
+    deadline: float,
+    on_waiting: Callable[[], None] | None = None,
+) -> States:
     assert isinstance(request.work, Forward)
     exchange = _Exchange(request, {request.blocks.start: hidden}, None, deadline)
+    exchange.on_waiting = on_waiting
     await _run(dialogue, exchange)
     return {block: exchange.result(block, request.work.wanted) for block in sorted(exchange.results)}
 
@@ -146,17 +156,46 @@ async def run_backward(
     raise NoRoute(f"the route changed {limits.FAILURES_WITHOUT_PROGRESS} times in a row; try again")
 
 
+class _Batch:
+    """While one sequence waits for room, the others hold none, or two batches could wait for each other.
+
+    That costs them only their caches.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.scope = _new_name()
+        self._idle: set[Dialogue] = set()
+        self._waiting: set[Dialogue] = set()
+
+    async def run(
+        self, dialogue: Dialogue, request: Compute, hidden: Tensor, timeout: float | None
+    ) -> States:
+        def note_waiting() -> None:
+            self._waiting.add(dialogue)
+            self._make_room()
+
+        self._idle.discard(dialogue)
+        try:
+            return await run_forward(dialogue, request, hidden, _deadline(timeout), note_waiting)
+        finally:
+            self._waiting.discard(dialogue)
+            self._idle.add(dialogue)
+            self._make_room()
+
+    def _make_room(self) -> None:
+        while self._waiting and self._idle:
+            self._idle.pop().close()
+
+
 class CachedSequence:
     """One sequence whose attention cache stays on the peers. It runs one call at a time."""
 
-    def __init__(
-        self, loop: Loop, dialogue: Dialogue, scope: str, max_length: int | None, batch: int
-    ) -> None:
+    def __init__(self, loop: Loop, dialogue: Dialogue, max_length: int | None, batch: _Batch) -> None:
         self._batch = batch
         self._loop = loop
         self._dialogue = dialogue
         self._session = _new_name()
-        self._scope = scope
         self._max_length = max_length
         self._inputs: Tensor | None = None
         self._ids: list[int] = []
@@ -171,13 +210,11 @@ class CachedSequence:
         check_tensor("hidden", hidden)
         inputs = joined([self._inputs, hidden]) if self._inputs else hidden
         ids = self._ids + stand_in_ids(hidden)
-        work = Forward(ids, len(self), self._scope, taps, keep=True, max_length=self._max_length)
+        work = Forward(ids, len(self), self._batch.scope, taps, keep=True, max_length=self._max_length)
         if not self._ids:
-            work = msgspec.structs.replace(work, batch=self._batch)
+            work = msgspec.structs.replace(work, batch=self._batch.size)
         request = Compute(self._session, blocks, work)
-        outputs = await self._loop.call(
-            lambda: run_forward(self._dialogue, request, inputs, _deadline(timeout))
-        )
+        outputs = await self._loop.call(lambda: self._batch.run(self._dialogue, request, inputs, timeout))
         self._inputs, self._ids = inputs, ids
         return outputs
 
@@ -243,7 +280,7 @@ class RemoteBlocks:
         If even an idle swarm could not hold them all, that call raises `TooLong`.
         """
         max_length = None if max_length is None else check_number("max_length", max_length)
-        dialogues, scope = [Dialogue(self._entries) for _ in range(count)], _new_name()
+        dialogues, batch = [Dialogue(self._entries) for _ in range(count)], _Batch(count)
 
         async def release() -> None:
             async with trio.open_nursery() as nursery:
@@ -251,7 +288,7 @@ class RemoteBlocks:
                     nursery.start_soon(dialogue.release)
 
         try:
-            yield [CachedSequence(self._loop, dialogue, scope, max_length, count) for dialogue in dialogues]
+            yield [CachedSequence(self._loop, dialogue, max_length, batch) for dialogue in dialogues]
         finally:
             await wait_through_cancellation(self._loop.spawn(release)[0])
 

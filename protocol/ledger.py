@@ -111,15 +111,25 @@ class Ledger:
         self._evict(spare)
         return slot, chore
 
-    def reserve_bytes(self, key: CacheKey, least: int, ample: int) -> tuple[Slot, int] | None:
-        """Working memory, and its size. Beyond `least`, it takes at most half of what is unreserved."""
-        spare = self.budget - self.reserved_bytes - least
-        if spare < 0:
+    def reserve_bytes(self, key: CacheKey, size: int) -> Slot | None:
+        """Working memory, which holds no cache."""
+        if size > self.budget - self.reserved_bytes:
             return None
-        slot = Slot(key, None)
-        self._reserved[slot] = size = max(least, min(ample, least + spare // 2))
+        self._reserved[slot := Slot(key, None)] = size
         self._evict(self.budget - self.reserved_bytes)
-        return slot, size
+        return slot
+
+    def enlarge(self, slot: Slot, wanted: int) -> int:
+        """Towards `wanted` bytes, by at most half of what is unreserved. Returns the slot's size."""
+        size = self._reserved[slot]
+        self._reserved[slot] = max(size, min(wanted, size + (self.budget - self.reserved_bytes) // 2))
+        self._evict(self.budget - self.reserved_bytes)
+        return self._reserved[slot]
+
+    def shrink(self, slot: Slot) -> None:
+        """Its working memory is free, though its leg is not closed yet."""
+        if slot in self._reserved:
+            self._reserved[slot] = 0
 
     def forget_private(self, key: CacheKey) -> None:
         """Private caches last only while a reservation of their scope might copy from them."""

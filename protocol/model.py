@@ -104,6 +104,11 @@ class CacheShape(msgspec.Struct, frozen=True):
     page: Positive = 1
     state_bytes: Count = 0  # per block, whatever the length: a recurrent state
 
+    @property
+    def width(self) -> int:
+        """Of the hidden state, which is kept in float32."""
+        return self.output_bytes // 4
+
     def size(self, blocks: int, tokens: int) -> int:
         pages = -(-tokens // self.page)
         return pages * self.page * (blocks * self.block_bytes + self.output_bytes) + blocks * self.state_bytes

@@ -188,9 +188,9 @@ class _Sweep:
         self._begun: list[dict[tuple[_Shortages, int], _Begun]] = [{} for _ in holders]
         self._arrivals: dict[int, list[_Arrival]] = {}
         self._warm: dict[int, list[tuple[int, int, float]]] = {}  # by start: holder, end and cost
-        indices = {holder.name: index for index, holder in enumerate(holders)}
         for hop in dict.fromkeys([*previous, *forecast.savings]):
-            index, blocks = indices.get(hop.holder.name, -1), hop.blocks
+            blocks = hop.blocks
+            index = next((i for i in self._here[blocks.start] if holders[i].name == hop.holder.name), -1)
             if index >= 0 and holders[index].span.blocks.covers(blocks):
                 change = self._changes[index][blocks.end] - self._changes[index][blocks.start]
                 cost = blocks.count * self._paces[index] + (0 if hop in previous else change)

@@ -1,5 +1,6 @@
 """Hidden states and gradients through failures, on a model of small whole numbers."""
 
+import itertools
 import struct
 from concurrent.futures import Future
 
@@ -190,3 +191,73 @@ async def test_cached_sequences_compute_each_row_once_swap_histories_and_outlive
         assert values_of(outputs[6]) == through([*INPUTS[:40], 8, 7], 0, 6)[-1:]
         assert swarm.peers[1].engine.computed == 3 * 53
     await assert_nothing_kept(swarm)
+
+
+class Broken(Numbers):
+    def _run_one(self, work):
+        self.computed += 1
+        raise RuntimeError("broken")
+
+
+class Forgetful(Numbers):
+    def _run_one(self, work):
+        super()._run_one(work)
+        return Outcome(tensor([0]))
+
+
+@pytest.mark.parametrize("kind", [Broken, Forgetful])
+@simulated
+async def test_a_faulty_holder_is_routed_round_and_then_avoided(swarm, kind):
+    faulty = await swarm.add_peer((0, 6), kind=kind)
+    remote = await remote_blocks(swarm, (0, 6))
+    assert values_of((await remote.forward(Blocks(1, 5), tensor([1, 2])))[5]) == through([1, 2], 1, 5)
+    assert faulty.engine.computed and faulty.name in faulty.sessions.entry._avoid_until
+
+
+@simulated
+async def test_equal_rows_that_enter_at_different_blocks_share_no_cache(swarm):
+    remote = await remote_blocks(swarm, (0, 3), (3, 6))
+    async with remote.sequences(2) as (first, second):
+        await first.extend(WHOLE, tensor([1, 2]))
+        assert values_of((await second.extend(Blocks(1, 6), tensor([1, 2])))[6]) == through([1, 2], 1, 6)
+
+
+@simulated
+async def test_two_batches_that_fit_only_alone_do_not_wait_for_each_other(swarm):
+    remote = await remote_blocks(swarm, (0, 6))
+    async with remote.sequences(4, 200) as first, remote.sequences(4, 200) as second:
+        with trio.fail_after(5):
+            async with trio.open_nursery() as nursery:
+                for sequence in itertools.chain(*zip(first, second, strict=True)):
+                    nursery.start_soon(sequence.extend, WHOLE, tensor([1, 2]))
+                    await trio.sleep(0.001)
+        assert values_of((await first[0].extend(WHOLE, tensor([3])))[6]) == through([1, 2, 3], 0, 6)[-1:]
+
+
+@simulated
+async def test_a_sequence_that_outgrows_the_cache_is_too_long(swarm):
+    remote = await remote_blocks(swarm, (0, 6), tokens=400)
+    async with remote.sequences(1) as [sequence]:
+        await sequence.extend(WHOLE, tensor(INPUTS))
+        with pytest.raises(TooLong, match="400"):
+            await sequence.extend(WHOLE, tensor(INPUTS))
+
+
+@simulated
+async def test_a_sequence_with_a_leg_for_each_block_keeps_its_caches_among_replicas(swarm):
+    remote = await remote_blocks(swarm, None, (0, 6), (0, 6))
+    async with remote.sequences(1, 200) as [sequence]:
+        for rows in (INPUTS[:100], *([number] for number in range(10))):
+            await sequence.extend(WHOLE, tensor(rows), taps="blocks")
+    assert sum(peer.engine.computed for peer in swarm.peers[1:]) == 110 * BLOCKS
+
+
+@simulated
+async def test_waiting_backward_passes_hold_only_what_they_must(swarm):
+    remote = await remote_blocks(swarm, (0, 6), seconds=0.01)
+    ledger, rows = swarm.peers[0].span.ledger, tensor(INPUTS[:100])
+    async with trio.open_nursery() as nursery:
+        for _ in range(4):
+            nursery.start_soon(remote.backward, WHOLE, [{0: rows}], rows)
+        await trio.sleep(2)
+        assert ledger.budget / 2 < ledger.reserved_bytes < 0.7 * ledger.budget

@@ -12,7 +12,7 @@ from peerd.client.dialogue import Dialogue
 from peerd.client.entries import Entries
 from peerd.network.loop import Loop, wait_through_cancellation
 from peerd.protocol import limits
-from peerd.protocol.errors import Cancelled, ClosedLeg, InvalidRequest, NoRoute, SwarmError
+from peerd.protocol.errors import Cancelled, ClosedLeg, InvalidRequest, NoRoute, SwarmError, TooLong
 from peerd.protocol.events import Done, Error, Waiting
 from peerd.protocol.messages import Cancel, Message, WireMessage
 from peerd.protocol.model import Blocks, Tensor
@@ -156,6 +156,15 @@ async def run_backward(
     raise NoRoute(f"the route changed {limits.FAILURES_WITHOUT_PROGRESS} times in a row; try again")
 
 
+def check_cached_batch(count: int) -> None:
+    """Each sequence is a session at the entry, which has other clients too."""
+    if count > limits.CACHED_SEQUENCES:
+        raise TooLong(
+            f"a batch of {count} sequences, beams included, is over the {limits.CACHED_SEQUENCES} "
+            "that may keep caches on the peers at once; split it into smaller batches"
+        )
+
+
 class _Batch:
     """While one sequence waits for room, the others hold none, or two batches could wait for each other.
 
@@ -279,6 +288,7 @@ class RemoteBlocks:
 
         If even an idle swarm could not hold them all, that call raises `TooLong`.
         """
+        check_cached_batch(count)
         max_length = None if max_length is None else check_number("max_length", max_length)
         dialogues, batch = [Dialogue(self._entries) for _ in range(count)], _Batch(count)
 

@@ -38,6 +38,8 @@ class SwarmBlocks(nn.Module):
         return self.span.count
 
     def __getitem__(self, key: int | slice) -> "SwarmBlocks":
+        if isinstance(key, int) and not -len(self) <= key < len(self):
+            raise IndexError(f"index {key} is outside the {len(self)} blocks {self.span}; they count from 0")
         chosen = range(self.span.start, self.span.end)[key]
         chosen = range(chosen, chosen + 1) if isinstance(chosen, int) else chosen
         if chosen.step != 1:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -75,6 +76,25 @@ def _check_arguments(model: Any, arguments: tuple[Any, ...], options: dict[str, 
     inputs = next((each for each in given if isinstance(each, torch.Tensor) and each.ndim > 1), None)
     if labels is not None and inputs is not None and not options.get("logits_to_keep"):
         check_form("labels", labels, inputs.shape[:2], [torch.int64])
+        _check_labels(model, labels, options.get("attention_mask"), options.get("ignore_index", -100))
+
+
+def _check_labels(model: Any, labels: torch.Tensor, mask: Any, ignored: int) -> None:
+    vocabulary, counted = model.get_output_embeddings().weight.shape[0], labels != ignored
+    if wrong := labels[counted & ((labels < 0) | (labels >= vocabulary))][:1].tolist():
+        raise InvalidRequest(
+            f"labels holds {wrong[0]}, outside the vocabulary of {vocabulary}; {ignored} skips a position"
+        )
+    if model.has_warned_of_padding or not isinstance(mask, torch.Tensor) or mask.shape != labels.shape:
+        return
+    if (counted[:, 1:].cpu() & (mask[:, :-1].cpu() == 0)).any():
+        model.has_warned_of_padding = True
+        warnings.warn(
+            "A label is predicted from a masked position, which the peers skip, so the loss differs "
+            f"from that of local transformers. Pad on the right, or set labels to {ignored} at the padding "
+            "and at the first token after it.",
+            stacklevel=1,
+        )
 
 
 @functools.cache

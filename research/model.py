@@ -2,7 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 import transformers
@@ -18,6 +18,7 @@ class SwarmModel:
 
     blocks: SwarmBlocks
     folder: Path  # of the checkpoint's small files
+    has_warned_of_padding = False
 
     def __enter__(self) -> Self:
         return self
@@ -40,10 +41,20 @@ class SwarmModel:
     def gradient_checkpointing_enable(self, *_: Any, **__: Any) -> None:
         """The peers always recompute."""
 
+    def save_pretrained(self, *_: Any, **__: Any) -> NoReturn:
+        raise InvalidRequest(
+            "the blocks' weights stay on the peers, so this would save a model without them. Save a tuned "
+            "prompt with its peft model's save_pretrained, or the local weights with "
+            'torch.save(model.state_dict(), path) and, in a Trainer, save_strategy="no"'
+        )
+
     def generate(
         self, inputs: Any = None, *arguments: Any, session: InferenceSession | None = None, **options: Any
     ) -> Any:
         """In a session it goes on from the last call, and returns only `inputs` and the new tokens."""
+        ids = options.get("input_ids") if inputs is None else inputs
+        if ids is not None and options.get("inputs_embeds") is None:
+            check_form("input_ids", ids, ("batch", "positions"), INTEGERS)
         generate = functools.partial(super().generate, **options)  # type: ignore[misc]
         if options.get("cache") is not None or options.get("past_key_values") is not None:
             return generate(inputs, *arguments)

@@ -10,8 +10,8 @@ from typing import Any, Self
 import torch
 from transformers.cache_utils import Cache
 
-from peerd.client.blocks import CachedSequence
-from peerd.protocol.errors import InvalidRequest
+from peerd.client.blocks import CachedSequence, check_cached_batch
+from peerd.protocol.errors import InvalidRequest, TooLong
 from peerd.protocol.ledger import common_prefix
 from peerd.protocol.model import Blocks
 from peerd.protocol.tensors import stand_in_ids
@@ -52,6 +52,7 @@ class InferenceSession(Cache):
         self._release: Callable[[], None] = lambda: None
         self._mask = torch.zeros((0, 0), dtype=torch.bool)
         self._generated_to = 0
+        self._generating = False
         self._lock = threading.RLock()
         self._closed = False
 
@@ -93,11 +94,19 @@ class InferenceSession(Cache):
         return self.outputs(hidden_states, mask, each=False)[-1]
 
     def mask_with(self, new: torch.Tensor) -> torch.Tensor:
+        """Refuses a batch that the session cannot take."""
+        check_cached_batch(len(new))
         if self.position and len(new) != len(self._mask):
             raise InvalidRequest(
                 f"this session holds a batch of {len(self._mask)}, not {len(new)}; open another for that one"
             )
-        return torch.cat([self._mask, new], dim=1) if self.position else new
+        whole = torch.cat([self._mask, new], dim=1) if self.position else new
+        if self.max_length is not None and (longest := int(whole.sum(1).max())) > self.max_length:
+            raise TooLong(
+                f"a sequence would grow to {longest} positions, over this session's max_length of "
+                f"{self.max_length}; open one with a larger max_length, or ask for fewer tokens"
+            )
+        return whole
 
     def outputs(self, hidden: torch.Tensor, mask: torch.Tensor, *, each: bool) -> list[torch.Tensor]:
         """As `SwarmBlocks.outputs`. After an error the session is as it was."""
@@ -109,8 +118,12 @@ class InferenceSession(Cache):
             inputs = zip(fed, unpadded(hidden, mask), strict=True)
             jobs = [partial(self._extend, sequence, rows, each) for sequence, rows in inputs]
             before = [sequence.history for sequence in fed]
+            # One of a new batch goes ahead, so that the entry can refuse them all before the others open.
+            waves = [jobs] if any(map(len, fed)) else [jobs[:1], jobs[1:]]
             try:
-                results = self._connection.run(partial(together, jobs))
+                results = [
+                    states for wave in waves for states in self._connection.run(partial(together, wave))
+                ]
             except BaseException:
                 for sequence, history in zip(fed, before, strict=True):
                     sequence.history = history
@@ -129,14 +142,14 @@ class InferenceSession(Cache):
                     "this session holds hidden states that generate did not make, so it cannot go on from "
                     "them; open another session"
                 )
-            self._mask = self._mask[:, :0]
+            self._mask, self._generating = self._mask[:, :0], True
             try:
                 yield
             except BaseException:
-                self.reset()
+                self._keep(0)
                 raise
             finally:
-                self._generated_to = self.position
+                self._generated_to, self._generating = self.position, False
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.position
@@ -149,11 +162,21 @@ class InferenceSession(Cache):
 
     def crop(self, tokens_to_remove: int) -> None:
         """As in transformers, a negative number drops that many positions, and a positive one keeps them."""
-        if tokens_to_remove:
-            self._keep(tokens_to_remove)
+        if not tokens_to_remove:
+            return
+        stepped = self.position - self._generated_to  # these have no ids
+        self._keep(tokens_to_remove)
+        if self._generating:  # it drops wrong guesses, which the transcript never held
+            return
+        self._generated_to = min(self._generated_to, self.position)
+        if self.transcript and (tokens_to_remove > 0 or -tokens_to_remove > stepped):
+            end = tokens_to_remove if tokens_to_remove > 0 else tokens_to_remove + stepped
+            ids, mask = (each[:, :end] for each in self.transcript)
+            self.transcript = (ids, mask) if ids.numel() else None
 
     def reset(self) -> None:
         self._keep(0)
+        self.transcript, self._generated_to = None, 0
 
     def _keep(self, end: int) -> None:
         self._mask = self._mask[:, :end]

@@ -36,6 +36,10 @@ class _Pass:
     outputs: list[torch.Tensor] = field(default_factory=list)
 
 
+class _NothingKept(Cache):
+    """In the output of a call outside a session. Passing None back would lose the past in silence."""
+
+
 _pass: ContextVar[_Pass] = ContextVar("pass")
 
 
@@ -51,6 +55,7 @@ class RemoteStack:
         stack = model.get_submodule(family.stack)
         for index, block in enumerate(stack):
             block.forward = functools.partial(self._gate, index)
+        _empty_stand_ins(stack)
         self._find_extras(model)
         maybe_install_capturing_hooks(model)
         for module in stack.modules():
@@ -93,8 +98,7 @@ class RemoteStack:
         finally:
             _pass.reset(token)
         if session or self._setting(options, "use_cache"):
-            # Without a session, one that is refused if it comes back. None would lose the past in silence.
-            output = type(output)(**{**output, "cache": session or Cache(layers=[])})
+            output = type(output)(**{**output, "cache": session or _NothingKept(layers=[])})
         return output.to_tuple() if self._setting(options, "return_dict") is False else output
 
     def _setting(self, options: dict[str, Any], name: str) -> Any:
@@ -106,6 +110,11 @@ class RemoteStack:
         connection, span = self._blocks.connection, self._blocks.span
         if cache is None:
             return active_session(connection, span)
+        if isinstance(cache, _NothingKept):
+            raise InvalidRequest(
+                "this cache is from a call outside a session, of which the peers kept nothing; "
+                "make both calls inside `with model.inference_session():`"
+            )
         if not isinstance(cache, InferenceSession) or not cache.serves(connection, span):
             raise InvalidRequest(
                 "keys and values stay on the peers, so the only cache is this model's inference_session(). "
@@ -157,6 +166,14 @@ class RemoteStack:
         raise InvalidRequest(f"a {self._family.name} model cannot run without its blocks; use another family")
 
 
+def _empty_stand_ins(stack: nn.Module) -> None:
+    """The blocks' weights keep their shapes, but have no values that could be taken for the real ones."""
+    for module in stack.modules():
+        for name, value in list(vars(module).items()):
+            if isinstance(value, torch.Tensor):
+                setattr(module, name, torch.empty_like(value, device="meta"))
+
+
 class _Sealed:
     """A module that never runs here. What would have no effect on it is refused."""
 
@@ -164,7 +181,8 @@ class _Sealed:
         if isinstance(value, nn.Module | nn.Parameter):
             raise InvalidRequest(
                 f"{name} is in a block, and the blocks' weights stay on the peers, so LoRA and the like "
-                "cannot be tuned here. Use prompt tuning, or serve a finished adapter with peerd --adapter"
+                "can be neither tuned nor loaded here; use prompt tuning. An adapter loaded with "
+                "peerd --adapter serves only swarm.generate and HTTP, not this model"
             )
         super().__setattr__(name, value)
 

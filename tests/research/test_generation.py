@@ -51,11 +51,26 @@ def test_a_session_goes_on_after_beam_search_and_after_an_error(model, local):
     batch = left_padded([6, 3])
     with model.inference_session(max_length=14):
         first = model.generate(**batch, max_new_tokens=3, num_beams=2, **ENDLESS)
-        with pytest.raises(TooLong, match="max_length of 14"):
+        with pytest.raises(TooLong, match="grow to 15 positions, over this session's max_length of 14"):
             model.generate(max_new_tokens=9, **ENDLESS)
         more = model.generate(max_new_tokens=3, **ENDLESS)
     mask = torch.nn.functional.pad(batch["attention_mask"], (0, 3), value=1)
     assert torch.equal(more, local.generate(first, attention_mask=mask, max_new_tokens=3, **ENDLESS)[:, 9:])
+
+
+def test_generate_goes_on_from_where_the_session_was_cropped(model, local):
+    ids = token_ids(1, 5)
+    expected = local.generate(ids, max_new_tokens=3, **ENDLESS)
+    with model.inference_session(max_length=16) as session:
+        model.generate(ids, max_new_tokens=3, **ENDLESS)
+        for stepped, crop in [(0, -2), (0, 6), (3, -5)]:
+            if stepped:
+                session.step(torch.ones(1, stepped, 128))
+            session.crop(crop)
+            assert torch.equal(session.output_ids, expected[:, :6])
+            assert torch.equal(model.generate(None, max_new_tokens=2, **ENDLESS), expected[:, 6:])
+        session.reset()
+        assert torch.equal(model.generate(ids, max_new_tokens=3, **ENDLESS), expected)
 
 
 def test_steps_of_a_session_equal_one_pass(model, local):

@@ -73,7 +73,7 @@ def test_a_prompt_saves_loads_and_generates_as_it_does_locally(tiny_pair, tiny_m
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (peft.LoraConfig(task_type="CAUSAL_LM"), "LoRA and the like"),
+        (peft.LoraConfig(task_type="CAUSAL_LM"), "LoRA and the like.*only swarm.generate and HTTP"),
         (peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "Prefix tuning"),
     ],
 )

@@ -197,7 +197,7 @@ class SpanActor:
             self.ledger.release(kept.slot)
         least = self.info.backward.size(opening.blocks.count, opening.reserve)
         slot = self.ledger.reserve_bytes(CacheKey(opening.blocks, ""), least)
-        return slot and BackwardLeg(link, None, opening, slot, log, width=self.info.cache.width)
+        return BackwardLeg(link, None, opening, slot, log, width=self.info.cache.width) if slot else None
 
     def _owe(self, chore: Chore | None) -> None:
         if chore is not None:

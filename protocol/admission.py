@@ -35,6 +35,8 @@ class Demand(NamedTuple):
     def __str__(self) -> str:
         if self.max_length is not None and self.least <= self.max_length:
             return f"a session with max_length {self.max_length}"
+        if self.max_new_tokens == 0:
+            return f"a sequence of {self.prompt_tokens} tokens"
         if self.max_new_tokens is None:
             return f"a prompt of {self.prompt_tokens} tokens, with one new token,"
         return f"{self.prompt_tokens} prompt tokens plus max_new_tokens {self.max_new_tokens} ({self.least})"

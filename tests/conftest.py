@@ -7,6 +7,9 @@ import pytest
 from bench.swarm import local_swarm
 from tests.models import save_tiny_llama
 
+# Tests run side by side, and torch's idle threads would spin on the cores that the others need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _away_from_the_users_own_peer(tmp_path_factory):

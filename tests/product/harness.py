@@ -4,8 +4,10 @@ import json
 import os
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from bench.swarm import program
 from peerd.daemon.admin import ask_peer
@@ -60,6 +62,16 @@ def wait_until(condition):
         assert time.monotonic() < give_up, "the condition never came true"
         time.sleep(0.02)
     return value
+
+
+def processes_using(temporary):
+    """Finds orphans too, by the variable that they inherited."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("TMPDIR") == str(temporary):
+                found.append(process)
+    return found
 
 
 def status_at(peer):

@@ -23,6 +23,7 @@ from tests.engine.native.models import (
     logits_of,
     some_ids,
 )
+from tests.product.harness import events_of, processes_using
 
 ROOT = Path(__file__).parents[3]
 
@@ -81,13 +82,46 @@ def run_installed(folder, script):
     return python("-S", "-c", script, cwd=folder, PYTHONPATH=path)
 
 
+@pytest.fixture(scope="module")
+def built(sdist, tmp_path_factory):
+    """A folder with a wheel and its contents, and what the build printed."""
+    folder = tmp_path_factory.mktemp("wheel")
+    return folder, install(sdist, folder, "clang++" if shutil.which("clang++") else "c++")
+
+
+def environment_with(wheel, venv):
+    """A new environment that borrows this one's packages, but not its editable peerd."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet", "--python", venv]
+    subprocess.run([*pip, "install", "--no-deps", "--no-compile", wheel], check=True)
+    [packages] = venv.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return venv
+
+
+def test_the_demo_installed_from_a_wheel_answers_through_a_killed_peer(built, tmp_path):
+    venv = environment_with(next(built[0].glob("*.whl")), tmp_path / "venv")
+    (temporary := tmp_path / "temporary").mkdir()
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    outside = {"cwd": temporary, "env": environment | {"TMPDIR": str(temporary)}, "text": True}
+    command = [venv / "bin/swarmctl", "demo", "--json", "--max-new-tokens=120", "--ignore-eos"]
+    route, *_, done = events_of(subprocess.check_output(command, **outside))
+    assert "blue" in done["text"] and done["completion_tokens"] == 120
+    assert route["legs"][1]["peer"] not in [leg["peer"] for leg in done["closed"]]
+    assert (processes_using(temporary), list(temporary.iterdir())) == ([], [])
+    # Python leaves bytecode beside what it ran: the demo itself, and its peers' actors.
+    assert {"demo", "span"} <= {file.name.split(".")[0] for file in venv.rglob("*.pyc")}
+    subprocess.run([venv / "bin/python", "-c", "import peerd.engine.native._kernel"], check=True, **outside)
+
+
 @pytest.mark.skipif(not shutil.which("clang++"), reason="clang is not installed")
-def test_clang_builds_a_kernel_that_gives_the_same_bits(sdist, tmp_path):
-    assert "clang++" in install(sdist, tmp_path, "clang++")
-    run_installed(tmp_path, RUN_EACH_VARIANT)
+def test_clang_builds_a_kernel_that_gives_the_same_bits(built):
+    folder, output = built
+    assert "clang++" in output
+    run_installed(folder, RUN_EACH_VARIANT)
     weights = RandomWeights("float16", **QWEN3_WITH_EVERYTHING)
     expected = np.array([logits_of(load(weights, formats=each), some_ids(300)) for each in FORMATS.values()])
-    with np.load(tmp_path / "logits.npz") as results:
+    with np.load(folder / "logits.npz") as results:
         assert list(results) == native.variants()
         for logits in results.values():
             assert_same_bits(logits, expected)

@@ -8,8 +8,7 @@ demo: .venv/installed
 
 # The tests start hundreds of processes, each of which would compile the source if Python may not save it.
 test: setup
-	$(BIN)/python -m compileall -q $(dir $(wildcard */py.typed))
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 gpu: setup
 	REQUIRE_GPU=1 $(BIN)/pytest tests/gpu

@@ -66,8 +66,9 @@ class PeerProcess:
 
 
 class LocalSwarm:
-    def __init__(self, model: str, folder: Path) -> None:
+    def __init__(self, model: str, folder: Path, peerd: str) -> None:
         self.model = model
+        self._peerd = peerd
         self.peers: list[PeerProcess] = []
         self._folder = folder
 
@@ -78,7 +79,7 @@ class LocalSwarm:
     def launch(self, blocks: str, *options: str, environment: Mapping[str, str] | None = None) -> PeerProcess:
         """Joins through the first peer that still runs. It does not wait for the new one to be ready."""
         state_dir = self._folder / f"peer-{len(self.peers)}"
-        command = [program("peerd"), self.model, "--blocks", blocks, "--state-dir", str(state_dir)]
+        command = [self._peerd, self.model, "--blocks", blocks, "--state-dir", str(state_dir)]
         command += ["--stop-with-stdin", *options]
         if "--listen" not in options:
             command += ["--listen", "127.0.0.1:0"]
@@ -98,9 +99,9 @@ class LocalSwarm:
 
 
 @contextmanager
-def local_swarm(model: str | Path) -> Iterator[LocalSwarm]:
+def local_swarm(model: str | Path, peerd: str = program("peerd")) -> Iterator[LocalSwarm]:
     with tempfile.TemporaryDirectory(prefix="peerd-") as folder:
-        swarm = LocalSwarm(str(model), Path(folder))
+        swarm = LocalSwarm(str(model), Path(folder), peerd)
         try:
             yield swarm
         finally:

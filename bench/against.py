@@ -1,7 +1,7 @@
 """Generation's speed against another installation of peerd: `python -m bench.against OTHER/.venv/bin`.
 
-Each has two peers with half of the model, and its own `swarmctl`. They take turns at one greedy stream without
-speculation, timed from its first token to its last.
+Each has two peers with half of the model, and its own `swarmctl`. They take turns at one greedy stream
+without speculation, timed from its first token to its last.
 """
 
 import statistics

@@ -23,7 +23,6 @@ from tests.models import save_tiny_llama
 _HALF_OF_THE_MODEL = ("--memory=1.25MB", "--max-length=64", "--threads=1")
 _CLIENT_TASKS = 8
 _PROMPTS = 50
-_SETTLE_SECONDS = 45
 
 
 def _status(swarm: LocalSwarm) -> Status:
@@ -107,13 +106,14 @@ def main() -> None:
     parser.add_argument("--sessions", type=int, default=5000)
     parser.add_argument("--moves", type=int, default=30)
     parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--idle-seconds", type=float, default=60)
+    parser.add_argument("--idle-minutes", type=int, default=4)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, local_swarm(save_tiny_llama(Path(folder))) as swarm:
         swarm.start(*["auto"] * arguments.peers, options=_HALF_OF_THE_MODEL)
-        time.sleep(_SETTLE_SECONDS)
-        shares = _idle_shares(swarm, arguments.idle_seconds)
-        print(f"Idle, of one core: mean {statistics.mean(shares):.2%}, most {max(shares):.2%}\n")
+        for minute in range(1, arguments.idle_minutes + 1):
+            shares = _idle_shares(swarm, 60)
+            mean, most = statistics.mean(shares), max(shares)
+            print(f"Idle minute {minute}, of one core: mean {mean:.2%}, most {most:.2%}", flush=True)
         trio.run(_endure, swarm, arguments.sessions, arguments.moves, arguments.rounds)
 
 

@@ -14,6 +14,7 @@ from peerd.protocol.contact import Contact
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.events import Error
 from peerd.protocol.gossip import choose_neighbours, offer_of
+from peerd.protocol.lifetime import next_beat
 from peerd.protocol.links import Link, Mailbox
 from peerd.protocol.messages import (
     DHT_SERVICE,
@@ -226,7 +227,7 @@ class DhtActor:
     async def _tick(self) -> None:
         members = self._members
         while True:
-            await trio.sleep(_TICK_SECONDS)
+            await next_beat(_TICK_SECONDS)
             members.refresh_own()
             members.directory.expire(trio.current_time())
             self._retry()

@@ -8,6 +8,7 @@ from peerd.network.multiplex import Accept, LinkTable
 from peerd.network.transport import Pipe, PipeBroken
 from peerd.protocol import limits
 from peerd.protocol.frames import Frame, FrameReader, Greeting, Kind, Malformed
+from peerd.protocol.lifetime import next_beat
 
 
 class Connection:
@@ -124,7 +125,7 @@ class Connection:
                     await self._idle_ticker.park()
                     self._silent_ticks = 0  # the other side had no reason to beat quickly until now
             if not idle.cancelled_caught:
-                await trio.sleep(limits.TICK_SECONDS)
+                await next_beat(limits.TICK_SECONDS)
             self._silent_ticks += 1
             if self._silent_ticks > limits.SILENT_TICKS:
                 self.fail("it fell silent")

@@ -36,3 +36,8 @@ async def running(service: Callable[..., Awaitable[None]]) -> AsyncIterator[Any]
                 yield started
             finally:
                 scope.cancel()
+
+
+async def next_beat(seconds: float) -> None:
+    """Sleeps to the clock's next multiple of `seconds`, so that a peer's timers wake it once, together."""
+    await trio.sleep_until((trio.current_time() // seconds + 1) * seconds)

@@ -20,6 +20,7 @@ from peerd.network.transport import Pipe, PipeBroken
 from peerd.protocol import limits
 from peerd.protocol.contact import Address, Contact
 from peerd.protocol.examination import Refusal
+from peerd.protocol.lifetime import next_beat
 
 if TYPE_CHECKING:
     from peerd.network.p2p.discovery import Discovery
@@ -106,7 +107,7 @@ class Node:
                 await listener.refresh()
             for sock in set(listener.sockets.values()) - served:
                 nursery.start_soon(self._take_calls, sock, nursery)
-            await trio.sleep(limits.ADDRESS_POLL_SECONDS)
+            await next_beat(limits.ADDRESS_POLL_SECONDS)
 
     async def _take_calls(self, sock: socket.socket, nursery: trio.Nursery) -> None:
         while sock.fileno() != -1:

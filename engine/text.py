@@ -181,10 +181,11 @@ def _from_plain_files(
 
 def _from_transformers(checkpoint: Checkpoint) -> tuple[Tokenizer, Mapping[str, Any]]:
     import transformers
+    from transformers.models.auto.tokenization_auto import AutoTokenizer
 
     transformers.logging.set_verbosity_error()
     try:
-        loaded: Any = transformers.AutoTokenizer.from_pretrained(
+        loaded: Any = AutoTokenizer.from_pretrained(
             checkpoint.files[CONFIG].parent, trust_remote_code=False, local_files_only=True
         )
         return loaded.backend_tokenizer, loaded.special_tokens_map

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import torch
-import transformers
+from transformers.models.auto.tokenization_auto import AutoTokenizer
 
 from peerd.protocol.errors import InvalidRequest
 from peerd.research.batches import INTEGERS, check_form, checked_mask
@@ -32,7 +32,7 @@ class SwarmModel:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
 
     def inference_session(self, max_length: int | None = None) -> InferenceSession:
         """Keeps the attention cache on the peers between calls, for `max_length` positions a sequence."""

@@ -34,8 +34,8 @@ def values(tensor):
     return to_float32(np.frombuffer(tensor.data, STORAGE[tensor.dtype])).reshape(tensor.shape)
 
 
-def greedy(engines, prompt, count):
-    caches = [engine.new_cache(engine.info.blocks) for engine in engines]
+def greedy(engines, prompt, count, adapter=None):
+    caches = [engine.new_cache(engine.info.blocks, adapter) for engine in engines]
     tokens, position = list(prompt), 0
     for _ in range(count):
         hidden = None

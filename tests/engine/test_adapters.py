@@ -16,11 +16,10 @@ from safetensors.numpy import load_file, save_file
 from peerd.engine import native
 from peerd.engine.backend import Rows
 from peerd.engine.loading import EngineOptions, footprint, load_engine, open_adapters
-from peerd.protocol.engine import Work
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
 from tests.adapters import greedy_tokens, save_adapter
-from tests.engine.driving import GREEDY, checkpoint_of, quiet
+from tests.engine.driving import checkpoint_of, greedy, quiet
 from tests.engine.family.checkpoints import save_family
 from tests.engine.mock_hub import NAME
 from tests.models import save_tiny_llama
@@ -67,20 +66,6 @@ def logits_of(backends, digests, chunk=None):
     return np.concatenate(chunks, axis=1)
 
 
-def greedy(engines, digest, count):
-    caches = [engine.new_cache(engine.info.blocks, digest) for engine in engines]
-    tokens, position = PROMPT, 0
-    for _ in range(count):
-        hidden = None
-        for engine, cache in zip(engines, caches, strict=True):
-            samples = int(engine is engines[-1])
-            work = Work(cache, tokens, position, hidden, position, len(tokens) - position, samples, GREEDY)
-            (outcome,) = engine.run([work])
-            hidden = outcome.hidden
-        tokens, position = [*tokens, *outcome.sampled], len(tokens)
-    return tokens[len(PROMPT) :]
-
-
 @torch.no_grad()
 def assert_equals_peft(engines, references):
     digests = [adapter.digest for adapter in engines[0].info.adapters]
@@ -89,7 +74,7 @@ def assert_equals_peft(engines, references):
         expected = reference(torch.tensor([PROMPT])).logits[0].numpy()
         scale = np.abs(expected).max()
         assert np.abs(logits - expected).max() < 1e-4 * scale < np.abs(plain - expected).max() / 100
-        assert greedy(engines, digest, 8) == greedy_tokens(reference, PROMPT, 8)
+        assert greedy(engines, PROMPT, 8, digest) == greedy_tokens(reference, PROMPT, 8)
     with references[0].disable_adapter():
         assert np.abs(plain - references[0](torch.tensor([PROMPT])).logits[0].numpy()).max() < 1e-4 * scale
 

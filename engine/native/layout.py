@@ -15,6 +15,7 @@ _PANEL_ROWS = 64
 _PAGE_POSITIONS = 64
 _GROUP_COLUMNS = 64
 _GROUP_BYTES = {"int8": 64 + 2, "int4": 32 + 2}  # the codes and their scale
+_SCALE_BYTES, _BUNDLE_COLUMNS, _BUNDLE_BYTES = 2, 8, 12  # of a row in bfloat16
 _FACTOR_BYTES = 4 + 4  # of a key and a value
 
 
@@ -52,8 +53,11 @@ def _vector_bytes(length: int) -> int:
 
 
 def matrix_bytes(rows: int, columns: int, dtype: str) -> int:
+    """Leaves out bfloat16's strays, which depend on the weights."""
     if dtype in _GROUP_BYTES:
         return _round_up(rows, _PANEL_ROWS) * -(-columns // _GROUP_COLUMNS) * _GROUP_BYTES[dtype]
+    if dtype == "bfloat16":
+        return _round_up(rows, _PANEL_ROWS) * (_SCALE_BYTES + -(-columns // _BUNDLE_COLUMNS) * _BUNDLE_BYTES)
     return _round_up(rows, _PANEL_ROWS) * _round_up(columns * VALUE_BYTES[dtype], 4)
 
 

@@ -39,7 +39,11 @@ Format format_named(std::string_view dtype) {
 }
 
 Matrix::Matrix(Format format, Index rows, Index columns)
-    : format_(format), rows_(require_size(rows)), columns_(require_size(columns)), memory_(packed_bytes()) {
+    : format_(format),
+      rows_(require_size(rows)),
+      columns_(require_size(columns)),
+      memory_(packed_bytes()),
+      strays_(format == Format::kBFloat16 ? panels() : 0) {
   memory_.prefer_huge_pages();
 }
 
@@ -53,7 +57,8 @@ void Matrix::pack(Index first, Format source, const std::byte* values, Index byt
   require(bytes % row_bytes == 0, "the values are not whole rows");
   require(0 <= first && first <= rows_ - bytes / row_bytes, "the rows lie outside the matrix");
   const Index end = first + bytes / row_bytes;
-  if (!quantized()) return pack_exact(first, end, values);
+  if (format_ == Format::kBFloat16) return pack_compact(first, end, values);
+  if (!quantized()) return pack_plain(first, end, values);
 
   const DefaultArithmetic arithmetic;
   const auto quantize = format_ == Format::kInt8 ? variant.quantize_int8 : variant.quantize_int4;
@@ -82,33 +87,78 @@ void Matrix::store_group(Index row, Index group, const WeightGroup& weights) {
   std::memcpy(scale_of(row, group), &weights.scale, sizeof weights.scale);
 }
 
-void Matrix::pack_exact(Index first, Index end, const std::byte* values) {
-  const Index row_bytes = columns_ * value_bits(format_) / 8;
+void Matrix::pack_plain(Index first, Index end, const std::byte* values) {
+  const Index value_bytes = value_bits(format_) / 8, row_bytes = columns_ * value_bytes;
   for (Index row = first; row < end;) {
     const Index lane = row % kLanes, count = std::min(kLanes - lane, end - row);
-    if (format_ == Format::kFloat16) {
-      transpose<2>(values, row_bytes, count, columns_, tile_of(row) + lane * 2);
-    } else {
-      std::byte* lanes = tile_of(row) + lane * 4;
-      transpose<4>(values, row_bytes, count, row_bytes / 4, lanes);
-      // An odd last column has no partner.
-      for (Index i = 0; row_bytes % 4 && i < count; ++i) {
-        std::memcpy(lanes + row_bytes / 4 * kStepBytes + i * 4, values + (i + 1) * row_bytes - 2, 2);
-      }
-    }
+    const auto copy = format_ == Format::kFloat16 ? transpose<2> : transpose<4>;
+    copy(values, row_bytes, count, columns_, tile_of(row) + lane * value_bytes);
     row += count;
     values += count * row_bytes;
   }
 }
 
+void Matrix::pack_compact(Index first, Index end, const std::byte* values) {
+  std::vector<std::uint16_t> codes(round_up(columns_, kBundleColumns));
+  for (Index row = first; row < end; first = row) {
+    std::vector<Stray> strays;
+    for (; row < std::min(end, round_up(first + 1, kPanelRows)); ++row, values += 2 * columns_) {
+      const std::uint16_t scale = encode_row(values, columns_, row % kPanelRows, codes.data(), strays);
+      std::memcpy(scale_of(row, 0), &scale, sizeof scale);
+      std::byte* lane = tile_of(row) + row % kLanes * 4;
+      for (Index column = 0; column < columns_; column += kBundleColumns) {
+        for (std::uint32_t word : Bundle::of(&codes[column]).words) {
+          std::memcpy(std::exchange(lane, lane + kStepBytes), &word, sizeof word);
+        }
+      }
+    }
+    replace_strays(first, row, strays);
+  }
+}
+
+// For some rows of one panel.
+void Matrix::replace_strays(Index first, Index end, const std::vector<Stray>& strays) {
+  const std::lock_guard lock(strays_mutex_);
+  std::vector<Stray>& all = strays_[first / kPanelRows];
+  const Index top = first - first % kPanelRows;
+  const auto replaced = [&](const Stray& stray) { return first <= top + stray.row && top + stray.row < end; };
+  all.erase(std::remove_if(all.begin(), all.end(), replaced), all.end());
+  all.reserve(all.size() + strays.size());
+  all.insert(all.end(), strays.begin(), strays.end());
+  std::sort(all.begin(), all.end(), [](const Stray& a, const Stray& b) { return a.column < b.column; });
+}
+
+Strays Matrix::strays(Index panel, Index first_column, Index end_column) const {
+  const std::vector<Stray>& all = strays_[panel];
+  const auto from = [&](Index column) {
+    const auto earlier = [&](const Stray& stray) { return stray.column < column; };
+    return std::partition_point(all.data(), all.data() + all.size(), earlier);
+  };
+  return {from(first_column), from(end_column)};
+}
+
 void Matrix::read_row(Index row, float* out, const Variant& variant) const {
   if (quantized()) return read_quantized_row(row, out, variant);
+  if (format_ == Format::kBFloat16) return read_compact_row(row, out);
   const std::byte* tile = tile_of(row);
-  const Index lane = row % kLanes;
   for (Index column = 0; column < columns_; ++column) {
-    const Index offset = format_ == Format::kBFloat16 ? column / 2 * kStepBytes + lane * 4 + column % 2 * 2
-                                                      : (column * kLanes + lane) * value_bits(format_) / 8;
-    widen(format_, tile + offset, 1, out + column);
+    widen(format_, tile + (column * kLanes + row % kLanes) * value_bits(format_) / 8, 1, out + column);
+  }
+}
+
+void Matrix::read_compact_row(Index row, float* out) const {
+  const std::byte* lane = tile_of(row) + row % kLanes * 4;
+  const float scale = widen_bfloat16(read<std::uint16_t>(scale_of(row, 0)));
+  for (Index first = 0; first < columns_; first += kBundleColumns) {
+    Bundle bundle;
+    for (std::uint32_t& word : bundle.words)
+      word = read<std::uint32_t>(std::exchange(lane, lane + kStepBytes));
+    for (Index i = 0; i < std::min(kBundleColumns, columns_ - first); ++i) {
+      out[first + i] = widen_bfloat16(bundle.code(i)) * kCodeGain * scale;
+    }
+  }
+  for (const Stray& stray : strays(row / kPanelRows)) {
+    if (stray.row == row % kPanelRows) out[stray.column] = widen_bfloat16(stray.value);
   }
 }
 

@@ -2,8 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <mutex>
 #include <string_view>
+#include <vector>
 
+#include "compact.h"
 #include "mapping.h"
 #include "quantized.h"
 
@@ -13,7 +16,7 @@ namespace peerd {
 enum class Format {
   kFloat32,   // one column
   kFloat16,   // one column, then the next
-  kBFloat16,  // two columns, as the low and high halves of each lane: a shift or a mask widens them
+  kBFloat16,  // in each lane, one of the three words of a bundle of eight columns
   kInt8,      // four columns, as the bytes of each lane
   kInt4,      // eight columns: four in the low halves of each lane's bytes, then four in the high halves
 };
@@ -27,6 +30,12 @@ constexpr Index value_bits(Format format) {
 
 struct Variant;
 
+struct Strays {
+  const Stray *first, *last;
+  const Stray* begin() const { return first; }
+  const Stray* end() const { return last; }
+};
+
 class Matrix {
  public:
   // All zeros, and so is the padding up to whole panels and whole steps.
@@ -38,8 +47,8 @@ class Matrix {
   // Not for int4.
   void read_row(Index row, float* out, const Variant& variant) const;
 
-  // The matrix as it lies in memory, which is the same on every machine.
-  Index packed_bytes() const { return scale_offset(quantized() ? panels() * kPanelRows : 0, 0); }
+  // The matrix as it lies in memory, which is the same on every machine. Strays are not part of it.
+  Index packed_bytes() const { return scale_offset(panels() * kPanelRows, 0); }
   std::byte* packed(Index offset, Index bytes) {
     require(0 <= offset && offset <= packed_bytes() - bytes, "the bytes lie outside the packed matrix");
     return memory_.data() + offset;
@@ -51,7 +60,9 @@ class Matrix {
   Index columns() const { return columns_; }
   Index panels() const { return divide_up(rows_, kPanelRows); }
   Index groups() const { return divide_up(columns_, kGroupColumns); }
+  Index scale_groups() const { return quantized() ? groups() : format_ == Format::kBFloat16 ? 1 : 0; }
   Index steps() const {
+    if (format_ == Format::kBFloat16) return divide_up(columns_, kBundleColumns) * kBundleWords;
     return divide_up((quantized() ? groups() * kGroupColumns : columns_) * value_bits(format_), 32);
   }
 
@@ -60,23 +71,31 @@ class Matrix {
   Index tile_bytes() const { return steps() * kStepBytes; }
   Index stream_bytes() const { return panels() * tile_bytes(); }
   const std::byte* panel(Index index) const { return memory_.data() + index * tile_bytes(); }
-  // A quantised matrix's scales follow its tiles, as [panel][group][row].
+  // Any scales follow the tiles, as [panel][group][row].
   const std::byte* scales(Index panel) const { return scale_of(panel * kPanelRows, 0); }
+  std::byte* scale_of(Index row, Index group) const { return memory_.data() + scale_offset(row, group); }
+  // Those of a bfloat16 matrix, in the order of their columns.
+  const std::vector<Stray>& strays(Index panel) const { return strays_[panel]; }
+  Strays strays(Index panel, Index first_column, Index end_column) const;
 
  private:
   std::byte* tile_of(Index row) const;
-  std::byte* scale_of(Index row, Index group) const { return memory_.data() + scale_offset(row, group); }
   Index scale_offset(Index row, Index group) const {
-    const Index index = (row / kPanelRows * groups() + group) * kPanelRows + row % kPanelRows;
+    const Index index = (row / kPanelRows * scale_groups() + group) * kPanelRows + row % kPanelRows;
     return kPanelTiles * stream_bytes() + index * sizeof(WeightGroup::scale);
   }
-  void pack_exact(Index first, Index end, const std::byte* values);
+  void pack_plain(Index first, Index end, const std::byte* values);
+  void pack_compact(Index first, Index end, const std::byte* values);
+  void replace_strays(Index first, Index end, const std::vector<Stray>& strays);
+  void read_compact_row(Index row, float* out) const;
   void store_group(Index row, Index group, const WeightGroup& weights);
   void read_quantized_row(Index row, float* out, const Variant& variant) const;
 
   Format format_;
   Index rows_, columns_;
   Mapping<std::byte> memory_;
+  std::vector<std::vector<Stray>> strays_;
+  std::mutex strays_mutex_;  // for packing
 };
 
 }  // namespace peerd

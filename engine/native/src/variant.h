@@ -26,7 +26,8 @@ struct View {
   View from_column(Index column) const { return {data + column, stride}; }
 };
 
-enum class Write { kReplace, kAdd };
+// kContinue takes up the chains of an earlier product, as if its columns had come first in this one.
+enum class Write { kReplace, kAdd, kContinue };
 
 struct Query {
   const float* vector;
@@ -81,7 +82,7 @@ struct HeadAttention {
 
 struct Variant {
   const char* name;
-  // Fills kPanelRows columns of `out`, for `rows` tokens.
+  // Fills kPanelRows columns of `out`, for up to kPassTokens tokens.
   void (*multiply)(const Matrix& matrix, Index panel, View in, Index rows, View out, Write write);
   // The same for a quantised matrix. The inputs lie [group][kPassTokens].
   void (*multiply_quantized)(const Matrix& matrix, Index panel, const InputGroup* in, Index rows, View out,

@@ -148,5 +148,5 @@ def test_weights_arrive_in_slices_and_take_their_footprint(dtype, tied, name):
     assert footprint.cache == backend.info.cache
     assert max(size for _, size in weights.reads) <= SLICE_BYTES
     _, done, total = reports[-1]
-    stored = native.footprint(weights.config, dtype).weights(WHOLE)
+    stored = sum(values.nbytes for name, values in weights.tensors.items() if not (tied and name == HEAD))
     assert 0.9 * stored < done == total <= stored

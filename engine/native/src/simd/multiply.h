@@ -2,20 +2,21 @@
 // of fused multiply-adds over ascending columns, so no way of grouping tiles or tokens changes a bit.
 
 // Fetching this far ahead hides the memory's latency.
-constexpr Index kNearBytes = 1024;
+constexpr Index kNearBytes = 512;
 
-inline void prefetch(const void* start, Index bytes) {
+// Unless it is inlined first, GCC finds that it has no effect and drops the call.
+[[gnu::always_inline]] inline void prefetch(const void* start, Index bytes) {
   for (Index i = 0; i < bytes; i += kStepBytes) __builtin_prefetch(static_cast<const std::byte*>(start) + i);
 }
 
-// A reader widens one register of one of the kColumns columns in a tile's step.
+// A reader widens one register of one of the kColumns columns in a tile's step, which has kLines cache lines.
 struct Float32Reader {
-  static constexpr Index kColumns = 1;
+  static constexpr Index kColumns = 1, kLines = 1;
   static Floats read(const std::byte* step, Index, Index part) { return load(step + part * sizeof(Floats)); }
 };
 
 struct Float16Reader {
-  static constexpr Index kColumns = 2;
+  static constexpr Index kColumns = 2, kLines = 1;
   static Floats read(const std::byte* step, Index column, Index part) {
     return load_float16(step + (column * kLanes + part * kRegisterLanes) * 2);
   }
@@ -24,14 +25,6 @@ struct Float16Reader {
 // For the cache, whose steps are single columns.
 struct CachedFloat16Reader : Float16Reader {
   static constexpr Index kColumns = 1;
-};
-
-struct BFloat16Reader {
-  static constexpr Index kColumns = 2;
-  static Floats read(const std::byte* step, Index column, Index part) {
-    const Bits pairs = Bits(load(step + part * sizeof(Floats)));
-    return Floats(column == 0 ? pairs << 16 : pairs & 0xffff0000);
-  }
 };
 
 // out[row][tile * kLanes + lane] = sum over columns of in[row][column] * tile[column][lane]
@@ -100,6 +93,7 @@ template <typename Reader, Index kTiles, Index kRows>
   const Index in_stride = product.in.stride;
   const std::byte* step = product.first_tile + tile * tile_stride;
   const std::byte* next = product.next + tile * tile_stride;
+  const View out = product.out.from_column(tile * kLanes);
   const float* in = product.in.data;
   const float* const in_end = in + product.steps * Reader::kColumns;
 
@@ -108,19 +102,24 @@ template <typename Reader, Index kTiles, Index kRows>
   PEERD_UNROLL
   for (Index row = 0; row < kRows; ++row) {
     PEERD_UNROLL
-    for (Index i = 0; i < kWide; ++i) sums[row][i] = Floats{};
+    for (Index i = 0; i < kWide; ++i) {
+      sums[row][i] = product.write == Write::kContinue ? load(out[row] + i * kRegisterLanes) : Floats{};
+    }
   }
   for (; in != in_end; in += Reader::kColumns, step += step_stride, next += next_stride) {
     PEERD_UNROLL
-    for (Index i = 0; i < kTiles; ++i) __builtin_prefetch(next + i * tile_stride);
-    PEERD_UNROLL
     for (Index column = 0; column < Reader::kColumns; ++column) {
+      if (column % 2 == 0 && column / 2 < Reader::kLines) {  // spread out, as bursts would stall
+        PEERD_UNROLL
+        for (Index i = 0; i < kTiles; ++i)
+          __builtin_prefetch(next + i * tile_stride + column / 2 * kStepBytes);
+      }
       add_column<Reader>(sums, step, tile_stride, column, in + column, in_stride);
-      // Makes the next column load its weights again. Holding them would push sums out of the registers.
-      asm volatile("" ::: "memory");
+      // Makes the next column load its weights again. Only few sums leave registers for holding a pair.
+      if ((kRows + 2) * kWide > kAccumulators || column % 2) asm volatile("" ::: "memory");
     }
   }
-  write_sums(sums, product.out.from_column(tile * kLanes), product.write);
+  write_sums(sums, out, product.write);
 }
 
 // Takes up to kMostRows tokens through all the tiles, as many at a time as the registers hold.
@@ -138,8 +137,8 @@ void multiply_group(const Product& group, Index next_stride) {
 }
 
 // Splits the tokens into even groups. Each fetches its share of `next`, so memory works all the while.
-template <typename Reader>
-void compute(const Product& product) {
+template <typename Multiply>
+void for_each_group(const Product& product, const Multiply& multiply) {
   constexpr Index kBestRows = kMostRows < 6 ? kMostRows : 6;  // the fewest loads for each multiply-add
   const Index groups = product.rows <= kMostRows ? 1 : divide_up(product.rows, kBestRows);
   const Index next_stride = product.step_stride / groups;
@@ -149,17 +148,19 @@ void compute(const Product& product) {
     group.in.data = product.in[row];
     group.out.data = product.out[row];
     group.next = product.next + index * product.steps * next_stride;
-    multiply_group<Reader>(group, next_stride);
+    multiply(group, next_stride);
   }
 }
 
-inline void multiply(const Matrix& matrix, Index panel, View in, Index rows, View out, Write write) {
-  // A single group only has to hide the memory's latency. Several have the time to fetch the next panel.
+template <typename Reader>
+void compute(const Product& product) {
+  for_each_group(product,
+                 [](const Product& group, Index next_stride) { multiply_group<Reader>(group, next_stride); });
+}
+
+// A single group only has to hide the memory's latency. Several have the time to fetch the next panel.
+inline Product product_of(const Matrix& matrix, Index panel, View in, Index rows, View out, Write write) {
   const std::byte* tiles = matrix.panel(panel);
   const std::byte* next = tiles + (rows <= kMostRows ? kNearBytes : matrix.tile_bytes());
-  const Product product{tiles, kPanelTiles, matrix.stream_bytes(), matrix.steps(), kStepBytes, in, rows, out,
-                        write, next};
-  if (matrix.format() == Format::kFloat32) return compute<Float32Reader>(product);
-  if (matrix.format() == Format::kFloat16) return compute<Float16Reader>(product);
-  compute<BFloat16Reader>(product);
+  return {tiles, kPanelTiles, matrix.stream_bytes(), matrix.steps(), kStepBytes, in, rows, out, write, next};
 }

@@ -36,7 +36,7 @@ template <Index kDistance = 1>
 // Reads a quantised tile as the exact readers read theirs, without its scales.
 template <typename Codes, int kBias>
 struct LevelReader {
-  static constexpr Index kColumns = Codes::kQuads * kLaneColumns;
+  static constexpr Index kColumns = Codes::kQuads * kLaneColumns, kLines = 1;
   static Floats read(const std::byte* step, Index column, Index part) {
     const Bits bytes = Codes::read(step + part * sizeof(Bits), column / kLaneColumns);
     return __builtin_convertvector(Ints(bytes >> 8 * (column % kLaneColumns) & 0xff) - kBias, Floats);
@@ -46,7 +46,7 @@ struct LevelReader {
 // Writes one group of the columns of the tile that starts at `row`, as kLanes rows of floats.
 template <typename Reader>
 void unpack_tile(const Matrix& matrix, Index row, Index group, View out) {
-  constexpr Index kSteps = kGroupColumns / Reader::kColumns;
+  constexpr Index kSteps = kGroupColumns / Reader::kColumns * Reader::kLines;
   const Index panel = row / kPanelRows, steps = std::min(kSteps, matrix.steps() - group * kSteps);
   const std::byte* tile = matrix.panel(panel) + row % kPanelRows / kLanes * matrix.stream_bytes();
   tile += group * kSteps * kStepBytes;
@@ -58,18 +58,17 @@ void unpack_tile(const Matrix& matrix, Index row, Index group, View out) {
   }
 #pragma GCC unroll 1
   for (Index part = 0; part < kParts; ++part) {
-    const Index scale = group * kPanelRows + row % kPanelRows + part * kRegisterLanes;
-    const Floats scales = matrix.quantized()
-                              ? load_bfloat16(matrix.scales(panel) + scale * sizeof(WeightGroup::scale))
-                              : broadcast(1.0f);
+    const std::byte* scale = matrix.scale_of(row + part * kRegisterLanes, matrix.quantized() ? group : 0);
+    const Floats scales = matrix.scale_groups() ? load_bfloat16(scale) : broadcast(1.0f);
+    const float gain = matrix.format() == Format::kBFloat16 ? kCodeGain : 1.0f;
 #pragma GCC unroll 1
     for (Index first = 0; first < kGroupColumns; first += kRegisterLanes) {
       Floats square[kRegisterLanes];
       PEERD_UNROLL
       for (Index i = 0; i < kRegisterLanes; ++i) {
         const Index column = first + i;
-        const std::byte* step = tile + column / Reader::kColumns * kStepBytes;
-        square[i] = Reader::read(step, column % Reader::kColumns, part) * scales;
+        const std::byte* step = tile + column / Reader::kColumns * Reader::kLines * kStepBytes;
+        square[i] = Reader::read(step, column % Reader::kColumns, part) * gain * scales;
       }
       transpose(square);
       PEERD_UNROLL
@@ -83,12 +82,18 @@ void unpack_tile(const Matrix& matrix, Index row, Index group, View out) {
   }
 }
 
+inline void restore_strays(const Matrix& matrix, Index panel, Index group, View out) {
+  for (const Stray& stray : matrix.strays(panel, group * kGroupColumns, (group + 1) * kGroupColumns)) {
+    out[stray.row][stray.column % kGroupColumns] = widen_bfloat16(stray.value);
+  }
+}
+
 inline void multiply_transposed(const Matrix& matrix, Index group, View in, Index rows, View out,
                                 Write write) {
   const Format format = matrix.format();
   const auto unpack = format == Format::kFloat32    ? unpack_tile<Float32Reader>
                       : format == Format::kFloat16  ? unpack_tile<Float16Reader>
-                      : format == Format::kBFloat16 ? unpack_tile<BFloat16Reader>
+                      : format == Format::kBFloat16 ? unpack_tile<CodeReader>
                       : format == Format::kInt8     ? unpack_tile<LevelReader<Int8Reader, kInt8Bias>>
                                                     : unpack_tile<LevelReader<Int4Reader, kInt4Bias>>;
   alignas(64) float floats[kPatchRows * kGroupColumns];
@@ -96,6 +101,9 @@ inline void multiply_transposed(const Matrix& matrix, Index group, View in, Inde
   for (Index first = 0; first < matrix.rows(); first += kPatchRows, write = Write::kAdd) {
     const Index count = std::min(kPatchRows, matrix.rows() - first);
     for (Index row = 0; row < count; row += kLanes) unpack(matrix, first + row, group, patch.from_row(row));
+    for (Index row = 0; format == Format::kBFloat16 && row < count; row += kPanelRows) {
+      restore_strays(matrix, (first + row) / kPanelRows, group, patch.from_row(row));
+    }
     multiply_floats(in.from_column(first), rows, patch, count, kGroupColumns, out, write);
   }
 }

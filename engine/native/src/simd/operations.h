@@ -13,6 +13,7 @@
 // clang-format off
 #include "lanes.h"
 #include "multiply.h"
+#include "multiply_compact.h"
 #include "multiply_quantized.h"
 #include "quantize.h"
 #include "elementwise.h"

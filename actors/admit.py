@@ -10,8 +10,7 @@ from peerd.actors.route import Route, RouteFailed, TurnedAway
 from peerd.protocol import limits
 from peerd.protocol.adapters import serving
 from peerd.protocol.admission import Demand, Ticket, first_reservation, length_ceiling
-from peerd.protocol.chat import SCHEMA_TOO_COMPLEX
-from peerd.protocol.errors import Busy, Internal, InvalidRequest, NoRoute, TooLong
+from peerd.protocol.errors import Busy, Internal, NoRoute, TooLong
 from peerd.protocol.events import Waiting
 from peerd.protocol.model import AdapterId
 from peerd.protocol.routing import (
@@ -79,8 +78,6 @@ class Admission:
 
     def try_elsewhere(self, failure: RouteFailed) -> None:
         """An engine raised. Only another holder of those blocks can tell a bad request from a broken peer."""
-        if SCHEMA_TOO_COMPLEX in str(failure):
-            raise InvalidRequest(SCHEMA_TOO_COMPLEX)
         if self._raised is not None:
             raise _unrunnable(failure)
         self._raised = failure

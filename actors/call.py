@@ -12,7 +12,16 @@ from peerd.actors.entry import Entry
 from peerd.actors.route import Route, RouteFailed, Vacated
 from peerd.protocol import events, limits
 from peerd.protocol.admission import Demand
-from peerd.protocol.errors import ClosedLeg, DeadlineExceeded, Internal, NoRoute, SwarmError, Unreachable
+from peerd.protocol.chat import SCHEMA_TOO_COMPLEX
+from peerd.protocol.errors import (
+    ClosedLeg,
+    DeadlineExceeded,
+    Internal,
+    InvalidRequest,
+    NoRoute,
+    SwarmError,
+    Unreachable,
+)
 from peerd.protocol.links import Link
 from peerd.protocol.messages import Generate, SessionInfo
 from peerd.protocol.model import AdapterId
@@ -147,6 +156,8 @@ class Call(ABC, Generic[Request]):
                 await self._route.close(self._log, keep=self._route.hops)
             except RouteFailed as failure:
                 announced = []
+                if failure.fault == "schema":
+                    raise InvalidRequest(SCHEMA_TOO_COMPLEX) from None
                 if failure.fault == "request":
                     admission.try_elsewhere(failure)
                 await self._recover(failure)

@@ -66,7 +66,7 @@ class Drafter:
         while True:
             outcomes, failures = run_turn(self._draft.engine, chores, {slot: work})
             if failures:
-                raise DraftFailed(failures[slot])
+                raise DraftFailed(failures[slot].reason)
             guesses += outcomes[slot].sampled
             if len(guesses) >= count:
                 return guesses

@@ -280,7 +280,7 @@ class Route:
                 case LinkLost(reason):
                     self._note_loss(leg, message)
                     raise RouteFailed(peer, reason)
-                case LegFailed("request" | "busy" as fault, reason):
+                case LegFailed("request" | "schema" | "busy" as fault, reason):
                     raise RouteFailed(peer, reason, fault)
                 case LegFailed("draining", reason):
                     self._entry.note_draining(leg.hop.holder)

@@ -10,7 +10,7 @@ from structlog.typing import FilteringBoundLogger
 
 from peerd.actors.backward_leg import BackwardLeg
 from peerd.actors.leg import Leg
-from peerd.actors.turn import run_turn
+from peerd.actors.turn import Failure, run_turn
 from peerd.actors.world import Offload, Result, World
 from peerd.protocol import limits
 from peerd.protocol.batching import Pace, share_turn, steps_per_turn
@@ -339,12 +339,13 @@ class SpanActor:
         for message in deferred:
             self._handle(leg.control, message)
 
-    def _contain(self, failures: dict[Slot, str]) -> None:
+    def _contain(self, failures: dict[Slot, Failure]) -> None:
         for slot in failures:
             self.ledger.spoil(slot)
         for leg in self._open.values():
             if leg.slot in failures:
-                leg.fail("request", f"blocks {leg.opening.blocks} failed on it: {failures[leg.slot]}")
+                fault, reason = failures[leg.slot]
+                leg.fail(fault, f"blocks {leg.opening.blocks} failed on it: {reason}")
 
     def _measure(self, batch: dict[Leg, Work], seconds: float) -> None:
         counts = [(len(work.tokens) - work.position, leg.opening.blocks.count) for leg, work in batch.items()]

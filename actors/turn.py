@@ -1,16 +1,28 @@
 """One turn on the compute thread, in which a failure stays with the request that caused it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from peerd.protocol.chat import SchemaTooComplex
 from peerd.protocol.engine import Engine, Outcome, Work
 from peerd.protocol.ledger import Chore, Slot
+from peerd.protocol.messages import Fault
+
+
+class Failure(NamedTuple):
+    fault: Fault
+    reason: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        return cls("schema" if isinstance(error, SchemaTooComplex) else "request", describe_failure(error))
 
 
 def run_turn(
     engine: Engine, chores: Sequence[Chore], works: dict[Slot, Work]
-) -> tuple[dict[Slot, Outcome], dict[Slot, str]]:
+) -> tuple[dict[Slot, Outcome], dict[Slot, Failure]]:
     """The outcomes, and why each other slot failed."""
-    failures: dict[Slot, str] = {}
+    failures: dict[Slot, Failure] = {}
     for slot, length, source in chores:
         try:
             if source is None:
@@ -18,7 +30,7 @@ def run_turn(
             else:
                 engine.copy_prefix(source.cache, slot.cache, length)
         except Exception as error:
-            failures[slot] = describe_failure(error)
+            failures[slot] = Failure.of(error)
 
     outcomes: dict[Slot, Outcome] = {}
     sound = [slot for slot in works if slot not in failures]
@@ -28,7 +40,7 @@ def run_turn(
             outcomes.update(zip(batch, engine.run([works[slot] for slot in batch]), strict=True))
         except Exception as error:
             if len(batch) == 1:
-                failures[batch[0]] = describe_failure(error)
+                failures[batch[0]] = Failure.of(error)
             else:
                 batches += [[slot] for slot in batch]
     return outcomes, failures

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from peerd.engine.sampler import Ids
 from peerd.protocol import limits
-from peerd.protocol.chat import SCHEMA_TOO_COMPLEX
+from peerd.protocol.chat import SCHEMA_TOO_COMPLEX, SchemaTooComplex
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.ledger import common_prefix
 from peerd.protocol.model import ModelInfo
@@ -130,7 +130,7 @@ class Follower:
         reason = self._matcher.get_error()
         if "doesn't satisfy the grammar" in reason:  # it goes on to quote the answer
             return ValueError("the answer so far does not follow the grammar")
-        return ValueError(SCHEMA_TOO_COMPLEX)
+        return SchemaTooComplex(SCHEMA_TOO_COMPLEX)
 
 
 def _brief(error: object) -> str:

@@ -10,10 +10,13 @@ PYTHON_TAG = "<|python_tag|>"  # Llama 3
 CALLS, CALL_ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"  # Mistral
 MARKERS = (THINK, THINK_END, CALL, CALL_END, PYTHON_TAG, CALLS, CALL_ID, ARGUMENTS)
 
-# A last leg fails with these words when an answer takes its grammar beyond llguidance's limits.
 SCHEMA_TOO_COMPLEX = "the request's schema is too complex to follow any further; simplify it"
 
 Dialect = Literal["hermes", "llama", "mistral-list", "mistral-args"]
+
+
+class SchemaTooComplex(ValueError):
+    """An answer has taken its grammar beyond llguidance's limits, as it would on any peer."""
 
 
 class ToolCall(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -156,7 +156,7 @@ class StepDone(_Message, frozen=True):
     scores: list[Scores] = []  # one for each, if the leg was opened with `logprobs`
 
 
-Fault = Literal["busy", "draining", "peer", "link", "request"]
+Fault = Literal["busy", "draining", "peer", "link", "request", "schema"]
 
 
 class LegFailed(_Message, frozen=True):

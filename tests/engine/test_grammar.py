@@ -13,7 +13,7 @@ from peerd.engine import grammar as grammars
 from peerd.engine.sampler import sample
 from peerd.engine.text import load_text
 from peerd.protocol import limits
-from peerd.protocol.chat import SCHEMA_TOO_COMPLEX
+from peerd.protocol.chat import SchemaTooComplex
 from peerd.protocol.engine import Work
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.events import Token
@@ -196,7 +196,7 @@ def test_only_an_entry_refuses_a_schema_for_being_slow(text_of, monkeypatch):
 def test_a_limit_met_in_mid_answer_is_blamed_on_the_schema(text_of):
     text = text_of("hermes")
     follower = text.follower('start: "x" many\nmany: ' + " | ".join(f'"a" "{i}"' for i in range(2500)))
-    with pytest.raises(ValueError, match=SCHEMA_TOO_COMPLEX):
+    with pytest.raises(SchemaTooComplex):
         follower.allowed(text.encode("xa", first=False))
     with pytest.raises(ValueError, match="does not follow"):
         text.follower('start: "x"').allowed(text.encode("y", first=False))

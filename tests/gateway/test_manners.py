@@ -22,7 +22,7 @@ from peerd.daemon.settings import load_settings
 from peerd.engine.grammar import Follower
 from peerd.engine.runner import Engine
 from peerd.protocol import limits
-from peerd.protocol.chat import SCHEMA_TOO_COMPLEX
+from peerd.protocol.chat import SCHEMA_TOO_COMPLEX, SchemaTooComplex
 from peerd.protocol.errors import SetupError
 from peerd.protocol.events import Logprob, Token
 from tests.gateway.calling import ENDLESS, HELLO, KEY, PATH, data_of, error_of, official_client, plain_client
@@ -170,13 +170,20 @@ def test_tokenizing_goes_on_while_schemas_wait_their_turn(peer, monkeypatch):
     assert held.result().status_code == 200
 
 
-def test_a_schema_that_fails_in_mid_answer_is_the_callers_error(peer, monkeypatch):
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (SchemaTooComplex("in any words"), (400, "invalid_request")),
+        (ValueError(SCHEMA_TOO_COMPLEX), (500, "internal")),
+    ],
+)
+def test_a_schema_that_fails_in_mid_answer_is_the_callers_error(peer, monkeypatch, error, expected):
     def fail(*_):
-        raise ValueError(SCHEMA_TOO_COMPLEX)
+        raise error
 
     monkeypatch.setattr(Follower, "allowed", fail)
     response = peer.http.post(PATH, json=CHAT | {"response_format": {"type": "json_object"}})
-    assert error_of(response)[:2] == (400, "invalid_request")
+    assert error_of(response)[:2] == expected
 
 
 def test_a_stream_keeps_no_log_probabilities():

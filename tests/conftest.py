@@ -40,6 +40,13 @@ def tiny_model(tmp_path_factory):
     return save_tiny_llama(tmp_path_factory.mktemp("tiny-llama"))
 
 
+@pytest.fixture
+def swarm(tiny_model):
+    """With no peers yet."""
+    with local_swarm(tiny_model) as swarm:
+        yield swarm
+
+
 @pytest.fixture(scope="module")
 def tiny_pair(tiny_model):
     """Two rigged peers that a module's tests share, and leave running."""

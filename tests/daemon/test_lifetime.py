@@ -8,7 +8,6 @@ import stat
 
 import pytest
 
-from bench.swarm import local_swarm
 from peerd.client import connect
 from peerd.daemon.listening import DEFAULT_PORT
 from peerd.daemon.state import is_in_use
@@ -27,12 +26,6 @@ from tests.product.harness import (
     wait_held,
     wait_until,
 )
-
-
-@pytest.fixture
-def swarm(tiny_model):
-    with local_swarm(tiny_model) as swarm:
-        yield swarm
 
 
 def invite_of(process):

@@ -2,9 +2,6 @@
 
 import json
 
-import pytest
-
-from bench.swarm import local_swarm
 from peerd.client import connect
 from tests.product.harness import (
     GREEDY,
@@ -22,12 +19,6 @@ from tests.product.harness import (
 )
 
 HALF = ("--memory=1.25MB", "--max-length=64")  # room for three of the six blocks
-
-
-@pytest.fixture
-def swarm(tiny_model):
-    with local_swarm(tiny_model) as swarm:
-        yield swarm
 
 
 async def test_peers_with_only_their_memory_cover_the_model_and_mend_a_loss(swarm):

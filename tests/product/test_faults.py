@@ -4,7 +4,6 @@ import signal
 
 import pytest
 
-from bench.swarm import local_swarm
 from peerd.client import NoRoute, Route, Token, connect
 from tests.product.harness import (
     events_of,
@@ -23,12 +22,6 @@ from tests.product.harness import (
 
 PROMPT = list(range(10, 20))
 SAMPLED = {"max_new_tokens": 40, "temperature": 1, "seed": 3, "ignore_eos": True}
-
-
-@pytest.fixture
-def swarm(tiny_model):
-    with local_swarm(tiny_model) as swarm:
-        yield swarm
 
 
 async def test_the_client_resumes_at_another_entry_when_its_own_is_killed(swarm):

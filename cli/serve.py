@@ -104,11 +104,6 @@ async def _run(settings: Settings, stop_with_stdin: bool) -> None:
             pass
         stop.set()
 
-    async def stop_a_long_drain() -> None:
-        await drain.wait()
-        await trio.sleep(limits.DRAIN_SECONDS + limits.ENDING_GRACE_SECONDS)
-        stop.set()
-
     async def stop_when_told() -> None:
         await stop.wait()
         serving.cancel()
@@ -123,11 +118,10 @@ async def _run(settings: Settings, stop_with_stdin: bool) -> None:
     ):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(stop_when_told)
-            nursery.start_soon(stop_a_long_drain)
             if stop_with_stdin:
                 nursery.start_soon(on_end_of_input)
             with serving:
-                await serve_peer(settings, progress, log, lambda ready: _announce(ready.invite), drain)
+                await serve_peer(settings, progress, log, lambda up: _announce(up.invite), drain, stop.set)
             nursery.cancel_scope.cancel()
 
 

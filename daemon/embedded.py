@@ -26,7 +26,7 @@ class Peer:
         self._stopped = stopped
 
     async def wait_stopped(self) -> None:
-        """Returns if the peer stops by itself or through `swarmctl stop`."""
+        """Returns if the peer stops by itself or through `swarmctl stop` or `drain`."""
         await wait_for(self._stopped)
 
 

@@ -58,12 +58,21 @@ async def serve_peer(
     log: FilteringBoundLogger,
     ready: Callable[[Ready], None],
     drain: trio.Event,
+    stopping: Callable[[], None] = lambda: None,
 ) -> None:
-    """Runs until it is cancelled, has drained after `drain` was set, or is stopped through its socket."""
+    """Runs until it is cancelled, has drained after `drain` was set, or is stopped through its socket.
+
+    The last two call `stopping` first. It then returns only once its engines' calls have.
+    """
+
+    def stop() -> None:
+        stopping()
+        lifetime.cancel()
+
     with ungrouped(), trio.CancelScope() as lifetime:
         async with AsyncExitStack() as services:
             start = services.enter_async_context
-            upkeep = await start(running(Upkeep(log, drain, lifetime.cancel).run))
+            upkeep = await start(running(Upkeep(log, drain, stop).run))
             folder = services.enter_context(open_state_folder(settings.state_dir or default_state_dir()))
             gateway = None
             if settings.http is not None:

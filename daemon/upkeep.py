@@ -37,7 +37,12 @@ class Upkeep:
         """A drain runs here, so that it goes on when whoever asked for it has left."""
         task_status.started(self)
         await self._drain.wait()
-        self._complete = self.serving is None or await self._hand_over(self.serving)
+        # Each part of a handover keeps to the deadline, but a span also waits for its engine's last call.
+        with trio.move_on_after(limits.DRAIN_SECONDS + limits.ENDING_GRACE_SECONDS):
+            self._complete = self.serving is None or await self._hand_over(self.serving)
+        if self._complete is None:
+            self._complete = False
+            self._log.warning("giving up the drain, which has not ended in time")
         self._drained.set()
         self.stop()
 

@@ -6,6 +6,7 @@ from peerd.client import connect
 from tests.product.harness import (
     GREEDY,
     events_of,
+    launch_rigged,
     read_until,
     rig,
     run,
@@ -80,6 +81,19 @@ def test_an_only_holder_says_so_and_lets_its_stream_finish_before_it_stops(swarm
             assert json.loads(drain.stdout.read()) == {"drained": peer.id, "complete": True}
         assert events_of(client.stdout.read())[-1]["completion_tokens"] == 20
     assert peer.process.wait(60) == 0
+
+
+def test_a_drain_ends_the_peer_although_its_engine_hangs(swarm):
+    short = dict.fromkeys(["DRAIN_SECONDS", "ENDING_GRACE_SECONDS"], 0.1) | {"STOP_SECONDS": 1}
+    peer = launch_rigged(swarm, "0:6", RIG_LIMITS=json.dumps(short)).wait_ready()
+    here = ("--state-dir", peer.state_dir, "--json")
+    rig(peer, hold=1)
+    with started("swarmctl", "generate", "Hi", *here):
+        wait_held(peer)
+        with started("swarmctl", "drain", *here) as drain:
+            assert peer.process.wait(20) == 1
+            assert json.loads(drain.stdout.read()) == {"drained": peer.id, "complete": False}
+    assert "leaving without the engine" in peer.log
 
 
 def test_a_joiner_takes_the_swarms_quantisation_logs_json_and_pauses(swarm):

@@ -3,6 +3,7 @@
 Files beside the peer's state folder steer it; `tests/product/harness.py` writes them.
 """
 
+import json
 import os
 import sys
 import time
@@ -51,6 +52,14 @@ def shift_wall_clock(seconds):
     time.time = lambda: time.time_ns() / 1e9
 
 
+def set_limits(values):
+    from peerd.protocol import limits
+
+    vars(limits).update(values)
+
+
+if "RIG_LIMITS" in os.environ:
+    set_limits(json.loads(os.environ["RIG_LIMITS"]))
 if "RIG_CLOCK" in os.environ:
     shift_wall_clock(int(os.environ["RIG_CLOCK"]))
 rig_engine()

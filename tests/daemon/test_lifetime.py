@@ -37,6 +37,7 @@ def invite_of(process):
 def test_with_no_options_a_peer_serves_everything_privately_and_keeps_its_port(tiny_model, tmp_path):
     variables = {"XDG_STATE_HOME": str(tmp_path)}
     with socket.socket() as squatter:
+        squatter.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # as a peer does
         with contextlib.suppress(OSError):  # taken already, which is all that is needed
             squatter.bind(("127.0.0.1", DEFAULT_PORT))
             squatter.listen()

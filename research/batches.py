@@ -57,6 +57,28 @@ def check_positions(position_ids: Any, mask: torch.Tensor, past: int) -> None:
         )
 
 
+def check_gaps(mask: torch.Tensor, position_ids: torch.Tensor | None, reach: float) -> None:
+    """The peers never see padding, while local transformers may count what lies between a row's tokens.
+
+    It does not if `position_ids` skip it, and the batch has at most `reach` columns.
+    """
+    counts = mask.cumsum(1)
+    gaps = ~mask & (counts > 0) & (counts < counts[:, -1:])
+    if not gaps.any():
+        return
+    within_reach = mask.shape[1] <= reach
+    if within_reach and position_ids is not None:
+        new = slice(-position_ids.shape[1], None)
+        if ((position_ids.cpu() == counts[:, new] - 1) | ~mask[:, new]).all():
+            return
+    other_way = ", or give position_ids that skip the padding" if within_reach else ""
+    raise InvalidRequest(
+        f"attention_mask has padding between the tokens of sequence {int(gaps.nonzero()[0, 0])}, which the "
+        "peers skip and local transformers may count. Pad only at the ends (after a tuned prompt, on the "
+        f"right), or run the sequences one by one{other_way}"
+    )
+
+
 def unpadded(batch: torch.Tensor, mask: torch.Tensor) -> list[torch.Tensor]:
     """Each sequence that has any rows."""
     values = batch.detach().cpu().float()

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -9,14 +10,14 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from transformers.cache_utils import Cache
+from transformers.cache_utils import Cache, DynamicCache
 from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 from peerd.engine.family import Family
 from peerd.engine.family.cache import BatchCache
 from peerd.engine.family.state import FamilyState
 from peerd.protocol.errors import InvalidRequest
-from peerd.research.batches import FLOATS, INTEGERS, check_form, check_positions, checked_mask
+from peerd.research.batches import FLOATS, INTEGERS, check_form, check_gaps, check_positions, checked_mask
 from peerd.research.blocks import SwarmBlocks
 from peerd.research.session import InferenceSession, active_session
 
@@ -50,6 +51,7 @@ class RemoteStack:
         self._family = family
         self._blocks = blocks
         self._config = model.config
+        self._gap_reach = _gap_reach(family)
         self._vocabulary, self._embedding_width = model.get_input_embeddings().weight.shape
         self._extras: tuple[None, ...] | None = None  # what a block returns beside its hidden states
         stack = model.get_submodule(family.stack)
@@ -85,6 +87,7 @@ class RemoteStack:
                 options[n] for n in ("input_ids", "inputs_embeds") if options.get(n) is not None
             ).device
             options["position_ids"] = torch.arange(past, past + columns, device=device)[None]
+        check_gaps(whole, positions, self._gap_reach)
         if given is not None and not past:  # some families count positions by it
             options["attention_mask"] = given
         if past and not self._family.takes_positions:
@@ -164,6 +167,15 @@ class RemoteStack:
         finally:
             _pass.reset(token)
         raise InvalidRequest(f"a {self._family.name} model cannot run without its blocks; use another family")
+
+
+def _gap_reach(family: Family) -> float:
+    """Up to how many columns only `position_ids` say where a token is. Windows and states go by column."""
+    if not family.takes_positions or any(kind.recurrent_states for kind in family.kinds):
+        return 0
+    windows = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=family.config).layers]
+    windows.append(getattr(family.config, "window_size", None))  # GPT-Neo's, of which its cache knows nothing
+    return min(filter(None, windows), default=math.inf)
 
 
 def _empty_stand_ins(stack: nn.Module) -> None:

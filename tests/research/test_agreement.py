@@ -1,7 +1,9 @@
 """The swarm's model against the same model in local transformers."""
 
+import pytest
 import torch
 
+from peerd.client import InvalidRequest
 from peerd.research import swarm_model
 from tests.engine.family.checkpoints import whole_model
 from tests.models import CHAT_MODEL
@@ -14,6 +16,37 @@ def test_a_padded_batch_has_the_local_logits_hidden_states_and_gradients(family)
     ids, mask = left_padded([11, 4, 9]).values()
     mask[2] = mask[2].flip(0)
     assert_same_pass(*family, ids, mask)
+
+
+def test_padding_between_tokens_is_refused_unless_it_changes_nothing(family):
+    model, local = family
+    ids, mask = token_ids(2, 8), torch.tensor([[1] * 8, [1, 1, 0, 0, 0, 1, 1, 1]])
+
+    def logits(model, columns):
+        part = mask[:, :columns]
+        return model(ids[:, :columns], attention_mask=part, position_ids=part.cumsum(1) - 1).logits[part == 1]
+
+    with pytest.raises(InvalidRequest, match="padding between the tokens of sequence 1"):
+        model(ids, attention_mask=mask)
+    # Gemma's window is 6 columns, and Bloom takes no positions.
+    for columns in (6, 8):
+        if columns <= {"gpt2": 8, "gemma2": 6, "bloom": 0}[model.config.model_type]:
+            assert_close(logits(model, columns), logits(local, columns))
+        else:
+            with pytest.raises(InvalidRequest, match="padding between"):
+                logits(model, columns)
+
+
+def test_a_session_refuses_to_go_on_after_padding_unless_positions_skip_it(model, local):
+    ids, mask = token_ids(1, 6), torch.tensor([[1, 1, 0, 0, 1, 1]])
+    with model.inference_session():
+        model(ids[:, :4], attention_mask=mask[:, :4])
+        with pytest.raises(InvalidRequest, match=r"padding between.*position_ids"):
+            model(ids[:, 4:], attention_mask=mask)
+        logits = model(ids[:, 4:], attention_mask=mask, position_ids=torch.tensor([[2, 3]])).logits
+    assert_close(logits, local(ids, attention_mask=mask, position_ids=mask.cumsum(1) - 1).logits[:, 4:])
+    options = {"attention_mask": mask, **BEAMS}
+    assert torch.equal(model.generate(ids, **options), local.generate(ids, **options))
 
 
 def test_beam_search_gives_the_local_sequences(family):

@@ -10,7 +10,7 @@ from bench.swarm import local_swarm
 from peerd.client import InvalidRequest
 from peerd.research import swarm_model
 from tests.engine.family.checkpoints import whole_model
-from tests.research.support import assert_close, peers_here, token_ids
+from tests.research.support import assert_close, left_padded, peers_here, token_ids
 
 
 def with_prompt(model):
@@ -68,6 +68,11 @@ def test_a_prompt_saves_loads_and_generates_as_it_does_locally(tiny_pair, tiny_m
                 tuned.generate(each, max_new_tokens=3, session=session, **options) for each in (ids, None)
             ]
         assert torch.equal(torch.cat(parts, dim=1), expected)
+
+
+def test_a_prompt_before_left_padding_is_refused(tiny_pair):
+    with swarm_model(tiny_pair.invite) as model, pytest.raises(InvalidRequest, match="padding between"):
+        with_prompt(model)(**left_padded([5, 2]))
 
 
 @pytest.mark.parametrize(

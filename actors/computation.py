@@ -9,6 +9,7 @@ from peerd.actors.call import Call
 from peerd.actors.entry import Entry
 from peerd.actors.route import Route
 from peerd.protocol import limits
+from peerd.protocol.adapters import serving
 from peerd.protocol.admission import Demand, check_length
 from peerd.protocol.batch_room import check_batch
 from peerd.protocol.errors import ClosedLeg, InvalidRequest, TooLong
@@ -52,15 +53,15 @@ class Computation(Call[Compute]):
         if self._rows <= (work.wanted if isinstance(work, Forward) else 0):
             raise InvalidRequest("there are no rows to compute; give at least one")
         if isinstance(work, Forward):
-            ids, demand = work.ids, Demand(self._rows, 0, work.max_length)
+            ids, demand, adapter = work.ids, Demand(self._rows, 0, work.max_length), work.adapter
         else:
-            ids, demand = [], Demand(self._rows, 0, None)
+            ids, demand, adapter = [], Demand(self._rows, 0, None), None
         check_length(demand, world.model.context, self._entry.settings.max_length)
         view = partial(holders_for, request, whole.end, world.contact)
         if isinstance(work, Forward) and work.batch > 1 and not request.resumed:
-            holders = view(holders_of(self._entry.usable))
+            holders = view(holders_of(serving(adapter, self._entry.usable)))
             check_batch(holders, whole.end, work.batch, work.max_length or self._rows)
-        admission = self._admit(demand, new=not request.resumed, view=view)
+        admission = self._admit(demand, new=not request.resumed, view=view, adapter=adapter)
 
         async def open_route(plan: list[Hop]) -> None:
             await self._route.open(
@@ -79,7 +80,10 @@ class Computation(Call[Compute]):
         work = self.request.work
         if isinstance(work, Forward):
             upstream = f"from {self.request.blocks.start} {opening.upstream}"
-            return msgspec.structs.replace(opening, next=_BACK_TO_ENTRY, upstream=upstream, scope=work.scope)
+            adapter = work.adapter.digest if work.adapter else None
+            return msgspec.structs.replace(
+                opening, next=_BACK_TO_ENTRY, upstream=upstream, scope=work.scope, adapter=adapter
+            )
         return msgspec.structs.replace(opening, next=_BACK_TO_ENTRY, backward=work.lengths)
 
     async def _fetch(self, wanted: Fetch) -> Rows:

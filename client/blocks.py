@@ -12,7 +12,7 @@ from peerd.client.entries import Entries
 from peerd.network.loop import Loop, wait_through_cancellation
 from peerd.protocol import limits
 from peerd.protocol.errors import InvalidRequest, TooLong
-from peerd.protocol.model import Blocks, Tensor
+from peerd.protocol.model import AdapterId, Blocks, Tensor
 from peerd.protocol.options import check_number
 from peerd.protocol.tensors import (
     Compute,
@@ -40,8 +40,9 @@ class _Batch:
     That costs them only their caches.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, adapter: AdapterId | None) -> None:
         self.size = size
+        self.adapter = adapter
         self.scope = new_name()
         self._idle: set[Dialogue] = set()
         self._waiting: set[Dialogue] = set()
@@ -88,7 +89,15 @@ class CachedSequence:
         check_tensor("hidden", hidden)
         inputs = joined([self._inputs, hidden]) if self._inputs else hidden
         ids = self._ids + stand_in_ids(hidden)
-        work = Forward(ids, len(self), self._batch.scope, taps, keep=True, max_length=self._max_length)
+        work = Forward(
+            ids,
+            len(self),
+            self._batch.scope,
+            taps,
+            keep=True,
+            max_length=self._max_length,
+            adapter=self._batch.adapter,
+        )
         if not self._ids:
             work = msgspec.structs.replace(work, batch=self._batch.size)
         request = Compute(self._session, blocks, work)
@@ -118,12 +127,18 @@ class RemoteBlocks:
         self._entries = entries
 
     async def forward(
-        self, blocks: Blocks, hidden: Tensor, *, taps: Taps = "last", timeout: float | None = None
+        self,
+        blocks: Blocks,
+        hidden: Tensor,
+        *,
+        taps: Taps = "last",
+        adapter: AdapterId | None = None,
+        timeout: float | None = None,
     ) -> States:
         """One whole sequence. Its states after each leg, with `taps="legs"`, spare `backward` some work."""
         check_tensor("hidden", hidden)
         return await self._loop.call(
-            lambda: forward_once(self._entries, blocks, hidden, taps, deadline_after(timeout))
+            lambda: forward_once(self._entries, blocks, hidden, taps, deadline_after(timeout), adapter)
         )
 
     async def backward(
@@ -137,6 +152,7 @@ class RemoteBlocks:
         """The gradient of the inputs. It and `gradient` hold the sequences' rows one after another.
 
         Each of `sequences` has the hidden states that enter `blocks`, and any later ones that are known.
+        It is always the gradient of the blocks without an adapter.
         """
         if not sequences or not all(blocks.start in states for states in sequences):
             raise InvalidRequest(f"each sequence needs the hidden states that enter block {blocks.start}")
@@ -151,7 +167,7 @@ class RemoteBlocks:
 
     @asynccontextmanager
     async def sequences(
-        self, count: int, max_length: int | None = None
+        self, count: int, max_length: int | None = None, *, adapter: AdapterId | None = None
     ) -> AsyncIterator[list[CachedSequence]]:
         """Each reserves `max_length` positions at its first call, or else grows as it needs.
 
@@ -159,7 +175,7 @@ class RemoteBlocks:
         """
         check_cached_batch(count)
         max_length = None if max_length is None else check_number("max_length", max_length)
-        dialogues, batch = [Dialogue(self._entries) for _ in range(count)], _Batch(count)
+        dialogues, batch = [Dialogue(self._entries) for _ in range(count)], _Batch(count, adapter)
 
         async def release() -> None:
             async with trio.open_nursery() as nursery:

@@ -14,7 +14,7 @@ from peerd.protocol import limits
 from peerd.protocol.errors import Cancelled, ClosedLeg, NoRoute, SwarmError
 from peerd.protocol.events import Done, Error, Waiting
 from peerd.protocol.messages import Cancel, Message, WireMessage
-from peerd.protocol.model import Blocks, Tensor
+from peerd.protocol.model import AdapterId, Blocks, Tensor
 from peerd.protocol.options import check_number
 from peerd.protocol.tensors import (
     Backward,
@@ -126,9 +126,14 @@ async def run_forward(
 
 
 async def forward_once(
-    entries: Entries, blocks: Blocks, hidden: Tensor, taps: Taps, deadline: float
+    entries: Entries,
+    blocks: Blocks,
+    hidden: Tensor,
+    taps: Taps,
+    deadline: float,
+    adapter: AdapterId | None = None,
 ) -> States:
-    request = Compute(new_name(), blocks, Forward(stand_in_ids(hidden), 0, new_name(), taps))
+    request = Compute(new_name(), blocks, Forward(stand_in_ids(hidden), 0, new_name(), taps, adapter=adapter))
     with closing(Dialogue(entries)) as dialogue:
         return await run_forward(dialogue, request, hidden, deadline)
 

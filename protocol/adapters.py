@@ -1,6 +1,6 @@
 """Which adapter a request's name stands for, and which peers serve it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
@@ -49,13 +49,17 @@ def choose_adapter(name: str | None, digest: str | None, records: list[PeerRecor
         return None
     if digest is not None:
         return AdapterId(name, digest)
-    served = adapters_among(records)
+    return adapter_named(name, {each: serving(each, records)[0].peer for each in adapters_among(records)})
+
+
+def adapter_named(name: str, served: Mapping[AdapterId, str]) -> AdapterId:
+    """`served` gives a peer for each."""
     versions = [adapter for adapter in served if adapter.name == name]
     if not versions:
         names = ", ".join(sorted({adapter.name for adapter in served})[:_LISTED_NAMES])
         raise InvalidRequest(f"adapter {show(name)} is unknown: this swarm serves {names or 'no adapters'}")
     if len(versions) > 1:
-        where = " and ".join(f"{each} on {serving(each, records)[0].peer}" for each in versions)
+        where = " and ".join(f"{each} on {served[each]}" for each in versions)
         raise NoRoute(
             f"peers serve different files as adapter {name}, such as {where}; start them with the same "
             "files, or with different names (`swarmctl status` lists them)"

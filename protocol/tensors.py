@@ -10,7 +10,7 @@ from peerd.protocol import limits
 from peerd.protocol.contact import PeerId
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.events import RouteLeg
-from peerd.protocol.model import Blocks, Count, Positive, Tensor
+from peerd.protocol.model import AdapterId, Blocks, Count, Positive, Tensor
 from peerd.protocol.records import Name
 
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
@@ -30,6 +30,7 @@ class Forward(msgspec.Struct, frozen=True, tag=True):
     keep: bool = False  # hold the reservations, and so the caches, for the next call
     max_length: Positive | None = None  # reserve this many positions at once
     batch: Positive = 1  # how many such sequences must have room together
+    adapter: AdapterId | None = None
 
 
 class Backward(msgspec.Struct, frozen=True, tag=True):

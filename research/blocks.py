@@ -76,6 +76,8 @@ class SwarmBlocks(nn.Module):
         ]
 
     async def _forward(self, rows: torch.Tensor, taps: Taps) -> States:
-        remote, timeout = self.connection.swarm.blocks, self.connection.timeout
-        states = await remote.forward(self.span, to_wire(rows), taps=taps, timeout=timeout)
+        connection = self.connection
+        states = await connection.swarm.blocks.forward(
+            self.span, to_wire(rows), taps=taps, adapter=connection.adapter, timeout=connection.timeout
+        )
         return {self.span.start: rows} | {block: from_wire(tensor) for block, tensor in states.items()}

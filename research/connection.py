@@ -11,7 +11,9 @@ import anyio
 from anyio.from_thread import start_blocking_portal
 
 from peerd.client import Busy, Cancelled, InvalidRequest, connect
+from peerd.protocol.adapters import adapter_named
 from peerd.protocol.lifetime import ungrouped
+from peerd.protocol.model import AdapterId
 
 Result = TypeVar("Result")
 Job = Callable[[], Awaitable[Result]]
@@ -20,6 +22,7 @@ Job = Callable[[], Awaitable[Result]]
 class Connection:
     def __init__(self, invite: str | Sequence[str], timeout: float | None) -> None:
         self.timeout = timeout
+        self.adapter: AdapterId | None = None
         self._lock = threading.Lock()
         self._closed = False
         self._tasks: dict[Future[Any], anyio.CancelScope] = {}
@@ -28,6 +31,11 @@ class Connection:
             self.swarm = stack.enter_context(self._portal.wrap_async_context_manager(connect(invite)))
             self._stack = stack.pop_all()
         atexit.register(self.close)
+
+    def keep_to_adapter(self, name: str) -> None:
+        """Every later call runs with the files that have this name now."""
+        served = self.run(self.swarm.status).adapters
+        self.adapter = adapter_named(name, {AdapterId(a.name, a.digest): a.peers[0] for a in served})
 
     def run(self, job: Job[Result]) -> Result:
         """If the wait is interrupted, as by Ctrl-C, the job is cancelled and has ended before this raises."""

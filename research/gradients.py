@@ -38,6 +38,11 @@ class ThroughBlocks(torch.autograd.Function):
     @once_differentiable
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         connection, blocks = context.call
+        if connection.adapter:
+            raise InvalidRequest(
+                "gradients do not flow through an adapter; open the model without adapter=, or merge "
+                f"{connection.adapter.name} with peft's merge_and_unload and serve that model"
+            )
         saved = iter(context.saved_tensors)
         mask = next(saved)
         check_finite(f"the gradient of the output of blocks {blocks}", gradient, mask)

@@ -15,7 +15,7 @@ from peerd.engine.family import Family
 from peerd.engine.family.ends import load_ends
 from peerd.protocol.errors import InvalidRequest, OtherModel, SetupError
 from peerd.protocol.model import Blocks, Manifest
-from peerd.protocol.options import check_number
+from peerd.protocol.options import check_number, check_options
 from peerd.research.batches import FLOATS, check_form
 from peerd.research.blocks import SwarmBlocks
 from peerd.research.connection import Connection
@@ -27,19 +27,24 @@ def swarm_model(
     invite: str | Sequence[str],
     *,
     model: str | os.PathLike[str] | None = None,
+    adapter: str | None = None,
     dtype: torch.dtype = torch.float32,
     timeout: float | None = None,
 ) -> Any:
     """The swarm's model: a `SwarmModel`, and an instance of its family's transformers class.
 
-    `model` names a copy of it, if the swarm's own name is a folder on another machine. `dtype` is that of
-    the local weights. `timeout` bounds each call to the peers, in seconds.
+    `model` names a copy of it, if the swarm's own name is a folder on another machine. `adapter` names one
+    that the peers serve; no gradient flows through it. `dtype` is that of the local weights. `timeout` bounds
+    each call to the peers, in seconds.
     """
     if dtype not in FLOATS:
         raise InvalidRequest(f"dtype is {dtype!r}; use {' or '.join(map(str, FLOATS))}")
+    check_options({"adapter": adapter})
     connection = Connection(invite, None if timeout is None else check_number("timeout", timeout))
     with ExitStack() as unless_loaded:
         unless_loaded.callback(connection.close)
+        if adapter is not None:
+            connection.keep_to_adapter(adapter)
         manifest = connection.swarm.manifest
         name = manifest.name if model is None else os.fspath(model)
         with _explained(name, manifest), _users_logging():

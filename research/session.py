@@ -200,7 +200,8 @@ class InferenceSession(Cache):
             room = self.max_length
             if room is None and self.new_tokens is not None:
                 room = int(mask.sum(1).max()) + self.new_tokens
-            sequences = self._connection.swarm.blocks.sequences(len(mask), room)
+            remote, adapter = self._connection.swarm.blocks, self._connection.adapter
+            sequences = remote.sequences(len(mask), room, adapter=adapter)
             self._sequences, self._release = self._connection.hold(sequences)
 
     async def _extend(self, sequence: CachedSequence, rows: torch.Tensor, each: bool) -> States:

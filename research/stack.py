@@ -193,8 +193,8 @@ class _Sealed:
         if isinstance(value, nn.Module | nn.Parameter):
             raise InvalidRequest(
                 f"{name} is in a block, and the blocks' weights stay on the peers, so LoRA and the like "
-                "can be neither tuned nor loaded here; use prompt tuning. An adapter loaded with "
-                "peerd --adapter serves only swarm.generate and HTTP, not this model"
+                "can be neither tuned nor loaded here; use prompt tuning. To run an adapter that "
+                "the peers serve, open the model with swarm_model(invite, adapter=NAME)"
             )
         super().__setattr__(name, value)
 

@@ -110,7 +110,8 @@ async def serve_peer(
             await start(running(partial(_remember_contacts, world, folder, node.port, swarm)))
             upkeep.serving = Serving(claims, keeper, await start(taking_requests(world, entry)))
             if gateway is not None:
-                upkeep.finish_http = (await start(gateway.serving(world, drain, lambda: claims.live))).finish
+                generations = await start(gateway.serving(world, drain, lambda: claims.live, entry.text))
+                upkeep.finish_http = generations.finish
 
             blocks, invite = keeper.blocks if keeper else None, Invite(key, world.contact)
             log.info("serving", peer=node.peer, blocks=str(blocks or "none"), address=str(node.addresses[0]))

@@ -12,7 +12,7 @@ import msgspec
 
 from peerd.engine.chat_template import ChatTemplate
 from peerd.protocol import chat
-from peerd.protocol.chat import ChatMessage, Dialect, NamedTool, ReplyForm, Tool, ToolCall
+from peerd.protocol.chat import ChatMessage, Dialect, NamedTool, ReplyForm, Thinking, Tool, ToolCall
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.options import Options
 
@@ -22,6 +22,8 @@ _PROBE_CHAT = (
     ChatMessage("assistant", "", tool_calls=(ToolCall("123456789", "called_probe", '{"a": 1}'),)),
     ChatMessage("tool", "Done", tool_call_id="123456789"),
 )
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's; DeepSeek's and Granite's
+_PROBE_EFFORTS = ("none", "low", "medium", "high")
 _WRITTEN_CALLS: dict[Dialect, str] = {
     "hermes": r'<tool_call>\s*\{[^<]*"name": ?"called_probe"',
     "mistral-list": r'\[TOOL_CALLS\]\s*\[\{"name": ?"called_probe"',
@@ -58,6 +60,24 @@ class Conversation:
         elif chat.THINK_END in template.source and not prompt.rstrip().endswith(chat.THINK_END):
             form = msgspec.structs.replace(form, reasoning="possible")
         return prompt, form
+
+    def thinking(self) -> Thinking:
+        switches = tuple(name for name in _THINKING_SWITCHES if self._heeds(name, (True, False), {}))
+        return Thinking(
+            mentioned=bool(re.search("think|reasoning", self._template.source, re.IGNORECASE)),
+            switches=switches,
+            takes_effort=self._heeds("reasoning_effort", _PROBE_EFFORTS, dict.fromkeys(switches, True)),
+        )
+
+    def _heeds(self, variable: str, values: Sequence[object], others: dict[str, Any]) -> bool:
+        greeting = [_message(_PROBE_CHAT[0], short_ids=False)]
+        prompts: set[str | None] = set()
+        for value in values:
+            try:
+                prompts.add(self._template.render(greeting, None, others | {variable: value}))
+            except InvalidRequest:
+                prompts.add(None)
+        return len(prompts) > 1
 
     @cached_property
     def _probe(self) -> str:

@@ -14,7 +14,7 @@ from peerd.engine.chat_template import ChatTemplate
 from peerd.engine.checkpoint import CONFIG, TOKENIZER, Checkpoint, read_json
 from peerd.engine.conversation import Conversation
 from peerd.engine.weights import damaged
-from peerd.protocol.chat import MARKERS, ChatMessage, Prepared, ReplyForm
+from peerd.protocol.chat import MARKERS, ChatMessage, Prepared, ReplyForm, Thinking
 from peerd.protocol.errors import InvalidRequest, SetupError
 from peerd.protocol.model import ModelInfo
 from peerd.protocol.options import Options
@@ -69,6 +69,9 @@ class Text:
         form = msgspec.structs.replace(form, special=special)
         grammar = self._grammar(options, form) if options.needs_grammar else None
         return Prepared(self.encode(prompt, first=False), grammar, form)  # It writes its own start token.
+
+    def thinking(self) -> Thinking:
+        return self._conversation.thinking() if self._conversation else Thinking()
 
     def plain_grammar(self, options: Options) -> str:
         return self._grammar(options, ReplyForm())

@@ -59,6 +59,14 @@ class ReplyForm(msgspec.Struct, frozen=True, omit_defaults=True):
     one_call: bool = False  # a model that was not trained for tools would repeat its call for ever
 
 
+class Thinking(msgspec.Struct, frozen=True):
+    """What a chat template lets a request say about reasoning. The default has no notion of it."""
+
+    mentioned: bool = False
+    switches: tuple[str, ...] = ()  # the variables that turn it on and off
+    takes_effort: bool = False  # as the variable `reasoning_effort`
+
+
 class Prepared(msgspec.Struct, frozen=True):
     """A prompt as tokens, and what its reply must be."""
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from peerd.protocol.chat import ChatMessage, Prepared
+from peerd.protocol.chat import ChatMessage, Prepared, Thinking
 from peerd.protocol.model import Adapters, Blocks, CacheShape, Sampling, Scores, Tensor
 from peerd.protocol.options import Options
 
@@ -94,6 +94,9 @@ class Text(Protocol):
 
     def encode_chat(self, messages: Sequence[ChatMessage], options: Options) -> Prepared:
         """Ends by prompting the assistant. Raises `InvalidRequest` if the template or a schema refuses."""
+
+    def thinking(self) -> Thinking:
+        """Slow at first, as it compiles the template."""
 
     def plain_grammar(self, options: Options) -> str:
         """That of `json_schema` after a raw prompt. Raises `InvalidRequest` if it cannot be enforced."""

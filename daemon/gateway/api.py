@@ -14,13 +14,14 @@ from peerd.daemon.gateway.errors import ApiError, json_response
 from peerd.daemon.gateway.generation import Generations
 from peerd.daemon.gateway.models import Live, Models
 from peerd.daemon.gateway.responses import ResponseRequest
+from peerd.protocol.chat import Thinking
 from peerd.protocol.errors import SwarmError
 from peerd.protocol.messages import Generate
 
 _SMALL_BODY_BYTES = 2**15
 
 
-def api_routes(world: World, generations: Generations, live: Live) -> list[BaseRoute]:
+def api_routes(world: World, generations: Generations, live: Live, thinking: Thinking) -> list[BaseRoute]:
     models = Models(world.model, live)
     reader = trio.CapacityLimiter(1)  # parsed JSON is many times the size of its text
 
@@ -50,7 +51,7 @@ def api_routes(world: World, generations: Generations, live: Live) -> list[BaseR
             request = self._kind.read(body)
             model, selection = models.resolve(request.model)
             try:
-                return request.calls(selection), request.reply(model), request.stream
+                return request.calls(selection, thinking), request.reply(model), request.stream
             except SwarmError as error:
                 raise self._kind.naming_field(ApiError.of(error)) from None
 

@@ -27,6 +27,7 @@ from peerd.daemon.gateway.server import Place, Server
 from peerd.daemon.gateway.survey import Survey
 from peerd.daemon.settings import Settings
 from peerd.protocol.contact import Address
+from peerd.protocol.engine import Text
 from peerd.protocol.errors import SetupError
 from peerd.protocol.lifetime import running
 from peerd.protocol.options import show
@@ -45,11 +46,14 @@ class Gateway:
         await self._app(scope, receive, send)
 
     @asynccontextmanager
-    async def serving(self, world: World, draining: trio.Event, live: Live) -> AsyncIterator[Generations]:
+    async def serving(
+        self, world: World, draining: trio.Event, live: Live, text: Text
+    ) -> AsyncIterator[Generations]:
+        thinking = await trio.to_thread.run_sync(text.thinking)
         generations = Generations(world, draining)
         survey = Survey(world)
         routes = [
-            *api_routes(world, generations, live),
+            *api_routes(world, generations, live, thinking),
             *self._files,
             survey_route(survey),
             *operations_routes(world, self.metrics),

@@ -18,7 +18,16 @@ from peerd.daemon.gateway.fields import (
 )
 from peerd.daemon.gateway.figures import encode_logprobs
 from peerd.daemon.gateway.generation import Choice, plan_calls
-from peerd.protocol.chat import CallArguments, CallStarted, ChatMessage, Content, Part, Reasoning, ToolCall
+from peerd.protocol.chat import (
+    CallArguments,
+    CallStarted,
+    ChatMessage,
+    Content,
+    Part,
+    Reasoning,
+    Thinking,
+    ToolCall,
+)
 from peerd.protocol.events import Token
 from peerd.protocol.messages import Generate
 from peerd.protocol.replies import message_of
@@ -100,7 +109,7 @@ class ChatRequest(ChatFields, kw_only=True):
     response_format: _ResponseFormat = msgspec.field(default_factory=_ResponseFormat)
     reasoning_effort: str | None = None
 
-    def calls(self, selection: dict[str, Any]) -> list[Generate]:
+    def calls(self, selection: dict[str, Any], thinking: Thinking) -> list[Generate]:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "top_logprobs needs `logprobs: true`")
         form = self.response_format
@@ -108,7 +117,7 @@ class ChatRequest(ChatFields, kw_only=True):
         options = (
             self.sampling_options()
             | self.tool_options()
-            | self.template_options(self.reasoning_effort, "reasoning_effort")
+            | self.template_options(thinking, self.reasoning_effort, "reasoning_effort")
             | schema_options(form.type, schema, "response_format.json_schema.schema")
             | ceiling(self.max_completion_tokens or self.max_tokens)
             | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}

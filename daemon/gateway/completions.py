@@ -11,7 +11,7 @@ from peerd.daemon.gateway.errors import unsupported
 from peerd.daemon.gateway.fields import Choices, Fields, Rivals, TokenLimit, ceiling
 from peerd.daemon.gateway.figures import describe_logprobs
 from peerd.daemon.gateway.generation import Choice, plan_calls
-from peerd.protocol.chat import Content, Part
+from peerd.protocol.chat import Content, Part, Thinking
 from peerd.protocol.events import Token
 from peerd.protocol.messages import Generate
 
@@ -29,7 +29,7 @@ class CompletionRequest(Fields, kw_only=True):
     max_completion_tokens: TokenLimit | None = None
     logprobs: Rivals | None = None
 
-    def calls(self, selection: dict[str, Any]) -> list[Generate]:
+    def calls(self, selection: dict[str, Any], _: Thinking) -> list[Generate]:
         if self.best_of not in (1, self.n):
             raise unsupported("best_of", "answers are not ranked. Ask for n of them, with logprobs")
         several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)

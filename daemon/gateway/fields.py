@@ -8,7 +8,7 @@ import msgspec
 
 from peerd.daemon.gateway.errors import ApiError, invalid, unsupported
 from peerd.protocol import limits
-from peerd.protocol.chat import NamedTool, Tool
+from peerd.protocol.chat import NamedTool, Thinking, Tool
 from peerd.protocol.options import show
 from peerd.protocol.structures import flat_function
 
@@ -210,11 +210,20 @@ class ChatFields(Fields, kw_only=True):
             choice = NamedTool(_function(choice, "tool_choice").name)
         return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}
 
-    def template_options(self, effort: str | None, path: str) -> dict[str, Any]:
-        if effort not in (None, "none", "medium"):
-            raise unsupported(path, "thinking can only be left as it is ('medium') or turned off ('none')")
-        thinking = {"enable_thinking": False} if effort == "none" else {}
-        return {"chat_template_kwargs": thinking | self.chat_template_kwargs or None}
+    def template_options(self, thinking: Thinking, effort: str | None, path: str) -> dict[str, Any]:
+        variables = {} if effort is None else _effort_variables(thinking, effort, path)
+        return {"chat_template_kwargs": variables | self.chat_template_kwargs or None}
+
+
+def _effort_variables(thinking: Thinking, effort: str, path: str) -> dict[str, Any]:
+    variables: dict[str, Any] = dict.fromkeys(thinking.switches, effort != "none")
+    if thinking.takes_effort:
+        return variables | {"reasoning_effort": effort}
+    if thinking.switches and effort not in ("none", "medium"):
+        raise unsupported(path, "this model's thinking can only be on ('medium') or off ('none')")
+    if thinking.mentioned and not thinking.switches and effort != "medium":
+        raise unsupported(path, "this model's thinking can only be left as it is ('medium')")
+    return variables
 
 
 class Format(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):

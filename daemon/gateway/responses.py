@@ -18,7 +18,7 @@ from peerd.daemon.gateway.fields import (
 from peerd.daemon.gateway.generation import plan_calls
 from peerd.daemon.gateway.response_events import ResponseReply
 from peerd.protocol import limits
-from peerd.protocol.chat import ChatMessage, ToolCall
+from peerd.protocol.chat import ChatMessage, Thinking, ToolCall
 from peerd.protocol.messages import Generate
 from peerd.protocol.options import show
 from peerd.protocol.structures import text_of
@@ -80,7 +80,7 @@ class ResponseRequest(ChatFields, kw_only=True):
     conversation: Any = None
     prompt: Any = None
 
-    def calls(self, selection: dict[str, Any]) -> list[Generate]:
+    def calls(self, selection: dict[str, Any], thinking: Thinking) -> list[Generate]:
         for name in ("previous_response_id", "conversation", "prompt"):
             if getattr(self, name):
                 raise unsupported(name, _STATELESS)
@@ -96,7 +96,7 @@ class ResponseRequest(ChatFields, kw_only=True):
         options = (
             self.sampling_options()
             | self.tool_options()
-            | self.template_options(self.reasoning.effort, "reasoning.effort")
+            | self.template_options(thinking, self.reasoning.effort, "reasoning.effort")
             | schema_options(form.type, form.schema, "text.format.schema")
             | ceiling(self.max_output_tokens)
             | {"logprobs": (self.top_logprobs or 0) if scores else None}

@@ -186,6 +186,13 @@ def test_a_schema_that_fails_in_mid_answer_is_the_callers_error(peer, monkeypatc
     assert error_of(response)[:2] == expected
 
 
+def test_an_effort_changes_nothing_for_a_model_that_does_not_think(peer):
+    plain, eager = (
+        peer.http.post(PATH, json=CHAT | {"seed": 1, "reasoning_effort": e}) for e in (None, "high")
+    )
+    assert eager.json()["choices"] == plain.json()["choices"]
+
+
 def test_a_stream_keeps_no_log_probabilities():
     choice, token = Choice(0, frozenset()), Token(5, "a", logprob=Logprob(5, -1.0, b"a"))
     assert choice.add(token, streamed=True)[1] == [token] and not choice.scored

@@ -126,3 +126,11 @@ def rigged(peer, **orders):
 def wait_held(peer):
     """After this, the stream is certain to be under way, and cannot end until the peer is let go."""
     wait_until(peer.state_dir.with_suffix(".held").exists)
+
+
+def replace_held(doomed, spare):
+    """Kills `doomed` in the middle of a stream, once `spare`, held in its loading, serves."""
+    wait_held(doomed)
+    rig(spare, hold=None)
+    spare.wait_ready()
+    doomed.kill()

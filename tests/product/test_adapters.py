@@ -9,16 +9,9 @@ import trio
 from bench.swarm import local_swarm
 from peerd.client import Route, Token, connect
 from tests.adapters import greedy_tokens, save_adapter
-from tests.product.harness import GREEDY, launch_rigged, rig, swarmctl, token_ids, wait_held
+from tests.product.harness import GREEDY, launch_rigged, replace_held, rig, swarmctl, token_ids, wait_held
 
 PROMPT = list(range(10, 20)) * 2  # Repeats invite guesses.
-
-
-def replace(doomed, spare):
-    wait_held(doomed)
-    rig(spare, hold=None)
-    spare.wait_ready()
-    doomed.kill()
 
 
 def over_http(url, body=None):
@@ -40,7 +33,7 @@ async def test_an_adapters_answer_is_pefts_through_a_failover_and_over_http(tiny
         wait_held(spare)
         async with connect(head.invite) as client:
             async with client.generate(PROMPT, max_new_tokens=24, adapter="poet", **GREEDY) as stream:
-                await trio.to_thread.run_sync(replace, doomed, spare)
+                await trio.to_thread.run_sync(replace_held, doomed, spare)
                 events = [event async for event in stream.events()]
             with reference.disable_adapter():
                 unadapted = greedy_tokens(reference, PROMPT, 24)

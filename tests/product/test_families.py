@@ -7,16 +7,9 @@ import trio
 from bench.swarm import local_swarm
 from peerd.client import Route, Token, connect
 from tests.engine.family.checkpoints import save_family, whole_model
-from tests.product.harness import GREEDY, launch_rigged, rig, wait_held
+from tests.product.harness import GREEDY, launch_rigged, replace_held, rig, wait_held
 
 PROMPT = list(range(10, 20)) * 2  # Repeats invite guesses.
-
-
-def replace(doomed, spare):
-    wait_held(doomed)
-    rig(spare, hold=None)
-    spare.wait_ready()
-    doomed.kill()
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
@@ -35,7 +28,7 @@ async def test_the_answer_survives_the_loss_of_a_peer(tmp_path, family):
             connect(head.invite) as client,
             client.generate(PROMPT, max_new_tokens=24, **GREEDY) as stream,
         ):
-            await trio.to_thread.run_sync(replace, doomed, spare)
+            await trio.to_thread.run_sync(replace_held, doomed, spare)
             events = [event async for event in stream.events()]
     assert [event.id for event in events if isinstance(event, Token)] == whole[0, len(PROMPT) :].tolist()
     assert [event.legs[-1].peer for event in events if isinstance(event, Route)] == [doomed.id, spare.id]

@@ -10,10 +10,13 @@ PYTHON_TAG = "<|python_tag|>"  # Llama 3
 CALLS, CALL_ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"  # Mistral
 MARKERS = (THINK, THINK_END, CALL, CALL_END, PYTHON_TAG, CALLS, CALL_ID, ARGUMENTS)
 
-# A last leg fails with these words when an answer takes its grammar beyond llguidance's limits.
 SCHEMA_TOO_COMPLEX = "the request's schema is too complex to follow any further; simplify it"
 
 Dialect = Literal["hermes", "llama", "mistral-list", "mistral-args"]
+
+
+class SchemaTooComplex(ValueError):
+    """An answer has taken its grammar beyond llguidance's limits, as it would on any peer."""
 
 
 class ToolCall(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -54,6 +57,14 @@ class ReplyForm(msgspec.Struct, frozen=True, omit_defaults=True):
     special: dict[int, str] = {}  # the markers that are special tokens, whose text is empty
     nonce: str = ""  # makes its calls' ids unlike any other reply's
     one_call: bool = False  # a model that was not trained for tools would repeat its call for ever
+
+
+class Thinking(msgspec.Struct, frozen=True):
+    """What a chat template lets a request say about reasoning. The default has no notion of it."""
+
+    mentioned: bool = False
+    switches: tuple[str, ...] = ()  # the variables that turn it on and off
+    takes_effort: bool = False  # as the variable `reasoning_effort`
 
 
 class Prepared(msgspec.Struct, frozen=True):

@@ -10,7 +10,7 @@ from bench.swarm import local_swarm
 from peerd.client import InvalidRequest
 from peerd.research import swarm_model
 from tests.engine.family.checkpoints import whole_model
-from tests.research.support import assert_close, peers_here, token_ids
+from tests.research.support import assert_close, left_padded, peers_here, token_ids
 
 
 def with_prompt(model):
@@ -70,10 +70,15 @@ def test_a_prompt_saves_loads_and_generates_as_it_does_locally(tiny_pair, tiny_m
         assert torch.equal(torch.cat(parts, dim=1), expected)
 
 
+def test_a_prompt_before_left_padding_is_refused(tiny_pair):
+    with swarm_model(tiny_pair.invite) as model, pytest.raises(InvalidRequest, match="padding between"):
+        with_prompt(model)(**left_padded([5, 2]))
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (peft.LoraConfig(task_type="CAUSAL_LM"), "LoRA and the like.*only swarm.generate and HTTP"),
+        (peft.LoraConfig(task_type="CAUSAL_LM"), "LoRA and the like.*adapter=NAME"),
         (peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "Prefix tuning"),
     ],
 )

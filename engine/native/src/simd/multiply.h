@@ -2,11 +2,13 @@
 // of fused multiply-adds over ascending columns, so no way of grouping tiles or tokens changes a bit.
 
 // Fetching this far ahead hides the memory's latency.
-constexpr Index kNearBytes = 512;
+constexpr Index kNearBytes = 1536;
 
-// Unless it is inlined first, GCC finds that it has no effect and drops the call.
-[[gnu::always_inline]] inline void prefetch(const void* start, Index bytes) {
-  for (Index i = 0; i < bytes; i += kStepBytes) __builtin_prefetch(static_cast<const std::byte*>(start) + i);
+// Into the second-level cache, which can wait for more lines at once than the first. Unless this is inlined
+// early, GCC finds that it has no effect and drops the call.
+[[gnu::always_inline]] inline void prefetch(const void* start, Index bytes = kStepBytes) {
+  for (Index i = 0; i < bytes; i += kStepBytes)
+    __builtin_prefetch(static_cast<const std::byte*>(start) + i, 0, 2);
 }
 
 // A reader widens one register of one of the kColumns columns in a tile's step, which has kLines cache lines.
@@ -111,8 +113,7 @@ template <typename Reader, Index kTiles, Index kRows>
     for (Index column = 0; column < Reader::kColumns; ++column) {
       if (column % 2 == 0 && column / 2 < Reader::kLines) {  // spread out, as bursts would stall
         PEERD_UNROLL
-        for (Index i = 0; i < kTiles; ++i)
-          __builtin_prefetch(next + i * tile_stride + column / 2 * kStepBytes);
+        for (Index i = 0; i < kTiles; ++i) prefetch(next + i * tile_stride + column / 2 * kStepBytes);
       }
       add_column<Reader>(sums, step, tile_stride, column, in + column, in_stride);
       // Makes the next column load its weights again. Only few sums leave registers for holding a pair.

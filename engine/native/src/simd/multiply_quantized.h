@@ -85,11 +85,11 @@ template <typename Reader, Index kTiles, Index kRows>
       for (Index i = 0; i < kWide; ++i) sums[row][i] = correction;
     }
     PEERD_UNROLL
-    for (Index tile = 0; tile < kTiles; tile += 2) __builtin_prefetch(scales + kNearBytes + tile * 32);
+    for (Index tile = 0; tile < kTiles; tile += 2) prefetch(scales + kNearBytes + tile * 32);
 #pragma GCC unroll 1
     for (Index column = 0; column < kGroupColumns; column += Reader::kQuads * kLaneColumns) {
       PEERD_UNROLL
-      for (Index i = 0; i < kTiles; ++i) __builtin_prefetch(next + i * tile_stride);
+      for (Index i = 0; i < kTiles; ++i) prefetch(next + i * tile_stride);
       add_step<Reader>(sums, step, tile_stride, in, column);
       step += kStepBytes;
       next += next_stride;

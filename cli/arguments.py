@@ -60,7 +60,7 @@ class Target:
         if not (join or state_dir or local_only or os.environ.get("PEERD_STATE_DIR")):
             join = tuple(split_invites(os.environ.get("PEERD_JOIN", "")))
         folder = state_dir or os.environ.get("PEERD_STATE_DIR")
-        return cls(list(join), Path(folder).expanduser() if folder else default_state_dir())
+        return cls(list(join), Path(os.path.expanduser(folder)) if folder else default_state_dir())
 
     def find_invites(self) -> list[str]:
         return self.invites or [ask_peer(self.folder, "invite", str)]

@@ -1,6 +1,7 @@
 """A peer's settings. Flags beat `PEERD_*` variables, which beat the TOML file."""
 
 import difflib
+import os
 import socket
 import sys
 import tomllib
@@ -201,7 +202,7 @@ def parse_values(given: Mapping[str, Any], source: Callable[[str], str]) -> dict
 
 
 def parse_config(data: bytes, file: Path) -> dict[str, Any]:
-    """A relative `state_dir` starts at the file's folder."""
+    """Relative folders start at the file's, since a service is not started from there."""
     try:
         table = tomllib.loads(decode_text(data))
     except (ValueError, RecursionError) as error:
@@ -210,7 +211,16 @@ def parse_config(data: bytes, file: Path) -> dict[str, Any]:
     parsed = parse_values(table, lambda key: f"{key!r} in {file}")
     if "state_dir" in parsed:
         parsed["state_dir"] = file.parent / parsed["state_dir"]
+    for name in parsed.keys() & {"model", "draft"}:
+        parsed[name] = _beside(file, parsed[name])
+    if "adapter" in parsed:
+        parsed["adapter"] = tuple((name, _beside(file, model)) for name, model in parsed["adapter"])
     return parsed
+
+
+def _beside(file: Path, model: str) -> str:
+    """Without the leading dot, it may be a Hub name."""
+    return str(file.absolute().parent / model) if model.startswith(".") else model
 
 
 def _read_config(file: Path) -> dict[str, Any]:
@@ -230,7 +240,7 @@ def load_settings(
     config = config or environment.get("PEERD_CONFIG")
     variables = {name: value for name in OPTIONS if (value := environment.get(f"PEERD_{name.upper()}"))}
     merged = (
-        (_read_config(Path(config).expanduser()) if config else {})
+        (_read_config(Path(os.path.expanduser(config))) if config else {})
         | parse_values(variables, lambda name: f"PEERD_{name.upper()}")
         | parse_values(flags, flag_of)
     )

@@ -48,3 +48,8 @@ def test_stop_ends_the_peer_and_the_swarm_sees_it_go(gappy):
     [status] = events_of(swarmctl("status", "--json", "--state-dir", gappy.peers[0].state_dir).stdout)
     assert leaver.id not in [peer["id"] for peer in status["peers"]]
     assert "no peer is running" in swarmctl("stop", "--state-dir", leaver.state_dir).stderr
+
+
+def test_a_state_folder_with_a_mistyped_home_is_named():
+    [error] = events_of(swarmctl("status", "--json", "--state-dir", "~.local/peerd").stdout)
+    assert error["code"] == "unreachable" and "~.local/peerd" in error["message"]

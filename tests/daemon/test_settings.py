@@ -57,16 +57,29 @@ def test_a_syntax_error_that_is_hard_to_see_is_explained(config, line, cause):
 
 def test_adapters_come_from_flags_a_variable_or_a_table(config):
     sources = [
-        ({"adapter": ("poet=./a,b", "sql=owner/name")}, {}),
-        ({}, {"PEERD_ADAPTER": "poet=./a,b, sql=owner/name"}),
-        ({}, {"PEERD_CONFIG": config('[adapter]\npoet = "./a,b"\nsql = "owner/name"')}),
+        ({"adapter": ("poet=/srv/a,b", "sql=owner/name")}, {}),
+        ({}, {"PEERD_ADAPTER": "poet=/srv/a,b, sql=owner/name"}),
+        ({}, {"PEERD_CONFIG": config('[adapter]\npoet = "/srv/a,b"\nsql = "owner/name"')}),
     ]
     for flags, variables in sources:
         settings = load_settings({"model": "m"} | flags, variables)
-        assert settings.adapter == (("poet", "./a,b"), ("sql", "owner/name"))
+        assert settings.adapter == (("poet", "/srv/a,b"), ("sql", "owner/name"))
 
 
 @pytest.mark.parametrize("given", ["./poet", "poet=", "a b=c", "a=b,a=c", [f"a{n}=b" for n in range(17)], 3])
 def test_a_bad_adapter_option_is_refused(given):
     with pytest.raises(SetupError, match="--adapter cannot be"):
         load_settings({"model": "m", "adapter": given}, {})
+
+
+def test_folders_in_the_config_file_start_at_the_file(config, tmp_path):
+    file = config('model = "./big"\ndraft = "../small"\nadapter = {poet = "./poet", sql = "owner/name"}')
+    settings = load_settings({}, {}, file)
+    assert (settings.model, settings.draft) == (str(tmp_path / "big"), str(tmp_path / "../small"))
+    assert settings.adapter == (("poet", str(tmp_path / "poet")), ("sql", "owner/name"))
+    assert load_settings({"model": "./big"}, {}, file).model == "./big"
+
+
+def test_a_config_path_with_a_mistyped_home_is_named():
+    with pytest.raises(SetupError, match=r"cannot read the config file ~\.config/peerd\.toml"):
+        load_settings({}, {}, "~.config/peerd.toml")

@@ -54,7 +54,14 @@ def refusal(offer: Offer) -> DoesNotFit:
         f"not even block {block} fits: it needs {format_size(weights)} of weights and "
         f"{format_size(cache)} of cache, and this peer may use {format_size(room.memory)}. "
         "Raise --memory, or use `--blocks none` to be only an entry."
+        + _cache_advice(weights, offer.cache, room.memory)
     )
+
+
+def _cache_advice(weights: int, cache: int | None, memory: int) -> str:
+    if cache is None or weights >= memory:
+        return ""
+    return " The weights alone fit, so a lower --attn-cache-size may do."
 
 
 def check_cache_size(cache: int | None, footprint: Footprint, blocks: int) -> int:
@@ -78,6 +85,7 @@ def cache_budget(
             f"blocks {blocks} need {format_size(weights)} of weights and {format_size(cache or least)} of "
             f"cache, and this peer may use {format_size(memory)}. "
             "Take fewer --blocks, raise --memory, or add --quantize; `swarmctl plan` shows what fits."
+            + _cache_advice(weights, cache, memory)
         )
     usual = footprint.cache.size(blocks.count, max(max_length, _USUAL_CACHE_TOKENS))
     return cache or min(usual, memory - weights)

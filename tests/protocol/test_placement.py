@@ -21,8 +21,8 @@ def test_a_cache_must_hold_a_token_of_every_block():
         cache_budget(Blocks(0, 8), SIZES, 10**6, one_token - 1, MAX_LENGTH)
 
 
-def offer_of(*memories, max_length=MAX_LENGTH, **more):
-    return Offer(tuple(Room(SIZES, memory) for memory in memories), None, max_length, True, **more)
+def offer_of(*memories, cache=None, max_length=MAX_LENGTH, **more):
+    return Offer(tuple(Room(SIZES, memory) for memory in memories), cache, max_length, True, **more)
 
 
 def test_rooms_fill_in_order_and_the_last_takes_what_fits_nowhere():
@@ -40,3 +40,10 @@ def test_a_refusal_names_the_smallest_block_and_the_way_out():
     assert "block 1 fits: it needs 1 KB" in str(refusal(offer_of(900)))
     assert "--memory" in str(refusal(offer_of(900)))
     assert "folder" in str(refusal(offer_of(10**6, only_on_disk=True)))
+
+
+def test_a_cache_size_that_leaves_no_room_for_the_weights_is_named():
+    assert "--attn-cache-size" in str(refusal(offer_of(5000, cache=4500)))
+    assert "--attn-cache-size" not in str(refusal(offer_of(900, cache=10)))
+    with pytest.raises(SetupError, match="--attn-cache-size"):
+        cache_budget(Blocks(1, 2), SIZES, 5000, 4500, MAX_LENGTH)

@@ -27,6 +27,7 @@ def diagnose(facts: Facts) -> list[Finding]:
     if status:
         findings += [
             *coverage(status),
+            *_adapters(status),
             *_memory(status, visit.examination),
             *reachability.between_peers(visit, status),
             *reachability.refusals(visit),
@@ -82,6 +83,20 @@ def coverage(status: Status) -> Iterator[Finding]:
         leaving = [peer.id for peer in status.peers if peer.blocks and overlap(peer.blocks, gap)]
         message = f"Nobody holds blocks {gap}" + (f" once {named(leaving)} has drained." if leaving else ".")
         yield Finding("fault", "missing_blocks", message, fix[0].upper() + fix[1:], leaving)
+
+
+def _adapters(status: Status) -> Iterator[Finding]:
+    for name in sorted({adapter.name for adapter in status.adapters}):
+        versions = [adapter for adapter in status.adapters if adapter.name == name]
+        peers = [peer for adapter in versions for peer in adapter.peers]
+        if versions[1:]:
+            message = f"Peers serve different files as adapter {name}, so its requests are refused."
+            fix = "Restart them with the same files, or with different names; `swarmctl status` lists them."
+            yield Finding("warning", "adapter", message, fix, peers)
+        elif status.ready and (missing := versions[0].missing):  # else the gap itself is the finding
+            message = f"Nobody holds blocks {listed([str(gap) for gap in missing])} with adapter {name}."
+            fix = f"Restart their holders with `--adapter {name}=ADAPTER`."
+            yield Finding("warning", "adapter", message, fix, peers)
 
 
 def spares(status: Status) -> Iterator[Finding]:

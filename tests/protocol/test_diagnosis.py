@@ -11,7 +11,7 @@ from peerd.protocol.events import RouteLeg
 from peerd.protocol.examination import Dial, DialReport, Examination, Refusal, contact_of, neighbours
 from peerd.protocol.findings import Facts, Machine, Visit
 from peerd.protocol.messages import Cut
-from peerd.protocol.model import Blocks, Footprint, Manifest, ModelInfo, Sampling
+from peerd.protocol.model import AdapterId, Blocks, Footprint, Manifest, ModelInfo, Sampling
 from peerd.protocol.records import Claim, Intent, Offer, PeerRecord, Room, SpanLoad
 from peerd.protocol.status import peer_status, status_of
 from peerd.protocol.version import RELEASE
@@ -170,3 +170,13 @@ def test_a_drill_falls_short_without_a_spare_an_answer_or_an_owed_match(heir, to
     verdict = judge(calm, run, Cut(0, 1), status(*SPARED, *others))
     assert shortfall in verdict.shortfall if shortfall else verdict.shortfall is None
     assert verdict.pause_seconds == (None if error else 3)
+
+
+def test_an_adapter_that_cannot_be_used_is_a_warning():
+    poet, other = ({"adapters": (AdapterId("poet", digit * 32),)} for digit in "12")
+    assert findings(record("a", 0, 6, span=poet), record("b", 0, 6)) == {}
+    gap = findings(record("a", 0, 2, span=poet), record("b", 0, 6))["adapter"]
+    assert gap.level == "warning" and "2:6" in gap.message and "--adapter poet=" in gap.fix
+    clash = findings(record("a", 0, 6, span=poet), record("b", 0, 6, span=other))["adapter"]
+    assert "different files" in clash.message and clash.peers == ["a", "b"]
+    assert "adapter" not in findings(record("a", 0, 2, span=poet))

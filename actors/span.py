@@ -10,10 +10,10 @@ from structlog.typing import FilteringBoundLogger
 
 from peerd.actors.backward_leg import BackwardLeg
 from peerd.actors.leg import Leg
+from peerd.actors.schedule import Schedule
 from peerd.actors.turn import Failure, run_turn
 from peerd.actors.world import Offload, Result, World
 from peerd.protocol import limits
-from peerd.protocol.batching import Pace, share_turn, steps_per_turn
 from peerd.protocol.engine import Engine, Work
 from peerd.protocol.ledger import CacheKey, Chore, Ledger, Slot
 from peerd.protocol.links import Link, Mailbox
@@ -29,12 +29,12 @@ from peerd.protocol.messages import (
     Step,
     Vacate,
 )
+from peerd.protocol.openings import objection_to
 from peerd.protocol.records import SpanInfo, SpanLoad
 from peerd.protocol.tensors import Rows
 
 _WATCH_SECONDS = 10
 _DEFERRED_MESSAGES = 8
-_RINGS_TO_WAIT = 2
 _VACATE_SECONDS = 0.5
 
 
@@ -71,11 +71,11 @@ class SpanActor:
         self._mailbox = Mailbox()
         self._dht = world.link_to_dht(self._mailbox)
         self._legs: dict[Link, Leg] = {}  # by control link
-        self._open: dict[str, Leg] = {}  # by id; the one that has waited longest for a turn comes first
+        self._schedule = Schedule(info.blocks.count, world.model.blocks)
+        self._open = self._schedule.legs
         self._chores: list[Chore] = []
         self._backward: deque[BackwardLeg] = deque()  # those that have all their rows
         self._idle = trio.lowlevel.ParkingLot()
-        self._pace = Pace()
         self._turn_seconds: int | None = None  # of the running turn, counted by the watchdog
         self._last_sessions: set[str] | None = None  # while it drains, the only ones that it serves
         self._emptied = trio.lowlevel.ParkingLot()
@@ -205,18 +205,8 @@ class SpanActor:
             self._idle.unpark()
 
     def _objection(self, opening: OpenLeg, kept: Leg | None) -> str | None:
-        if opening.model != self._world.model.manifest.digest:
-            return f"it serves {self._world.model.manifest}, not model {opening.model[:12]!r}"
-        if not self.info.blocks.covers(opening.blocks):
-            return f"it holds blocks {self.info.blocks}, not {opening.blocks}"
-        if opening.adapter and all(adapter.digest != opening.adapter for adapter in self.info.adapters):
-            return f"it has no adapter {opening.adapter[:12]}"
-        if opening.next is None and opening.blocks.end != self._world.model.blocks:
-            return "the route does not end at the last block"
-        if opening.backward and not (self.info.backward and sum(opening.backward) <= opening.reserve):
-            return "it cannot run that backward pass"
-        if not len(opening.tokens) <= opening.reserve <= self.info.max_length:
-            return f"{opening.reserve} tokens is under the prompt or over its limit of {self.info.max_length}"
+        if reason := objection_to(opening, self.info, self._world.model):
+            return reason
         if opening.leg in self._open or (kept and not kept.closed):
             return "that leg is already open"
         if self._stalled:
@@ -250,7 +240,7 @@ class SpanActor:
             len(self._open),
             self.ledger.reserved_bytes,
             self.ledger.cached_bytes,
-            self._pace.decoding,
+            self._schedule.pace.decoding,
             draining=self._last_sessions is not None,
         )
 
@@ -259,37 +249,17 @@ class SpanActor:
 
     async def _take_turns(self) -> None:
         while True:
-            if (due := self._stragglers_due()) > trio.current_time():
+            if (due := self._schedule.stragglers_due()) > trio.current_time():
                 with trio.move_on_at(due):
                     await self._idle.park()
                 continue
-            batch = self._choose()
+            batch = self._schedule.choose()
             if batch or self._chores:
                 await self._run(batch)
             elif not self._backward:
                 await self._idle.park()
             if self._backward:  # a slice between two turns, so that neither kind starves the other
                 await self._run_backward(self._backward[0])
-
-    def _stragglers_due(self) -> float:
-        """Two batches on one device would read the weights twice and fight for it, so they are merged."""
-        steps = [leg.steps[0] for leg in self._open.values() if leg.steps]
-        if not steps or not all(step.samples for step in steps):
-            return 0
-        return max((leg.due for leg in self._open.values() if not leg.steps), default=0)
-
-    def _choose(self) -> dict[Leg, Work]:
-        waiting = [(leg, need) for leg in self._open.values() if (need := leg.need()) is not None]
-        if not waiting:
-            return {}
-        budget = self._pace.prompt_tokens(self.info.blocks.count, shared=len(self._open) > 1)
-        most = steps_per_turn(leg.opening.machines for leg in self._open.values())
-        batch = {}
-        for index, share in share_turn([need for _, need in waiting], budget, most).items():
-            leg, need = waiting[index]
-            batch[leg] = leg.begin(need, share)
-            self._open[leg.opening.leg] = self._open.pop(leg.opening.leg)
-        return batch
 
     async def _run(self, batch: dict[Leg, Work]) -> None:
         chores, self._chores = self._chores, []
@@ -300,13 +270,11 @@ class SpanActor:
         if failures:
             self._contain(failures)
         elif not chores:
-            self._measure(batch, seconds)
+            self._schedule.measure(batch, seconds)
         for leg, work in batch.items():
             leg.running = False
             if leg.slot not in failures:
-                if leg.awaits_token:
-                    ring = seconds * self._world.model.blocks / leg.opening.blocks.count
-                    leg.due = trio.current_time() + _RINGS_TO_WAIT * ring
+                self._schedule.expect_back(leg, seconds)
                 leg.finish(work, outcomes[leg.slot])
             self._catch_up(leg)
 
@@ -347,10 +315,6 @@ class SpanActor:
                 fault, reason = failures[leg.slot]
                 leg.fail(fault, f"blocks {leg.opening.blocks} failed on it: {reason}")
 
-    def _measure(self, batch: dict[Leg, Work], seconds: float) -> None:
-        counts = [(len(work.tokens) - work.position, leg.opening.blocks.count) for leg, work in batch.items()]
-        self._pace.record(sum(n for n, _ in counts), sum(n * blocks for n, blocks in counts), seconds)
-
     @property
     def _stalled(self) -> bool:
         return (self._turn_seconds or 0) > limits.ENGINE_STALL_SECONDS
@@ -366,6 +330,6 @@ class SpanActor:
                 self._dht.close()  # which withdraws the span from the peer's record
                 for leg in self._open.values():
                     leg.fail("peer", f"its engine has not advanced for {self._turn_seconds} s")
-            if reported != self._pace.decoding:
-                reported = self._pace.decoding
+            if reported != self._schedule.pace.decoding:
+                reported = self._schedule.pace.decoding
                 self._report()

@@ -113,7 +113,7 @@ class Upkeep:
         if alone := " and ".join(map(str, claims.held_alone())):
             warning = (
                 f"No other peer holds blocks {alone}, so running sessions get up to "
-                f"{limits.DRAIN_SECONDS:g} s to finish, and the swarm then lacks those blocks."
+                f"{limits.DRAIN_SECONDS:g} s to finish. The swarm then lacks them, unless a peer moves in."
             )
             for tell in (self._log.warning, *listeners):
                 tell(warning)

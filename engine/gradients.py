@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from peerd.engine.finite import all_finite
 from peerd.protocol.model import Blocks, CacheShape
 
 # Other calls get their turn once a slice has taken this long.
@@ -80,7 +81,7 @@ def through_blocks(
         if block == blocks.end - 1:
             break
         output = yield from tape.output(block, kept[-1])
-        if not np.isfinite(output).all():
+        if not all_finite(output):
             raise FloatingPointError(f"block {block} gave values that are not finite")
         if block < blocks.end - records:
             kept.pop()
@@ -90,7 +91,7 @@ def through_blocks(
         if not kept:
             kept.append((yield from tape.record(block, inputs.pop())))
         gradient = yield from tape.gradient(block, kept.pop(), gradient)
-        if not np.isfinite(gradient).all():
+        if not all_finite(gradient):
             raise FloatingPointError(f"block {block} gave gradients that are not finite")
     return gradient
 

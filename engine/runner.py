@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from peerd.engine.backend import Backend, Floats, Rows, State
+from peerd.engine.finite import all_finite
 from peerd.engine.gradients import Gradients, Sliced, in_slices, through_blocks
 from peerd.engine.outputs import Outputs
 from peerd.engine.sampler import Ids, sample, score
@@ -144,7 +145,7 @@ class Engine:
         for work in batch:
             work.cache.outputs.truncate(work.position)
         for work, hidden in zip(batch, self._backend.forward(rows), strict=True):
-            if not np.isfinite(hidden).all():
+            if not all_finite(hidden):
                 raise FloatingPointError(f"blocks {work.cache.blocks} gave values that are not finite")
             work.cache.outputs.append(hidden)
 
@@ -178,7 +179,7 @@ class Engine:
         if len(tensor.data) != tensor.shape[0] * self._width * storage.itemsize:
             raise ValueError(f"{len(tensor.data)} bytes do not fill the shape {tensor.shape}")
         floats = to_float32(np.frombuffer(tensor.data, storage).reshape(tensor.shape)[rows])
-        if not np.isfinite(floats).all():
+        if not all_finite(floats):
             raise ValueError(f"{name} hold values that are not finite")
         return floats
 
@@ -191,6 +192,6 @@ class Engine:
         if not rows:
             return ()
         logits = self._backend.logits(rows[0] if len(rows) == 1 else np.concatenate(rows))
-        if not np.isfinite(logits).all():
+        if not all_finite(logits):
             raise FloatingPointError("the output head gave values that are not finite")
         return logits

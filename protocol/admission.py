@@ -39,7 +39,10 @@ class Demand(NamedTuple):
             return f"a sequence of {self.prompt_tokens} tokens"
         if self.max_new_tokens is None:
             return f"a prompt of {self.prompt_tokens} tokens, with one new token,"
-        return f"{self.prompt_tokens} prompt tokens plus max_new_tokens {self.max_new_tokens} ({self.least})"
+        tokens = "token" if self.prompt_tokens == 1 else "tokens"
+        return (
+            f"{self.prompt_tokens} prompt {tokens} plus max_new_tokens {self.max_new_tokens} ({self.least})"
+        )
 
 
 def check_length(demand: Demand, context: int, entry_limit: int) -> None:

@@ -7,7 +7,7 @@ set for SmolLM2-360M on two threads. The first run also builds llama.cpp and fin
 
 Rows:
   decode    32 tokens after a 128-token prompt, from the first token to the last. Its share of the memory
-            ceiling counts weights alone, at 16, 8.5 or 4.5 bits, against the same round's bandwidth.
+            ceiling counts weights alone, at 16, 12, 8.5 or 4.5 bits, against the same round's bandwidth.
   long      The same after 2,048 tokens.
   batch     Eight such sessions at once, in total.
   prompt    512 tokens that no peer has seen, from the request to the first token.

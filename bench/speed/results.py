@@ -40,7 +40,7 @@ _TARGETS = {
     ("int4", "q4_0"): {},
     ("int8", "rpc"): {"decode": 1.8, "latency": 1.5, "edit": 3.0},
 }
-_BITS = {"transformers": 32, "exact": 16, "f16": 16}
+_BITS = {"transformers": 32, "exact": 12, "f16": 16}  # of a bfloat16 checkpoint
 _NOMINAL_BITS = _BITS | dict.fromkeys(("int8", "q8_0", "rpc"), 8.5) | dict.fromkeys(("int4", "q4_0"), 4.5)
 _KERNEL_SHARE, _CACHED_SHARE, _PAUSE_SECONDS = 0.8, 0.1, 0.5
 

@@ -71,10 +71,9 @@ class WatchedSpan(SpanActor):
         super()._handle(link, message)
         self.observer.require(self.ledger.free_bytes >= 0, "a span promised more than its budget")
 
-    def _choose(self):
-        batch = super()._choose()
+    async def _run(self, batch):
         self.observer.require(not any(leg.halted for leg in batch), "a halted leg ran")
-        return batch
+        await super()._run(batch)
 
     def _close(self, leg, *, keep):
         self.observer.require(not leg.running, "a reservation was released under the engine")

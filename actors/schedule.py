@@ -1,0 +1,47 @@
+"""Which of a span's waiting steps run in its next turn."""
+
+import trio
+
+from peerd.actors.leg import Leg
+from peerd.protocol.batching import Pace, share_turn, steps_per_turn
+from peerd.protocol.engine import Work
+
+_RINGS_TO_WAIT = 2
+
+
+class Schedule:
+    def __init__(self, span_blocks: int, model_blocks: int) -> None:
+        self.legs: dict[str, Leg] = {}  # the open ones, by id; the longest waiter for a turn comes first
+        self.pace = Pace()
+        self._span_blocks = span_blocks
+        self._model_blocks = model_blocks
+
+    def stragglers_due(self) -> float:
+        """Two batches on one device would read the weights twice and fight for it, so they are merged."""
+        steps = [leg.steps[0] for leg in self.legs.values() if leg.steps]
+        if not steps or not all(step.samples for step in steps):
+            return 0
+        return max((leg.due for leg in self.legs.values() if not leg.steps), default=0)
+
+    def choose(self) -> dict[Leg, Work]:
+        waiting = [(leg, need) for leg in self.legs.values() if (need := leg.need()) is not None]
+        if not waiting:
+            return {}
+        budget = self.pace.prompt_tokens(self._span_blocks, shared=len(self.legs) > 1)
+        most = steps_per_turn(leg.opening.machines for leg in self.legs.values())
+        batch = {}
+        for index, share in share_turn([need for _, need in waiting], budget, most).items():
+            leg, need = waiting[index]
+            batch[leg] = leg.begin(need, share)
+            self.legs[leg.opening.leg] = self.legs.pop(leg.opening.leg)
+        return batch
+
+    def measure(self, batch: dict[Leg, Work], seconds: float) -> None:
+        counts = [(len(work.tokens) - work.position, leg.opening.blocks.count) for leg, work in batch.items()]
+        self.pace.record(sum(n for n, _ in counts), sum(n * blocks for n, blocks in counts), seconds)
+
+    def expect_back(self, leg: Leg, seconds: float) -> None:
+        """After a turn of `seconds`, and before the leg's step is finished."""
+        if leg.awaits_token:
+            ring = seconds * self._model_blocks / leg.opening.blocks.count
+            leg.due = trio.current_time() + _RINGS_TO_WAIT * ring

@@ -72,7 +72,6 @@ class SpanActor:
         self._dht = world.link_to_dht(self._mailbox)
         self._legs: dict[Link, Leg] = {}  # by control link
         self._schedule = Schedule(info.blocks.count, world.model.blocks)
-        self._open = self._schedule.legs
         self._chores: list[Chore] = []
         self._backward: deque[BackwardLeg] = deque()  # those that have all their rows
         self._idle = trio.lowlevel.ParkingLot()
@@ -92,7 +91,7 @@ class SpanActor:
                         self._handle(*await self._mailbox.receive())
             finally:
                 self._dht.close()
-                for leg in self._open.values():
+                for leg in self._schedule.legs.values():
                     self._stop(leg)
 
     async def drain(self, seconds: float) -> bool:
@@ -117,7 +116,7 @@ class SpanActor:
         match message:
             case Step():
                 # A step for any other id comes from a route that has ended.
-                if addressee := self._open.get(message.leg):
+                if addressee := self._schedule.legs.get(message.leg):
                     addressee.queue(message)
                     self._idle.unpark()
             case Rows() if isinstance(leg, BackwardLeg):
@@ -139,7 +138,7 @@ class SpanActor:
             case LinkLost() if leg:
                 self._close(leg, keep=False)
             case LinkLost(reason):
-                for sender in self._open.values():
+                for sender in self._schedule.legs.values():
                     if sender.onward is link:
                         sender.fail("link", reason)
             case _:
@@ -170,7 +169,7 @@ class SpanActor:
             self._report()
             link.send(LegFailed("busy", f"no room for {opening.reserve} tokens"))
             return
-        self._legs[link] = self._open[opening.leg] = leg
+        self._legs[link] = self._schedule.legs[opening.leg] = leg
         self._report()
         link.send(LegOpened(len(leg.slot.ids), self._load))
         log.info("leg opened", reserved_tokens=opening.reserve, cached_tokens=len(leg.slot.ids))
@@ -207,7 +206,7 @@ class SpanActor:
     def _objection(self, opening: OpenLeg, kept: Leg | None) -> str | None:
         if reason := objection_to(opening, self.info, self._world.model):
             return reason
-        if opening.leg in self._open or (kept and not kept.closed):
+        if opening.leg in self._schedule.legs or (kept and not kept.closed):
             return "that leg is already open"
         if self._stalled:
             return "its engine has stopped advancing"
@@ -222,7 +221,7 @@ class SpanActor:
     def _close(self, leg: Leg, *, keep: bool) -> None:
         if not leg.closed:
             self._stop(leg)
-            del self._open[leg.opening.leg]
+            del self._schedule.legs[leg.opening.leg]
         if not keep:
             del self._legs[leg.control]
             self.ledger.release(leg.slot)
@@ -237,7 +236,7 @@ class SpanActor:
     def _load(self) -> SpanLoad:
         return SpanLoad(
             self.info,
-            len(self._open),
+            len(self._schedule.legs),
             self.ledger.reserved_bytes,
             self.ledger.cached_bytes,
             self._schedule.pace.decoding,
@@ -310,7 +309,7 @@ class SpanActor:
     def _contain(self, failures: dict[Slot, Failure]) -> None:
         for slot in failures:
             self.ledger.spoil(slot)
-        for leg in self._open.values():
+        for leg in self._schedule.legs.values():
             if leg.slot in failures:
                 fault, reason = failures[leg.slot]
                 leg.fail(fault, f"blocks {leg.opening.blocks} failed on it: {reason}")
@@ -328,7 +327,7 @@ class SpanActor:
                 self._turn_seconds += _WATCH_SECONDS
             if self._stalled:
                 self._dht.close()  # which withdraws the span from the peer's record
-                for leg in self._open.values():
+                for leg in self._schedule.legs.values():
                     leg.fail("peer", f"its engine has not advanced for {self._turn_seconds} s")
             if reported != self._schedule.pace.decoding:
                 reported = self._schedule.pace.decoding

@@ -20,7 +20,7 @@ from peerd.protocol.model import Blocks
 from peerd.protocol.status import Status
 from tests.models import save_tiny_llama
 
-_HALF_OF_THE_MODEL = ("--memory=1.25MB", "--max-length=64", "--threads=1")
+_HALF_OF_THE_MODEL = ("--memory=1.02MB", "--max-length=64", "--threads=1")
 _CLIENT_TASKS = 8
 _PROMPTS = 50
 

@@ -17,7 +17,7 @@ from peerd.daemon.admin import ask_peer
 from peerd.protocol.status import Status
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OPTIONS = ("--memory", "240MB", "--listen", "127.0.0.1")
+OPTIONS = ("--memory", "195MB", "--listen", "127.0.0.1")
 TARGET_SECONDS = 30
 STREAMS = 3
 

@@ -24,7 +24,7 @@ HOP_SECONDS = 0.001
 CONTEXTS = (8192, 4096, 2048)
 TOLERANCE = 1.10
 _MB = 10**6
-# Shaped like Llama 3.2 1B and 3B and Llama 3.1 8B in bfloat16, and Qwen2.5 14B in int8.
+# Shaped like Llama 3.2 1B and 3B and Llama 3.1 8B in 16 bits, and Qwen2.5 14B in int8.
 MODELS = (
     Footprint((122 * _MB,) * 16, 525 * _MB, 525 * _MB, 525 * _MB, CacheShape(2048, 8192)),
     Footprint((201 * _MB,) * 28, 788 * _MB, 788 * _MB, 788 * _MB, CacheShape(4096, 12288)),

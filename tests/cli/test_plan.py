@@ -95,7 +95,7 @@ def test_a_config_alone_is_planned_at_each_quantisation(plan, large):
     status, answer = plan(large, "8GB", "4GB", "10MB")
     assert (status, answer["fits"], answer["quantization"]) == (0, True, "int8")
     exact, int8, int4 = answer["layouts"]
-    assert (exact["fits"], round(exact["weights_bytes"], -7)) == (False, 16_060_000_000)
+    assert (exact["fits"], round(exact["weights_bytes"], -7)) == (False, 12_050_000_000)
     assert int4["tokens"] > int8["tokens"] >= 2048
     first, second, idle = int8["machines"]
     assert shlex.split(first["command"])[:2] == ["peerd", str(large)]

@@ -82,7 +82,7 @@ def test_a_folder_that_remembers_another_model_says_how_to_start_afresh(swarm, t
 
 def test_auto_takes_the_missing_blocks_that_fit_and_all_if_it_can(swarm):
     [first] = swarm.start("0:2")
-    small = swarm.launch("auto", "--memory=1MB", "--attn-cache-size=300kB").wait_ready()
+    small = swarm.launch("auto", "--memory=840kB", "--attn-cache-size=300kB").wait_ready()
     rest = swarm.launch("auto").wait_ready()
     spans = {peer.id: (peer.start, peer.end) for peer in status_at(first).peers}
     assert spans == {first.id: (0, 2), small.id: (2, 4), rest.id: (0, 6)}

@@ -19,7 +19,7 @@ from tests.product.harness import (
     wait_until,
 )
 
-HALF = ("--memory=1.25MB", "--max-length=64")  # room for three of the six blocks
+HALF = ("--memory=1.02MB", "--max-length=64")  # room for three of the six blocks
 
 
 async def test_peers_with_only_their_memory_cover_the_model_and_mend_a_loss(swarm):

@@ -23,9 +23,13 @@ int best_shift(const std::byte* values, Index columns) {
     ++counts[(read<std::uint16_t>(values + 2 * i) & kMagnitude) >> kMantissaBits];
   int covered = 0, most = 0, best = 0;
   for (int exponent = 1; exponent < kCodeExponents; ++exponent) covered += counts[exponent];
-  for (int shift = 0; shift <= kLargestShift; covered -= counts[++shift]) {
+  for (int shift = 0; shift <= kLargestShift; ++shift) {
     covered += counts[shift + kCodeExponents];
-    if (covered > most) most = covered, best = shift;
+    if (covered > most) {
+      most = covered;
+      best = shift;
+    }
+    covered -= counts[shift + 1];
   }
   return best;
 }

@@ -101,8 +101,9 @@ void Matrix::pack_plain(Index first, Index end, const std::byte* values) {
 void Matrix::pack_compact(Index first, Index end, const std::byte* values) {
   std::vector<std::uint16_t> codes(round_up(columns_, kBundleColumns));
   for (Index row = first; row < end; first = row) {
+    const Index panel_end = std::min(end, round_up(first + 1, kPanelRows));
     std::vector<Stray> strays;
-    for (; row < std::min(end, round_up(first + 1, kPanelRows)); ++row, values += 2 * columns_) {
+    for (; row < panel_end; ++row, values += 2 * columns_) {
       const std::uint16_t scale = encode_row(values, columns_, row % kPanelRows, codes.data(), strays);
       std::memcpy(scale_of(row, 0), &scale, sizeof scale);
       std::byte* lane = tile_of(row) + row % kLanes * 4;
@@ -128,7 +129,7 @@ void Matrix::replace_strays(Index first, Index end, const std::vector<Stray>& st
   std::sort(all.begin(), all.end(), [](const Stray& a, const Stray& b) { return a.column < b.column; });
 }
 
-Strays Matrix::strays(Index panel, Index first_column, Index end_column) const {
+Strays Matrix::strays_between(Index panel, Index first_column, Index end_column) const {
   const std::vector<Stray>& all = strays_[panel];
   const auto from = [&](Index column) {
     const auto earlier = [&](const Stray& stray) { return stray.column < column; };

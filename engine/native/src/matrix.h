@@ -24,6 +24,7 @@ constexpr Index kStepBytes = 64;
 
 Format format_named(std::string_view dtype);
 
+// As a checkpoint holds them, so 16 for bfloat16.
 constexpr Index value_bits(Format format) {
   return format == Format::kFloat32 ? 32 : format == Format::kInt8 ? 8 : format == Format::kInt4 ? 4 : 16;
 }
@@ -47,9 +48,10 @@ class Matrix {
   // Not for int4.
   void read_row(Index row, float* out, const Variant& variant) const;
 
-  // The matrix as it lies in memory, which is the same on every machine. Strays are not part of it.
+  // The matrix as it lies in memory, which is the same on every machine.
   Index packed_bytes() const { return scale_offset(panels() * kPanelRows, 0); }
   std::byte* packed(Index offset, Index bytes) {
+    require(quantized(), "only a quantised matrix is whole in its packed bytes");
     require(0 <= offset && offset <= packed_bytes() - bytes, "the bytes lie outside the packed matrix");
     return memory_.data() + offset;
   }
@@ -76,7 +78,7 @@ class Matrix {
   std::byte* scale_of(Index row, Index group) const { return memory_.data() + scale_offset(row, group); }
   // Those of a bfloat16 matrix, in the order of their columns.
   const std::vector<Stray>& strays(Index panel) const { return strays_[panel]; }
-  Strays strays(Index panel, Index first_column, Index end_column) const;
+  Strays strays_between(Index panel, Index first_column, Index end_column) const;
 
  private:
   std::byte* tile_of(Index row) const;

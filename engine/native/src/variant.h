@@ -27,6 +27,7 @@ struct View {
 };
 
 // kContinue takes up the chains of an earlier product, as if its columns had come first in this one.
+// Only the parts of a product use it; a Variant's callers may not.
 enum class Write { kReplace, kAdd, kContinue };
 
 struct Query {

@@ -106,7 +106,7 @@ def test_running_out_of_memory_fails_one_request_and_leaves_its_batch_right(tmp_
     module = model.lm_head if stage == "head" else model.model.layers[3].mlp
     with module.register_forward_pre_hook(lambda *_: next(turns)()):
         outcomes, failures = run_turn(engine, [], works)
-    assert failures == {"guilty": "OutOfMemoryError: CUDA out of memory"}
+    assert failures == {"guilty": ("request", "OutOfMemoryError: CUDA out of memory")}
     assert_matches(engine._backend.logits(values(outcomes["innocent"].hidden)), whole, TOKENS[:21])
     innocent[0].held = 21
     assert_matches(step(innocent, TOKENS), whole, TOKENS)

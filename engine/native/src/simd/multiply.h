@@ -1,4 +1,4 @@
-// The product in floats, used for exact weights, keys and values. Each lane of each result is a single chain
+// The product in floats, under exact weights, keys and values. Each lane of each result is a single chain
 // of fused multiply-adds over ascending columns, so no way of grouping tiles or tokens changes a bit.
 
 // Fetching this far ahead hides the memory's latency.

@@ -12,7 +12,7 @@ struct CodeReader {
 };
 
 // For one group of tokens. Their inputs get the gain a strip at a time, which stays in the nearest cache.
-inline void multiply_codes(Product group, Index columns, Index next_stride) {
+[[gnu::noinline]] inline void multiply_codes(Product group, Index columns, Index next_stride) {
   constexpr Index kStripColumns = 512, kStride = kStripColumns + kLanes;
   alignas(64) float floats[kMostRows * kStride];
   const View in = std::exchange(group.in, {floats, kStride});
@@ -44,8 +44,9 @@ inline void widen_bundles(const std::byte* bundles, Index tile_stride, View out)
   }
 }
 
-// For many groups, it is quicker to widen each code once. Either side's gain gives the same products.
-inline void multiply_widened(const Product& product, Index columns) {
+// For many groups, it is quicker to widen each code once. Either side's gain gives the same products, unless
+// an input is 2^64 or more, which the gain makes infinite.
+[[gnu::noinline]] inline void multiply_widened(const Product& product, Index columns) {
   constexpr Index kStripColumns = 256;
   alignas(64) float floats[kStripColumns * kPanelRows];
   const View widened{floats, kPanelRows};
@@ -90,7 +91,9 @@ inline void finish_sums(const Matrix& matrix, Index panel, const Product& codes,
   }
 }
 
-inline void multiply_compact(const Matrix& matrix, Index panel, View in, Index rows, View out, Write write) {
+// Like its parts, it stays out of line, so that their large buffers are never in one frame.
+[[gnu::noinline]] inline void multiply_compact(const Matrix& matrix, Index panel, View in, Index rows,
+                                               View out, Write write) {
   const std::vector<Stray>& strays = matrix.strays(panel);
   prefetch(strays.data(), strays.size() * sizeof(Stray));
   prefetch(matrix.scales(panel), kPanelRows * sizeof(WeightGroup::scale));

@@ -83,7 +83,8 @@ void unpack_tile(const Matrix& matrix, Index row, Index group, View out) {
 }
 
 inline void restore_strays(const Matrix& matrix, Index panel, Index group, View out) {
-  for (const Stray& stray : matrix.strays(panel, group * kGroupColumns, (group + 1) * kGroupColumns)) {
+  for (const Stray& stray :
+       matrix.strays_between(panel, group * kGroupColumns, (group + 1) * kGroupColumns)) {
     out[stray.row][stray.column % kGroupColumns] = widen_bfloat16(stray.value);
   }
 }

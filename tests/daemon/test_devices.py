@@ -26,12 +26,12 @@ async def answer(model, **options):
 
 async def test_devices_fill_in_order_and_answer_as_one(tiny_model, monkeypatch):
     _, _, whole = await answer(tiny_model)
-    pretend(monkeypatch, 830_000, 1_000, 830_000, None, 830_000)
+    pretend(monkeypatch, 780_000, 1_000, 780_000, None, 780_000)
     assert await answer(tiny_model) == (Blocks(0, 6), [(0, 2), (2, 4), (4, 6)], whole)
 
 
 async def test_blocks_that_all_devices_together_cannot_hold_are_refused(tiny_model, monkeypatch):
-    pretend(monkeypatch, 830_000, 830_000)
+    pretend(monkeypatch, 780_000, 780_000)
     with pytest.raises(SetupError, match="blocks 2:6 need"):
         await answer(tiny_model, blocks="0:6")
 

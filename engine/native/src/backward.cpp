@@ -9,8 +9,8 @@ Index scratch_floats(const Shape& shape) {
   return std::max(Attention::scratch_floats(shape.head_size), HeadAttention::scratch_floats(shape.head_size));
 }
 
-Index input_groups(const Shape& shape) {
-  return divide_up(std::max({shape.width, shape.inner, shape.heads * shape.head_size}), kGroupColumns);
+Index widest_input(const Shape& shape) {
+  return std::max({shape.width, shape.inner, shape.heads * shape.head_size});
 }
 
 template <typename Place>
@@ -54,9 +54,11 @@ Backward::Bytes Backward::bytes(const Model::Parts& model) {
   Record::in(record, shape);
   Working::in(working, shape);
   const Index cached = shape.cache_heads * 2 * (round_up(shape.head_size, kLanes) + 1);
-  const Index groups = model.span.quantized() ? input_groups(shape) * kPassTokens : 0;
-  return {record.used * kFloat, (working.used + cached) * kFloat + Index{sizeof(Place)},
-          model.pool.threads() * scratch_floats(shape) * kFloat + groups * Index{sizeof(InputGroup)}};
+  const bool quantized = model.span.quantized();
+  const Index gained = quantized ? 0 : EncodedInputs::gained_floats(widest_input(shape));
+  const Index groups = quantized ? EncodedInputs::quantized_bytes(widest_input(shape)) : 0;
+  return {record.used * kFloat, (working.used + cached + gained) * kFloat + Index{sizeof(Place)},
+          model.pool.threads() * scratch_floats(shape) * kFloat + groups};
 }
 
 Backward::Backward(const Model::Parts& model, const std::vector<Index>& lengths)
@@ -68,7 +70,7 @@ Backward::Backward(const Model::Parts& model, const std::vector<Index>& lengths)
       rows_(places_.size()),
       memory_(rows_ * bytes(model).token / sizeof(float)),
       scratch_(pool_.threads() * scratch_floats(shape_)),
-      groups_(input_groups(shape_) * kPassTokens),
+      inputs_(variant_, span_.quantized(), widest_input(shape_)),
       cache_(span_.cache_format, 0, 1, shape_.cache_heads, shape_.head_size) {
   Layout layout{memory_.data(), rows_};
   work_ = Working::in(layout, shape_);
@@ -280,26 +282,19 @@ void Backward::load(const float* hidden, Index row, View rows) const {
 }
 
 void Backward::multiply(View in, std::initializer_list<Term> outputs, Write write) {
-  const Index columns = outputs.begin()->linear.matrix->columns(), groups = divide_up(columns, kGroupColumns);
+  const Index columns = outputs.begin()->linear.matrix->columns();
   Index panels = 0;
   for (const Term& term : outputs) panels += term.linear.matrix->panels();
   for (Index first = first_, count; first < end_; first += count) {
     count = divide_up(end_ - first, divide_up(end_ - first, kPassTokens));
-    if (span_.quantized()) {
-      pool_.run(count, [&](Index token, Index) {
-        float* values = in[first + token];
-        std::fill(values + columns, values + groups * kGroupColumns, 0.0f);
-        variant_.quantize_inputs(values, groups, groups_.data() + token);
-      });
-    }
+    pool_.run(count, [&](Index token, Index) { inputs_.encode(token, in[first + token], 0, columns); });
     pool_.run(panels, [&](Index panel, Index) {
       const Term* term = outputs.begin();
       for (; panel >= term->linear.matrix->panels(); ++term) panel -= term->linear.matrix->panels();
       const Matrix& matrix = *term->linear.matrix;
       const Index column = panel * kPanelRows;
       const View out = term->rows.from_row(first).from_column(column);
-      span_.quantized() ? variant_.multiply_quantized(matrix, panel, groups_.data(), count, out, write)
-                        : variant_.multiply(matrix, panel, in.from_row(first), count, out, write);
+      inputs_.multiply(matrix, panel, in.from_row(first), count, out, write);
       const std::vector<float>& bias = term->linear.bias;
       for (Index token = 0; !bias.empty() && token < count; ++token) {
         for (Index i = 0; i < std::min(kPanelRows, matrix.rows() - column); ++i) {

@@ -2,6 +2,7 @@
 // calls run between. Forward stages give the very bits that Pass gives.
 #pragma once
 
+#include "inputs.h"
 #include "model.h"
 
 namespace peerd {
@@ -89,7 +90,7 @@ class Backward {
   const std::vector<Place> places_;  // one for each row
   const Index rows_;
   Mapping<float> memory_, scratch_;
-  Mapping<InputGroup> groups_;
+  EncodedInputs inputs_;
   Cache cache_;  // of the one sequence that is being attended
   Working work_;
 

@@ -17,26 +17,23 @@ Pass::Buffer::Buffer(Index rows, Index columns)
   data = memory.data();
 }
 
-Pass::Inputs::Inputs(Index columns)
-    : Buffer(kPassTokens, columns),
-      columns(columns),
-      groups(divide_up(columns, kGroupColumns) * kPassTokens) {}
+Pass::Inputs::Inputs(const Span& span, const Variant& variant, Index columns)
+    : Buffer(kPassTokens, columns), columns(columns), encoded(variant, span.quantized(), columns) {}
 
 Pass::Pass(const Span& span, const Variant& variant, Pool& pool)
     : span_(span),
       shape_(span.shape),
       variant_(variant),
       pool_(pool),
-      quantized_(span.quantized()),
       residual_(kPassTokens, shape_.width),
       rotations_(kPassTokens, shape_.head_size),
       queries_(kPassTokens, shape_.heads * shape_.head_size),
       keys_(kPassTokens, shape_.cache_heads * shape_.head_size),
       values_(kPassTokens, shape_.cache_heads * shape_.head_size),
       partials_(kPartialRows, Attention::partial_floats(shape_.head_size)),
-      normed_(shape_.width),
-      attended_(shape_.heads * shape_.head_size),
-      expanded_(shape_.inner),
+      normed_(span, variant, shape_.width),
+      attended_(span, variant, shape_.heads * shape_.head_size),
+      expanded_(span, variant, shape_.inner),
       scratch_(pool.threads(),
                std::max(kPassTokens * kPanelRows, Attention::scratch_floats(shape_.head_size))),
       adapters_(variant, pool) {
@@ -61,7 +58,7 @@ void Pass::run_blocks(Index first_block, Index end_block, const Token* tokens, I
     project_attention(block);
     rotate_and_store(index);
     attend(index);
-    if (quantized_) for_each_token([&](Index token) { quantize(attended_, token); });
+    for_each_token([&](Index token) { attended_.encode(token); });
     adapters_.reduce(block.output, attended_);
     expect({block.gate.matrix.get()});
     add_to_residual(block.output, attended_);
@@ -87,7 +84,7 @@ void Pass::run_head(const float* hidden, Index count, float* logits) {
   pool_.run(head.panels(), [&](Index panel, Index thread) {
     // The caller's rows have no room for the last panel's padding.
     const View out = panel_scratch(thread);
-    multiply(head, panel, normed_, out, Write::kReplace);
+    normed_.encoded.multiply(head, panel, normed_, count_, out, Write::kReplace);
     const Index first = panel * kPanelRows, columns = std::min(kPanelRows, head.rows() - first);
     for (Index token = 0; token < count_; ++token) {
       std::copy_n(out[token], columns, logits + token * head.rows() + first);
@@ -124,19 +121,8 @@ void Pass::plan_attention() {
   }
 }
 
-void Pass::quantize(const Inputs& inputs, Index token) const {
-  const Index padded = round_up(inputs.columns, kGroupColumns);
-  std::fill(inputs[token] + inputs.columns, inputs[token] + padded, 0.0f);
-  variant_.quantize_inputs(inputs[token], padded / kGroupColumns, inputs.groups.data() + token);
-}
-
-void Pass::multiply(const Matrix& matrix, Index panel, const Inputs& in, View out, Write write) const {
-  if (quantized_) return variant_.multiply_quantized(matrix, panel, in.groups.data(), count_, out, write);
-  variant_.multiply(matrix, panel, in, count_, out, write);
-}
-
 void Pass::apply(const Linear& linear, Index panel, const Inputs& in, View out, Write write) const {
-  multiply(*linear.matrix, panel, in, out, write);
+  in.encoded.multiply(*linear.matrix, panel, in, count_, out, write);
   adapters_.add(linear, panel, out);
   if (linear.bias.empty()) return;
   const Index first = panel * kPanelRows, columns = std::min(kPanelRows, linear.matrix->rows() - first);
@@ -160,7 +146,7 @@ void Pass::expect(std::initializer_list<const Matrix*> matrices) {
 void Pass::normalize(const std::vector<float>& weight) {
   for_each_token([&](Index token) {
     variant_.normalize(residual_[token], weight.data(), shape_.width, shape_.epsilon, normed_[token]);
-    if (quantized_) quantize(normed_, token);
+    normed_.encode(token);
   });
 }
 
@@ -247,13 +233,14 @@ void Pass::attend(Index block) {
 
 void Pass::expand(const Block& block) {
   pool_.run(block.gate.matrix->panels(), [&](Index panel, Index thread) {
-    const View gate = expanded_.from_column(panel * kPanelRows), up = panel_scratch(thread);
+    const Index first = panel * kPanelRows;
+    const View gate = expanded_.from_column(first), up = panel_scratch(thread);
     apply(block.gate, panel, normed_, gate, Write::kReplace);
     apply(block.up, panel, normed_, up, Write::kReplace);
     variant_.activate(gate, up, count_);
     static_assert(kPanelRows == kGroupColumns, "a panel of results is a group of the next inputs");
-    for (Index token = 0; quantized_ && token < count_; ++token) {
-      variant_.quantize_inputs(gate[token], 1, expanded_.groups.data() + panel * kPassTokens + token);
+    for (Index token = 0; token < count_; ++token) {
+      expanded_.encoded.encode(token, expanded_[token], first, std::min(first + kPanelRows, shape_.inner));
     }
   });
 }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "adapter.h"
+#include "inputs.h"
 #include "pool.h"
 #include "variant.h"
 #include "weights.h"
@@ -31,11 +32,12 @@ class Pass {
     Mapping<float> memory;
   };
 
-  // What a matrix multiplies. Quantised matrices read only the groups, which lie [group][token].
+  // What a matrix multiplies.
   struct Inputs : Buffer {
-    Inputs(Index columns);
+    Inputs(const Span& span, const Variant& variant, Index columns);
+    void encode(Index token) const { encoded.encode(token, (*this)[token], 0, columns); }
     Index columns;
-    Mapping<InputGroup> groups;
+    EncodedInputs encoded;
   };
 
   // Queries of one sequence, for every key-value head. They count through a head's group, token by token.
@@ -47,8 +49,6 @@ class Pass {
   void for_each_token(const Task& task);
   void load_token(Index token, const float* hidden);
   void plan_attention();
-  void quantize(const Inputs& inputs, Index token) const;
-  void multiply(const Matrix& matrix, Index panel, const Inputs& in, View out, Write write) const;
   void apply(const Linear& linear, Index panel, const Inputs& in, View out, Write write) const;
   void expect(std::initializer_list<const Matrix*> matrices);
   void normalize(const std::vector<float>& weight);
@@ -65,7 +65,6 @@ class Pass {
   const Shape& shape_;
   const Variant& variant_;
   Pool& pool_;
-  const bool quantized_;
   const Token* tokens_ = nullptr;
   Index count_ = 0;
   std::vector<QueryRange> ranges_;

@@ -83,8 +83,10 @@ struct HeadAttention {
 
 struct Variant {
   const char* name;
-  // Fills kPanelRows columns of `out`, for up to kPassTokens tokens.
+  // Fills kPanelRows columns of `out`, for up to kPassTokens tokens. The matrix is float32 or float16.
   void (*multiply)(const Matrix& matrix, Index panel, View in, Index rows, View out, Write write);
+  // The same for bfloat16. The inputs are times kCodeGain, and padded with zeros to whole bundles.
+  void (*multiply_compact)(const Matrix& matrix, Index panel, View in, Index rows, View out, Write write);
   // The same for a quantised matrix. The inputs lie [group][kPassTokens].
   void (*multiply_quantized)(const Matrix& matrix, Index panel, const InputGroup* in, Index rows, View out,
                              Write write);

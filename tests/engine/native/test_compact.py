@@ -83,6 +83,14 @@ def test_the_scale_of_a_matrix_changes_nothing(factor):
     assert_same_bits(logits_of(load(weights), IDS), expected)
 
 
+@pytest.mark.parametrize("tokens", [1, 90])
+def test_an_input_beyond_the_limit_is_not_finite_in_any_batch(tokens):
+    weights, name = RandomWeights(num_hidden_layers=1), "model.layers.0.mlp.{}_proj.weight"
+    for part, change in ("up", 2.0**80), ("down", 2.0**-80):
+        weights.tensors[name.format(part)] = narrowed(weights.as_float32(name.format(part)) * change)
+    assert not np.isfinite(logits_of(load(weights), IDS[:tokens])).any()
+
+
 def test_a_matrix_takes_three_quarters_of_the_checkpoints_bytes():
     size = kernel.packed_bytes(kernel.new_matrix("bfloat16", 2560, 960))
     assert size == matrix_bytes(2560, 960, "bfloat16") == pytest.approx(0.75 * 2 * 2560 * 960, rel=0.002)

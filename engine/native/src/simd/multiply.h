@@ -165,3 +165,8 @@ inline Product product_of(const Matrix& matrix, Index panel, View in, Index rows
   const std::byte* next = tiles + (rows <= kMostRows ? kNearBytes : matrix.tile_bytes());
   return {tiles, kPanelTiles, matrix.stream_bytes(), matrix.steps(), kStepBytes, in, rows, out, write, next};
 }
+
+inline void multiply(const Matrix& matrix, Index panel, View in, Index rows, View out, Write write) {
+  const Product product = product_of(matrix, panel, in, rows, out, write);
+  matrix.format() == Format::kFloat32 ? compute<Float32Reader>(product) : compute<Float16Reader>(product);
+}

@@ -11,25 +11,7 @@ struct CodeReader {
   }
 };
 
-// For one group of tokens. Their inputs get the gain a strip at a time, which stays in the nearest cache.
-[[gnu::noinline]] inline void multiply_codes(Product group, Index columns, Index next_stride) {
-  constexpr Index kStripColumns = 512, kStride = kStripColumns + kLanes;
-  alignas(64) float floats[kMostRows * kStride];
-  const View in = std::exchange(group.in, {floats, kStride});
-  for (Index first = 0; first < columns; first += kStripColumns, group.write = Write::kContinue) {
-    const Index count = std::min(kStripColumns, columns - first);
-    for (Index row = 0; row < group.rows; ++row) {
-      for (Index i = 0; i < count; ++i) floats[row * kStride + i] = in[row][first + i] * kCodeGain;
-      std::fill_n(group.in[row] + count, kBundleColumns, 0.0f);
-    }
-    group.steps = divide_up(count, kBundleColumns);
-    multiply_group<CodeReader>(group, next_stride);
-    group.first_tile += group.steps * group.step_stride;
-    group.next += group.steps * next_stride;
-  }
-}
-
-// Writes a bundle of each of a panel's tiles as floats with the gain, one column to a row of `out`.
+// Writes a bundle of each of a panel's tiles as floats, one column to a row of `out`.
 inline void widen_bundles(const std::byte* bundles, Index tile_stride, View out) {
   for (Index i = 0; i < kPanelTiles * kParts; ++i) {
     Floats codes[kBundleColumns];
@@ -39,13 +21,12 @@ inline void widen_bundles(const std::byte* bundles, Index tile_stride, View out)
     }
     PEERD_UNROLL
     for (Index column = 0; column < kBundleColumns; ++column) {
-      store(out[column] + i * kRegisterLanes, codes[column] * kCodeGain);
+      store(out[column] + i * kRegisterLanes, codes[column]);
     }
   }
 }
 
-// For many groups, it is quicker to widen each code once. Either side's gain gives the same products, unless
-// an input is 2^64 or more, which the gain makes infinite.
+// For many tokens, it is quicker to widen each code once.
 [[gnu::noinline]] inline void multiply_widened(const Product& product, Index columns) {
   constexpr Index kStripColumns = 256;
   alignas(64) float floats[kStripColumns * kPanelRows];
@@ -81,7 +62,9 @@ inline void finish_sums(const Matrix& matrix, Index panel, const Product& codes,
   }
   for (const Stray& stray : matrix.strays(panel)) {
     const float weight = widen_bfloat16(stray.value);
-    for (Index row = 0; row < codes.rows; ++row) sums[row][stray.row] += weight * codes.in[row][stray.column];
+    for (Index row = 0; row < codes.rows; ++row) {
+      sums[row][stray.row] += weight * (codes.in[row][stray.column] / kCodeGain);
+    }
   }
   for (Index row = 0; row < codes.rows; ++row) {
     for (Index i = 0; i < kPanelRows; i += kRegisterLanes) {
@@ -91,9 +74,7 @@ inline void finish_sums(const Matrix& matrix, Index panel, const Product& codes,
   }
 }
 
-// Like its parts, it stays out of line, so that their large buffers are never in one frame.
-[[gnu::noinline]] inline void multiply_compact(const Matrix& matrix, Index panel, View in, Index rows,
-                                               View out, Write write) {
+inline void multiply_compact(const Matrix& matrix, Index panel, View in, Index rows, View out, Write write) {
   const std::vector<Stray>& strays = matrix.strays(panel);
   prefetch(strays.data(), strays.size() * sizeof(Stray));
   prefetch(matrix.scales(panel), kPanelRows * sizeof(WeightGroup::scale));
@@ -101,18 +82,6 @@ inline void finish_sums(const Matrix& matrix, Index panel, const Product& codes,
   Product codes = product_of(matrix, panel, in, rows, {sums, kPanelRows}, Write::kReplace);
   codes.steps /= kBundleWords;
   codes.step_stride *= kBundleWords;
-  if (rows > 4 * kMostRows) {
-    multiply_widened(codes, matrix.columns());
-  } else {
-    for_each_group(codes, [&](const Product& group, Index next_stride) {
-      multiply_codes(group, matrix.columns(), next_stride);
-    });
-  }
+  rows > 4 * kMostRows ? multiply_widened(codes, matrix.columns()) : compute<CodeReader>(codes);
   finish_sums(matrix, panel, codes, out, write);
-}
-
-inline void multiply(const Matrix& matrix, Index panel, View in, Index rows, View out, Write write) {
-  if (matrix.format() == Format::kBFloat16) return multiply_compact(matrix, panel, in, rows, out, write);
-  const Product product = product_of(matrix, panel, in, rows, out, write);
-  matrix.format() == Format::kFloat32 ? compute<Float32Reader>(product) : compute<Float16Reader>(product);
 }

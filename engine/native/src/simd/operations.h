@@ -25,6 +25,7 @@
 constexpr Variant make_variant(const char* name) {
   return {name,
           multiply,
+          multiply_compact,
           multiply_quantized,
           quantize_inputs,
           quantize_int8,

@@ -74,7 +74,7 @@ def test_running_out_of_memory_fails_the_request_and_not_the_engine():
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (64 << 20)) / total)
     try:
         works = {"huge": Work(engine.new_cache(Blocks(0, 30)), TOKENS * 200, 0)}
-        assert "OutOfMemoryError" in run_turn(engine, [], works)[1]["huge"]
+        assert "OutOfMemoryError" in run_turn(engine, [], works)[1]["huge"].reason
         del works
         assert step(open_route([engine]), TOKENS).argmax(1).tolist() == expected.argmax(1).tolist()
     finally:

@@ -54,9 +54,9 @@ Backward::Bytes Backward::bytes(const Model::Parts& model) {
   Record::in(record, shape);
   Working::in(working, shape);
   const Index cached = shape.cache_heads * 2 * (round_up(shape.head_size, kLanes) + 1);
-  const bool quantized = model.span.quantized();
-  const Index gained = quantized ? 0 : EncodedInputs::gained_floats(widest_input(shape));
-  const Index groups = quantized ? EncodedInputs::quantized_bytes(widest_input(shape)) : 0;
+  // Counted for each token, since a short batch touches only its own rows.
+  const Index gained = model.span.has_compact() ? EncodedInputs::gained_floats(widest_input(shape)) : 0;
+  const Index groups = model.span.quantized() ? EncodedInputs::quantized_bytes(widest_input(shape)) : 0;
   return {record.used * kFloat, (working.used + cached + gained) * kFloat + Index{sizeof(Place)},
           model.pool.threads() * scratch_floats(shape) * kFloat + groups};
 }
@@ -70,7 +70,7 @@ Backward::Backward(const Model::Parts& model, const std::vector<Index>& lengths)
       rows_(places_.size()),
       memory_(rows_ * bytes(model).token / sizeof(float)),
       scratch_(pool_.threads() * scratch_floats(shape_)),
-      inputs_(variant_, span_.quantized(), widest_input(shape_)),
+      inputs_(span_, variant_, widest_input(shape_)),
       cache_(span_.cache_format, 0, 1, shape_.cache_heads, shape_.head_size) {
   Layout layout{memory_.data(), rows_};
   work_ = Working::in(layout, shape_);
@@ -287,7 +287,9 @@ void Backward::multiply(View in, std::initializer_list<Term> outputs, Write writ
   for (const Term& term : outputs) panels += term.linear.matrix->panels();
   for (Index first = first_, count; first < end_; first += count) {
     count = divide_up(end_ - first, divide_up(end_ - first, kPassTokens));
-    pool_.run(count, [&](Index token, Index) { inputs_.encode(token, in[first + token], 0, columns); });
+    if (inputs_.needed()) {
+      pool_.run(count, [&](Index token, Index) { inputs_.encode(token, in[first + token], 0, columns); });
+    }
     pool_.run(panels, [&](Index panel, Index) {
       const Term* term = outputs.begin();
       for (; panel >= term->linear.matrix->panels(); ++term) panel -= term->linear.matrix->panels();

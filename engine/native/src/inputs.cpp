@@ -2,9 +2,10 @@
 
 namespace peerd {
 
-EncodedInputs::EncodedInputs(const Variant& variant, bool quantized, Index columns)
+EncodedInputs::EncodedInputs(const Span& span, const Variant& variant, Index columns)
     : variant_(variant),
-      quantized_(quantized),
+      quantized_(span.quantized()),
+      compact_(span.has_compact()),
       groups_(groups_in(columns) * kPassTokens),
       gained_memory_(gained_floats(columns) * kPassTokens),
       gained_{gained_memory_.data(), gained_floats(columns)} {}
@@ -15,7 +16,7 @@ void EncodedInputs::encode(Index token, float* values, Index first, Index end) c
   if (quantized_) {
     InputGroup* out = groups_.data() + groups_in(first) * kPassTokens + token;
     variant_.quantize_inputs(values + first, groups_in(end - first), out);
-  } else {
+  } else if (compact_) {
     std::transform(values + first, values + padded, gained_[token] + first,
                    [](float value) { return value * kCodeGain; });
   }

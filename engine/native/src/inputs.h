@@ -2,19 +2,22 @@
 #pragma once
 
 #include "variant.h"
+#include "weights.h"
 
 namespace peerd {
 
 class EncodedInputs {
  public:
   // For up to kPassTokens tokens. Only the form in use takes memory.
-  EncodedInputs(const Variant& variant, bool quantized, Index columns);
+  EncodedInputs(const Span& span, const Variant& variant, Index columns);
 
   static Index quantized_bytes(Index columns) {
     return groups_in(columns) * kPassTokens * sizeof(InputGroup);
   }
   static Index gained_floats(Index columns) { return groups_in(columns) * kGroupColumns + kLanes; }
 
+  // False if the matrices take floats as they are.
+  bool needed() const { return quantized_ || compact_; }
   // Takes one token's columns from `first`, where a group begins, up to `end`. It fills the rest of the last
   // group in `values` with zeros.
   void encode(Index token, float* values, Index first, Index end) const;
@@ -25,7 +28,7 @@ class EncodedInputs {
   static Index groups_in(Index columns) { return divide_up(columns, kGroupColumns); }
 
   const Variant& variant_;
-  const bool quantized_;
+  const bool quantized_, compact_;
   Mapping<InputGroup> groups_;  // as [group][token]
   Mapping<float> gained_memory_;
   View gained_;  // times kCodeGain

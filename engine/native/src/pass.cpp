@@ -18,7 +18,7 @@ Pass::Buffer::Buffer(Index rows, Index columns)
 }
 
 Pass::Inputs::Inputs(const Span& span, const Variant& variant, Index columns)
-    : Buffer(kPassTokens, columns), columns(columns), encoded(variant, span.quantized(), columns) {}
+    : Buffer(kPassTokens, columns), columns(columns), encoded(span, variant, columns) {}
 
 Pass::Pass(const Span& span, const Variant& variant, Pool& pool)
     : span_(span),
@@ -58,7 +58,7 @@ void Pass::run_blocks(Index first_block, Index end_block, const Token* tokens, I
     project_attention(block);
     rotate_and_store(index);
     attend(index);
-    for_each_token([&](Index token) { attended_.encode(token); });
+    if (attended_.encoded.needed()) for_each_token([&](Index token) { attended_.encode(token); });
     adapters_.reduce(block.output, attended_);
     expect({block.gate.matrix.get()});
     add_to_residual(block.output, attended_);

@@ -24,6 +24,16 @@ std::vector<float> key_offset(const Block& block, const Shape& shape) {
 
 }  // namespace
 
+bool Span::has_compact() const {
+  for (const Block& block : blocks) {
+    for (const Linear* linear :
+         {&block.query, &block.key, &block.value, &block.output, &block.gate, &block.up, &block.down}) {
+      if (linear->matrix->format() == Format::kBFloat16) return true;
+    }
+  }
+  return head && head->format() == Format::kBFloat16;
+}
+
 Span prepared(Span span) {
   const DefaultArithmetic arithmetic;
   const Shape& shape = span.shape;

@@ -40,6 +40,8 @@ struct Span {
 
   // Either all its matrices are, or none.
   bool quantized() const { return blocks.front().query.matrix->quantized(); }
+  // Whether any of those that multiply is bfloat16. A checkpoint may mix its types.
+  bool has_compact() const;
 };
 
 // Checks every size against the shape, pads the norms to whole lanes, and chooses the keys' offsets.

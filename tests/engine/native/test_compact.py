@@ -54,6 +54,13 @@ def test_products_equal_those_of_the_same_weights_in_float32():
     assert error(logits_of(load(hard_weights()), IDS), logits_of(load(widened(hard_weights())), IDS)) < 1e-5
 
 
+@pytest.mark.parametrize("name", ["model.layers.0.mlp.down_proj.weight", "lm_head.weight"])
+def test_one_bfloat16_matrix_may_lie_among_float32_ones(name):
+    mixed, plain = (widened(RandomWeights(num_hidden_layers=1, tie_word_embeddings=False)) for _ in range(2))
+    mixed.tensors[name] = narrowed(mixed.tensors[name])
+    assert error(logits_of(load(mixed), IDS), logits_of(load(plain), IDS)) < 1e-5
+
+
 def test_gradients_equal_those_of_the_same_weights_in_float32():
     model = SimpleNamespace(blocks=1, vocabulary=131, context=100)
     compact, plain = (

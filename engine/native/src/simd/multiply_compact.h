@@ -27,7 +27,8 @@ inline void widen_bundles(const std::byte* bundles, Index tile_stride, View out)
 }
 
 // For many tokens, it is quicker to widen each code once.
-[[gnu::noinline]] inline void multiply_widened(const Product& product, Index columns) {
+[[gnu::noinline]] inline void multiply_widened(const Product& product) {
+  const Index columns = product.steps * kBundleColumns;
   constexpr Index kStripColumns = 256;
   alignas(64) float floats[kStripColumns * kPanelRows];
   const View widened{floats, kPanelRows};
@@ -82,6 +83,6 @@ inline void multiply_compact(const Matrix& matrix, Index panel, View in, Index r
   Product codes = product_of(matrix, panel, in, rows, {sums, kPanelRows}, Write::kReplace);
   codes.steps /= kBundleWords;
   codes.step_stride *= kBundleWords;
-  rows > 4 * kMostRows ? multiply_widened(codes, matrix.columns()) : compute<CodeReader>(codes);
+  rows > 4 * kMostRows ? multiply_widened(codes) : compute<CodeReader>(codes);
   finish_sums(matrix, panel, codes, out, write);
 }

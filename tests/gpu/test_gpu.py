@@ -90,9 +90,9 @@ async def test_a_gpu_peer_and_a_cpu_peer_answer_together(quantize):
             "0:20", options=("--device", DEVICE, *(["--quantize", quantize] if quantize != "none" else []))
         )
         swarm.start("20:30", options=("--device", "cpu"))
-        question = "The capital of France is"
+        question = "Monday, Tuesday, Wednesday,"
         async with (
             connect(swarm.invite) as client,
             client.generate(question, temperature=0, max_new_tokens=12) as stream,
         ):
-            assert "Paris" in "".join([token.text async for token in stream])
+            assert "Thursday" in "".join([token.text async for token in stream])

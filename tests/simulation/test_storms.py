@@ -17,7 +17,7 @@ from peerd.network.connection import Connection
 from peerd.protocol.ledger import Ledger
 from tests.simulation.storm import run_storm
 
-SEEDS = 160
+SEEDS = 200
 
 
 def test_storms_break_no_invariant():

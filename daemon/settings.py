@@ -121,8 +121,8 @@ class Settings:
         "auto",
         values.choice("auto", "none", "int8", "int4"),
         "auto|none|int8|int4",
-        "Round the weights as they load. int8 halves their memory and nearly doubles the speed, with "
-        "almost the same answers; int4 halves it again, and answers are noticeably worse. auto (the "
+        "Round the weights as they load. int8 takes about half of a 16-bit download and is faster, with "
+        "almost the same answers; int4 takes under a third, and answers are noticeably worse. auto (the "
         "default) does as the swarm does.",
     )
     cache_dtype: Literal["auto", "float32", "float16"] = _option(

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import secrets
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -125,7 +126,8 @@ def _take(lock: IO[str], path: Path) -> None:
             lock.seek(0)
             raise SetupError(
                 f"the state folder {path} is in use by another peerd (process {lock.read(20) or 'unknown'}). "
-                "Give this peer its own with --state-dir, or stop the other with `swarmctl stop`."
+                "Give this peer its own with --state-dir, or stop the other with "
+                f"`swarmctl stop --state-dir {shlex.quote(str(path))}`."
             )
         time.sleep(0.01)
     lock.truncate(0)

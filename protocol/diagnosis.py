@@ -102,7 +102,8 @@ def _adapters(status: Status) -> Iterator[Finding]:
 def spares(status: Status) -> Iterator[Finding]:
     if status.single_losses:
         message = f"Losing {named(status.single_losses, 'or')} would stop the swarm."
-        message += " Peers that choose their own blocks would move into the gap, if they have the memory."
+        if status.peers[1:]:
+            message += " Peers that choose their own blocks would move into the gap, if they have the memory."
         dialable = sum(peer.inbound for peer in status.peers) > 1 or len(status.peers) == 1
         fix = f"Add a spare{'' if dialable else ' that others can dial'}: {_JOIN}"
         yield Finding("warning", "single_loss", message, fix, status.single_losses)

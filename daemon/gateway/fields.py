@@ -1,5 +1,6 @@
 """Reads a request's JSON, and the fields that the endpoints share."""
 
+import difflib
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -135,6 +136,8 @@ class Fields(msgspec.Struct, kw_only=True):
                 continue
             elif name in neutral:
                 raise unsupported(name, _NEUTRAL_HINT)
+            elif near := difflib.get_close_matches(name[:100], cls.__struct_fields__, n=1, cutoff=0.85):
+                raise unsupported(name[:100], f"{_UNKNOWN_HINT}, or write {near[0]} if you meant that")
             else:
                 raise unsupported(name[:100], _UNKNOWN_HINT)
         if known.get("max_tokens") == -1:  # llama.cpp's way to ask for no limit

@@ -318,6 +318,11 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(http, path, fields, 
     assert error_of(http.post(f"/v1/{path}", json=usual | fields)) == (400, "unsupported_parameter", param)
 
 
+def test_a_mistyped_field_is_told_its_right_name(http):
+    mistyped, foreign = (http.post(PATH, json=CHAT | {name: 2}).text for name in ("max_token", "mirostat"))
+    assert "write max_tokens" in mistyped and "write" not in foreign
+
+
 def test_a_drain_lets_a_stream_finish_and_turns_new_ones_away(swarm):
     entry, head = swarm.launch("none", "--http", "127.0.0.1:0").wait_ready(), swarm.peers[0]
     refused = CHAT | {"logit_bias": {"9999": 1}}  # by the session actor, at once

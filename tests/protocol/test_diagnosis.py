@@ -56,6 +56,11 @@ def test_the_only_peer_that_can_be_dialled_is_a_single_loss():
     assert status(record("door"), *hidden).single_losses == ["door"]
 
 
+def test_a_lone_peer_is_not_told_that_others_would_move():
+    assert "would move" not in findings(record("a", 0, 6))["single_loss"].message
+    assert "would move" in findings(record("a", 0, 3), record("b", 3, 6))["single_loss"].message
+
+
 def test_a_draining_peer_is_no_spare():
     report = status(record("a", 0, 6), record("b", 0, 6, load={"draining": True}))
     assert (report.single_losses, report.peers[1].state) == (["a"], "draining")

@@ -3,10 +3,13 @@
 from collections.abc import Generator
 from dataclasses import dataclass, field
 
+import trio
+
 from peerd.actors.leg import Leg
 from peerd.actors.turn import describe_failure
 from peerd.protocol.engine import Engine
 from peerd.protocol.errors import InvalidRequest
+from peerd.protocol.links import send_paced
 from peerd.protocol.messages import Step
 from peerd.protocol.model import Tensor
 from peerd.protocol.tensors import Rows, check_tensor, joined, rows_of, steps_between
@@ -18,9 +21,11 @@ class BackwardLeg(Leg):
     budget: int = 0  # the bytes reserved for it, once it runs
     _received: tuple[list[Tensor], list[Tensor]] = field(default_factory=lambda: ([], []))
     _slices: Generator[None, None, Tensor] | None = None
+    _sending: trio.CancelScope = field(default_factory=trio.CancelScope)
 
     def halt(self) -> None:
         super().halt()
+        self._sending.cancel()
         if not self.running:
             self._received, self._slices = ([], []), None
 
@@ -55,14 +60,19 @@ class BackwardLeg(Leg):
         except Exception as error:
             return describe_failure(error)
 
-    def conclude(self, result: Tensor | str) -> None:
-        blocks = self.opening.blocks
+    def conclude(self, result: Tensor | str, nursery: trio.Nursery) -> None:
         if isinstance(result, str):
-            self.fail("request", f"blocks {blocks} failed on it: {result}")
+            self.fail("request", f"blocks {self.opening.blocks} failed on it: {result}")
         elif not self.halted:
-            for start, end in steps_between(0, result.shape[0]):
-                self.control.send(Rows(True, blocks.start, start, rows_of(result, start, end)))
-        self.halt()
+            nursery.start_soon(self._send, result)
+        self.halted = True
+        self._received, self._slices = ([], []), None
+
+    async def _send(self, gradient: Tensor) -> None:
+        with self._sending:
+            for start, end in steps_between(0, gradient.shape[0]):
+                rows = Rows(True, self.opening.blocks.start, start, rows_of(gradient, start, end))
+                await send_paced(self.control, rows)
 
 
 def _count(parts: list[Tensor]) -> int:

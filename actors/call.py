@@ -144,6 +144,7 @@ class Call(ABC, Generic[Request]):
         announced: list[Hop] = []
         while True:
             try:
+                self._route.link_wait = limits.LINK_WAIT_SECONDS if self._may_turn_away() else None
                 await admission.admit(tokens, open_route)
                 if announced != self._route.hops:
                     announced = self._route.hops
@@ -160,7 +161,14 @@ class Call(ABC, Generic[Request]):
                     raise InvalidRequest(SCHEMA_TOO_COMPLEX) from None
                 if failure.fault == "request":
                     admission.try_elsewhere(failure)
-                await self._recover(failure)
+                if failure.fault == "busy" and self._may_turn_away():
+                    await admission.wait_for_link(failure)
+                else:
+                    await self._recover(failure)
+
+    def _may_turn_away(self) -> bool:
+        """A request that has begun, here or at another entry, waits for a full link as long as it takes."""
+        return not self._reached and not self.request.resumed
 
     def _announce(self) -> None:
         legs = self._route.describe()

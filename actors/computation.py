@@ -14,7 +14,7 @@ from peerd.protocol.admission import Demand, check_length
 from peerd.protocol.batch_room import check_batch
 from peerd.protocol.errors import ClosedLeg, InvalidRequest, TooLong
 from peerd.protocol.events import Done
-from peerd.protocol.links import Link
+from peerd.protocol.links import Link, send_paced
 from peerd.protocol.messages import NextLeg, OpenLeg, Step
 from peerd.protocol.model import Blocks, Sampling, Tensor
 from peerd.protocol.part_routes import holders_for, real_hops
@@ -125,7 +125,7 @@ class Computation(Call[Compute]):
                 hidden: Tensor | None = None
                 if end > legs[0].cached:
                     hidden = (await self._fetch(Fetch(False, legs[0].start, start, end))).values
-                route.send(
+                await route.send(
                     0, Step(route.leg_id(0), start, work.ids[start:end], (needed[0],), 0, hidden, start)
                 )
                 sent += 1
@@ -135,9 +135,11 @@ class Computation(Call[Compute]):
                 index, step.hidden, step.hidden_position, range(max(start, needed[index]), end)
             )
             if tapped[index] and step.hidden:
-                self._client.send(Rows(False, legs[index].end, step.hidden_position, step.hidden))
+                await send_paced(
+                    self._client, Rows(False, legs[index].end, step.hidden_position, step.hidden)
+                )
             if (index := index + 1) < len(legs):
-                route.send(
+                await route.send(
                     index, msgspec.structs.replace(step, leg=route.leg_id(index), known=(needed[index],))
                 )
             else:
@@ -152,10 +154,10 @@ class Computation(Call[Compute]):
             raise TooLong(f"a backward pass of {self._rows} positions is over the limit of {most}; use fewer")
         for index, leg in reversed(list(enumerate(route.describe()))):
             for start, end in steps:
-                route.send(index, await self._fetch(Fetch(False, leg.start, start, end)))
-                route.send(index, await self._fetch(Fetch(True, leg.end, start, end)))
+                await route.send(index, await self._fetch(Fetch(False, leg.start, start, end)))
+                await route.send(index, await self._fetch(Fetch(True, leg.end, start, end)))
             for start, end in steps:
                 sender, rows = await route.answer(Rows)
                 position = rows.position if sender == index else -1
                 self._check_answer(sender, rows.values, position, range(start, end))
-                self._client.send(Rows(True, leg.start, start, rows.values))
+                await send_paced(self._client, Rows(True, leg.start, start, rows.values))

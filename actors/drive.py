@@ -1,7 +1,6 @@
 """Sends a session's tokens round one route: first those that the legs lack, then the new ones."""
 
 import itertools
-from collections import deque
 from collections.abc import Callable
 
 import trio
@@ -21,16 +20,16 @@ async def read_tokens(
     """Sends what any leg lacks, and always the last token, in a window of steps. Returns what was sampled."""
     total = len(tokens)
     position = max(0, min(route.known, total - 1))
-    ends: deque[int] = deque()
+    window = route.window
     done = StepDone(total)
-    while position < total or ends:
-        while position < total and len(ends) < limits.WINDOW_STEPS:
-            ends.append(min(position + limits.STEP_TOKENS, total))
-            route.feed(position, tokens[position : ends[-1]], samples if ends[-1] == total else 0)
-            position = ends[-1]
-        end = ends.popleft()
-        done = await route.acknowledged(end, samples if end == total else 0)
-        reached(end)
+    while position < total or window.ends:
+        end = min(position + limits.STEP_TOKENS, total)
+        if position < total and await route.make_way(end):
+            route.feed(position, tokens[position:end], samples if end == total else 0)
+            position = end
+        else:
+            done = await route.acknowledged(window.ends[0], samples if window.ends[0] == total else 0)
+            reached(window.leave())
     return done
 
 

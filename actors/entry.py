@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 import trio
 
@@ -50,6 +51,7 @@ class Entry:
         self._hidden: set[str] = set()
         self._avoid_until: dict[str, float] = {}
         self._relay_until: dict[tuple[str, str], float] = {}
+        self._relay_windows: WeakValueDictionary[tuple[str, ...], trio.Semaphore] = WeakValueDictionary()
         self._draining_until: dict[HolderName, float] = {}
         self._view_changed = trio.lowlevel.ParkingLot()
         self._queued: dict[Ticket, trio.lowlevel.ParkingLot] = {}
@@ -98,6 +100,10 @@ class Entry:
     def relays(self, sender: str, receiver: str) -> bool:
         unconnected = sender != receiver and {sender, receiver} <= self._hidden
         return unconnected or (sender, receiver) in _unexpired(self._relay_until)
+
+    def relay_window(self, receivers: tuple[str, ...]) -> trio.Semaphore:
+        """A leg cannot see our link to the next, so the sessions that we relay there share one window."""
+        return self._relay_windows.setdefault(receivers, trio.Semaphore(limits.WINDOW_STEPS))
 
     def penalties(self, busy: Container[str], shunned: str | None = None) -> dict[str, float]:
         avoided = _unexpired(self._avoid_until)

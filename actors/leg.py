@@ -1,5 +1,6 @@
 """A leg as its span sees it: a cached function of the session's tokens."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -7,6 +8,7 @@ from structlog.typing import FilteringBoundLogger
 
 from peerd.protocol import limits
 from peerd.protocol.engine import Outcome, Work
+from peerd.protocol.joined_tokens import JoinedTokens
 from peerd.protocol.ledger import Slot, common_prefix
 from peerd.protocol.links import Link
 from peerd.protocol.messages import Fault, LegFailed, Message, OpenLeg, Step, StepDone
@@ -25,11 +27,30 @@ class Leg:
     running: bool = False  # an engine call holds its step
     due: float = 0  # until when its next step is worth waiting for
     deferred: list[Message] = field(default_factory=list)  # what must wait for that call
+    has_sent: bool = False  # any activations
+    link_waited: float = 0  # seconds for which a full link has held it back
+
+    @property
+    def outlet(self) -> Link:
+        return self.onward or self.control
+
+    @property
+    def outputs(self) -> int:
+        """How many positions of its first step the next leg lacks."""
+        step = self.steps[0]
+        return max(0, step.position + len(step.ids) - max(step.position, step.known[0])) if step.known else 0
 
     def halt(self) -> None:
         self.halted = True
         self.due = 0
         self.steps.clear()
+        self.outlet.discard()
+
+    def note_full_link(self, seconds: float) -> None:
+        """A request that has not begun is turned away, so that those that have keep moving."""
+        self.link_waited += seconds
+        if not self.has_sent and self.link_waited > (self.opening.link_wait or math.inf):
+            self.fail("busy", f"its link to {self.outlet.remote} is full of other requests' prompts")
 
     def fail(self, fault: Fault, reason: str) -> None:
         if not self.halted:
@@ -76,12 +97,12 @@ class Leg:
         step = self.steps[0]
         end = step.position + len(step.ids)
         position = end - need
-        tokens = self.slot.ids[: step.position] + step.ids[: len(step.ids) - need + share]
+        tokens = JoinedTokens(self.slot.ids, step.position, step.ids[: len(step.ids) - need + share])
         if share:
             del self.slot.ids[position:]
         outputs = samples = 0
         if share == need and step.known:
-            outputs = max(0, end - max(step.position, step.known[0]))
+            outputs = self.outputs
         elif share == need:
             samples = step.samples
         self.running = True
@@ -114,4 +135,5 @@ class Leg:
             hidden=outcome.hidden,
             hidden_position=end - work.outputs,
         )
-        (self.onward or self.control).send(onward)
+        self.has_sent = self.has_sent or work.outputs > 0
+        self.outlet.send(onward)

@@ -1,5 +1,6 @@
 """A session's legs as its entry sees them: opening them, feeding them and closing them in order."""
 
+import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
@@ -7,10 +8,11 @@ import trio
 from structlog.typing import FilteringBoundLogger
 
 from peerd.actors.entry import Entry
+from peerd.actors.step_window import StepWindow
 from peerd.protocol import limits
 from peerd.protocol.errors import ClosedLeg
 from peerd.protocol.events import RouteLeg
-from peerd.protocol.links import Link, Mailbox, Reply
+from peerd.protocol.links import Link, Mailbox, Reply, send_paced
 from peerd.protocol.messages import (
     CloseLeg,
     Fault,
@@ -81,7 +83,9 @@ class Route:
         self._legs: list[_Leg] = []
         self._aside: list[_Leg] = []  # reservations to return to, if the route that is opening does not
         self._counted: set[str] = set()
+        self.window = StepWindow()
         self.has_opened = False
+        self.link_wait: float | None = None  # how long the next route waits for a place on a full link
         self.can_leave: Callable[[], bool] = lambda: False  # asked when a span wants its leg gone
         self.vocabulary = range(entry.world.model.vocabulary)
 
@@ -144,6 +148,11 @@ class Route:
         self._aside = [leg for leg in self._legs if not leg.lost and leg.hop not in plan]
         self._legs = [leg for leg in self._legs if leg not in self._aside]
         self._replace(legs)
+        nexts = [self._next_of(leg) for leg in legs]
+        relayed = tuple(
+            hop.holder.peer for hop, to in zip(plan[1:], nexts, strict=False) if to and not to.contact
+        )
+        self.window = StepWindow(self._entry.relay_window(relayed) if relayed else None)
         for index, leg in enumerate(legs):
             opening = OpenLeg(
                 leg=leg.id,
@@ -154,8 +163,9 @@ class Route:
                 reserve=room,
                 upstream=upstream_precision(plan[:index]),
                 sampling=sampling,
-                next=self._next_of(leg),
+                next=nexts[index],
                 machines=machines_of(plan),
+                link_wait=self.link_wait,
             )
             leg.link.send(amend(opening))
         while any(leg.known is None for leg in legs):
@@ -170,6 +180,14 @@ class Route:
         self.has_opened = True
         while self._aside:
             self._aside.pop().link.close()
+
+    async def make_way(self, end: int) -> bool:
+        """Gives the step that ends there a place in the window. False until an earlier one has left it."""
+        with trio.move_on_after(self.link_wait or math.inf):
+            entered = await self.window.enter(end)
+            self.link_wait = None
+            return entered
+        raise RouteFailed(self._entry.world.network.peer, "it is relaying other requests' prompts", "busy")
 
     def feed(self, position: int, ids: list[int], samples: int) -> None:
         first, *later = self._legs
@@ -187,8 +205,8 @@ class Route:
     def leg_id(self, index: int) -> str:
         return self._legs[index].id
 
-    def send(self, index: int, message: WireMessage) -> None:
-        self._legs[index].link.send(message)
+    async def send(self, index: int, message: WireMessage) -> None:
+        await send_paced(self._legs[index].link, message)
 
     async def answer(self, expected: type[Reply]) -> tuple[int, Reply]:
         """The next answer of any leg, with that leg's index."""
@@ -215,7 +233,9 @@ class Route:
         self._legs, self._aside = [*self._aside, *self._legs], []
         for leg in self._legs:
             if not leg.kept:
+                leg.link.discard()
                 leg.link.send(Halt())
+        self.window.empty()
         closed = []
         grace = trio.current_time() + limits.ENDING_GRACE_SECONDS
         for index, leg in reversed(list(enumerate(self._legs))):

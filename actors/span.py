@@ -71,10 +71,12 @@ class SpanActor:
         self._mailbox = Mailbox()
         self._dht = world.link_to_dht(self._mailbox)
         self._legs: dict[Link, Leg] = {}  # by control link
-        self._schedule = Schedule(info.blocks.count, world.model.blocks)
         self._chores: list[Chore] = []
         self._backward: deque[BackwardLeg] = deque()  # those that have all their rows
         self._idle = trio.lowlevel.ParkingLot()
+        self._schedule = Schedule(
+            info.blocks.count, world.model.blocks, info.cache.output_bytes, self._idle.unpark
+        )
         self._turn_seconds: int | None = None  # of the running turn, counted by the watchdog
         self._last_sessions: set[str] | None = None  # while it drains, the only ones that it serves
         self._emptied = trio.lowlevel.ParkingLot()
@@ -83,7 +85,7 @@ class SpanActor:
         async with trio.open_nursery() as nursery:
             try:
                 with self._world.network.serve(self.info.service, lambda _: self._mailbox):
-                    nursery.start_soon(self._take_turns)
+                    nursery.start_soon(self._take_turns, nursery)
                     nursery.start_soon(self._watch_engine)
                     self._report()
                     task_status.started()
@@ -246,7 +248,7 @@ class SpanActor:
     def _report(self) -> None:
         self._dht.send(self._load)
 
-    async def _take_turns(self) -> None:
+    async def _take_turns(self, nursery: trio.Nursery) -> None:
         while True:
             if (due := self._schedule.stragglers_due()) > trio.current_time():
                 with trio.move_on_at(due):
@@ -258,7 +260,7 @@ class SpanActor:
             elif not self._backward:
                 await self._idle.park()
             if self._backward:  # a slice between two turns, so that neither kind starves the other
-                await self._run_backward(self._backward[0])
+                await self._run_backward(self._backward[0], nursery)
 
     async def _run(self, batch: dict[Leg, Work]) -> None:
         chores, self._chores = self._chores, []
@@ -277,7 +279,7 @@ class SpanActor:
                 leg.finish(work, outcomes[leg.slot])
             self._catch_up(leg)
 
-    async def _run_backward(self, leg: BackwardLeg) -> None:
+    async def _run_backward(self, leg: BackwardLeg, nursery: trio.Nursery) -> None:
         result = None
         if not leg.halted:
             if not leg.budget:  # only the one that runs gets more than it must have
@@ -288,7 +290,7 @@ class SpanActor:
             leg.running = False
         if result is not None or leg.halted:
             self._backward.popleft()
-            leg.conclude(result or "it was halted")
+            leg.conclude(result or "it was halted", nursery)
             self.ledger.shrink(leg.slot)
         self._catch_up(leg)
 

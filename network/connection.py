@@ -5,22 +5,23 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from peerd.network.multiplex import Accept, LinkTable
+from peerd.network.outbox import Outbox
 from peerd.network.transport import Pipe, PipeBroken
-from peerd.protocol import limits
+from peerd.protocol import limits, version
 from peerd.protocol.frames import Frame, FrameReader, Greeting, Kind, Malformed
 from peerd.protocol.lifetime import next_beat
 
 
 class Connection:
     def __init__(self, remote: str, accept: Accept, *, dialled: bool) -> None:
-        self.table = LinkTable(remote, self._queue, accept, dialled=dialled)
+        self.outbox = Outbox(self._note_queued)
+        self.table = LinkTable(remote, self.outbox, accept, dialled=dialled)
         self.failure: str | None = None
         self.greeted = False
         self.retiring = False  # this side has promised to open no more links
         self.dialled = dialled
         self._scope = trio.CancelScope()
-        self._unsent: list[bytes] = []
-        self._unsent_bytes = 0
+        self._writing = False
         self._writer = trio.lowlevel.ParkingLot()
         self._flushers = trio.lowlevel.ParkingLot()
         self._idle_ticker = trio.lowlevel.ParkingLot()
@@ -51,35 +52,29 @@ class Connection:
     def fail(self, reason: str) -> None:
         if self.failure is None:
             self.failure = reason
-            self._unsent.clear()
             self._scope.cancel()
             self._flushers.unpark_all()
             self.table.lose_all(reason)
+            self.outbox.clear()
 
     async def flush(self) -> None:
-        while self._connected and self._unsent_bytes and self.failure is None:
+        while self._connected and (self._writing or self.outbox.unsent_bytes) and self.failure is None:
             await self._flushers.park()
 
-    def _queue(self, frame: Frame) -> None:
-        if self.failure is not None:
-            return
-        data = frame.encode()
-        self._unsent.append(data)
-        self._unsent_bytes += len(data)
+    def _note_queued(self) -> None:
         self._writer.unpark()
         self._notice_links()
-        if self._unsent_bytes > limits.UNSENT_BYTES:
+        if self.outbox.unsent_bytes > limits.UNSENT_BYTES:
             self.fail(f"it has not read the last {limits.UNSENT_BYTES:,} bytes sent to it")
 
     async def _write(self, pipe: Pipe) -> None:
         while True:
-            while not self._unsent:
-                await self._writer.park()
-            data = b"".join(self._unsent)
-            self._unsent.clear()
-            await pipe.send(data)
-            self._unsent_bytes -= len(data)
+            while data := self.outbox.take():
+                self._writing = True
+                await pipe.send(data)
+            self._writing = False
             self._flushers.unpark_all()
+            await self._writer.park()
 
     async def _read(self, pipe: Pipe) -> None:
         reader = FrameReader()
@@ -94,14 +89,21 @@ class Connection:
 
     def _handle(self, frame: Frame) -> None:
         if not self.greeted:
-            Greeting().check(frame)
+            self.outbox.gives_credit = Greeting().check(frame).wire >= version.CREDIT_WIRE
             self.greeted = True
+            self._writer.unpark()
+        elif frame.kind == Kind.CREDIT:
+            self.outbox.window.credit(trio.current_time())
+            self._writer.unpark()
+        elif frame.kind == Kind.PART:
+            self.outbox.put(Frame(Kind.CREDIT))
+            self.table.handle(frame)
         elif frame.kind == Kind.STAY:
             self.retiring = False
         elif frame.kind != Kind.RETIRE:
             self.table.handle(frame)
         elif self.table.links:
-            self._queue(Frame(Kind.STAY))
+            self.outbox.put(Frame(Kind.STAY))
         elif self.retiring:
             self.fail("the connection was idle")
         else:
@@ -110,7 +112,7 @@ class Connection:
     def _retire(self) -> None:
         """It closes only once both sides have promised, so that no new link is on its way."""
         self.retiring = True
-        self._queue(Frame(Kind.RETIRE))
+        self.outbox.put(Frame(Kind.RETIRE))
 
     def _notice_links(self) -> None:
         if self.table.links:
@@ -129,7 +131,7 @@ class Connection:
             self._silent_ticks += 1
             if self._silent_ticks > limits.SILENT_TICKS:
                 self.fail("it fell silent")
-            self._queue(Frame(Kind.HEARTBEAT))
+            self.outbox.put(Frame(Kind.HEARTBEAT))
             self._idle_ticks += 1
             if self._idle_ticks >= limits.IDLE_TICKS and not self.retiring:
                 self._retire()

@@ -2,13 +2,27 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Protocol
 
 from peerd.protocol import limits
-from peerd.protocol.frames import Frame, Kind, Malformed, decode_message, encode_message
+from peerd.protocol.flow import Lane, lane_of
+from peerd.protocol.frames import Frame, Kind, Malformed, PartReader, decode_message, encode_message
 from peerd.protocol.links import Mailbox
 from peerd.protocol.messages import LinkLost, WireMessage
 
 _REASON_BYTES = 1024
+
+
+class Sender(Protocol):
+    """Takes a table's frames to the other side."""
+
+    def queue(self, frame: Frame, lane: Lane) -> None: ...
+
+    def discard(self, link: int) -> None: ...
+
+    def room(self, lane: Lane) -> int: ...
+
+    def on_room(self, lane: Lane, wake: Callable[[], object]) -> None: ...
 
 
 class MultiplexedLink:
@@ -17,6 +31,7 @@ class MultiplexedLink:
         self.number = number
         self.mailbox = mailbox
         self.service = service  # set on the side that serves it
+        self.parts = PartReader()
 
     @property
     def remote(self) -> str:
@@ -29,11 +44,22 @@ class MultiplexedLink:
         if len(payload) > limits.FRAME_BYTES:
             self.fail(f"a message of {len(payload):,} bytes is over the limit of {limits.FRAME_BYTES:,}")
         else:
-            self._table.emit(Frame(Kind.MESSAGE, self.number, payload))
+            self._table.sender.queue(Frame(Kind.MESSAGE, self.number, payload), lane_of(message))
+
+    def room(self, lane: Lane) -> int:
+        return self._table.sender.room(lane) if self.number in self._table.links else limits.BACKLOG_BYTES
+
+    def on_room(self, lane: Lane, wake: Callable[[], object]) -> None:
+        self._table.sender.on_room(lane, wake)
+
+    def discard(self) -> None:
+        if self.number in self._table.links:  # or its closing would be dropped too
+            self._table.sender.discard(self.number)
 
     def close(self, reason: str = "the link was closed") -> None:
         if self._table.links.pop(self.number, None):
-            self._table.emit(Frame(Kind.CLOSE, self.number, reason.encode()[:_REASON_BYTES]))
+            closing = Frame(Kind.CLOSE, self.number, reason.encode()[:_REASON_BYTES])
+            self._table.sender.queue(closing, Lane.CONTROL)
 
     def fail(self, reason: str) -> None:
         if self.number in self._table.links:
@@ -46,11 +72,11 @@ Accept = Callable[[str, MultiplexedLink], Mailbox | None]
 
 
 class LinkTable:
-    """One side's links. It turns calls into frames for `emit`, and frames into letters."""
+    """One side's links. It turns calls into frames for `sender`, and frames into letters."""
 
-    def __init__(self, remote: str, emit: Callable[[Frame], None], accept: Accept, *, dialled: bool) -> None:
+    def __init__(self, remote: str, sender: Sender, accept: Accept, *, dialled: bool) -> None:
         self.remote = remote
-        self.emit = emit
+        self.sender = sender
         self.links: dict[int, MultiplexedLink] = {}
         self._accept = accept
         self._parity = int(dialled)  # each side numbers its own links, so they never collide
@@ -59,7 +85,7 @@ class LinkTable:
     def open(self, service: str, mailbox: Mailbox) -> MultiplexedLink:
         link = MultiplexedLink(self, next(self._numbers) % 2**32, mailbox)
         self.links[link.number] = link
-        self.emit(Frame(Kind.OPEN, link.number, service.encode()))
+        self.sender.queue(Frame(Kind.OPEN, link.number, service.encode()), Lane.CONTROL)
         return link
 
     def handle(self, frame: Frame) -> None:
@@ -69,17 +95,18 @@ class LinkTable:
             if link is not None or frame.link % 2 == self._parity:
                 raise Malformed(f"it opened link {frame.link}, which is not its to open")
             self._take(frame.link, _text(frame.payload))
-        elif link is None:
-            return  # we closed it while this frame was on its way
-        elif frame.kind == Kind.MESSAGE:
+        elif frame.kind == Kind.CLOSE:
+            self.sender.discard(frame.link)
+            if link is not None:
+                del self.links[frame.link]
+                link.mailbox.offer(link, LinkLost(_text(frame.payload)))
+        elif link is not None and frame.kind in (Kind.MESSAGE, Kind.PART):  # else it crossed our closing
             try:
-                if not link.mailbox.offer(link, decode_message(frame.payload)):
+                payload = link.parts.feed(frame.payload) if frame.kind == Kind.PART else frame.payload
+                if payload is not None and not link.mailbox.offer(link, decode_message(payload)):
                     link.fail("the receiver's mailbox is full")
             except Malformed as error:
                 link.fail(str(error))
-        elif frame.kind == Kind.CLOSE:
-            del self.links[frame.link]
-            link.mailbox.offer(link, LinkLost(_text(frame.payload)))
 
     def _take(self, number: int, service: str) -> None:
         link = self.links[number] = MultiplexedLink(self, number, Mailbox(), service)

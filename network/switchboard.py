@@ -1,5 +1,6 @@
 """The `Network`: links to any peer, this one included, over one connection for each."""
 
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
@@ -13,8 +14,29 @@ from peerd.protocol import limits
 from peerd.protocol.contact import Contact
 from peerd.protocol.errors import Unreachable
 from peerd.protocol.examination import Refusal
+from peerd.protocol.flow import Lane
+from peerd.protocol.frames import Frame
 from peerd.protocol.lifetime import running
 from peerd.protocol.links import Link, Mailbox
+
+
+class _InProcess:
+    """Between two actors of one peer, nothing ever waits."""
+
+    def __init__(self, receiver: Callable[[], LinkTable]) -> None:
+        self._receiver = receiver
+
+    def queue(self, frame: Frame, lane: Lane) -> None:
+        self._receiver().handle(frame)
+
+    def discard(self, link: int) -> None:
+        pass
+
+    def room(self, lane: Lane) -> int:
+        return sys.maxsize
+
+    def on_room(self, lane: Lane, wake: Callable[[], object]) -> None:
+        wake()
 
 
 class Switchboard:
@@ -26,9 +48,11 @@ class Switchboard:
         # A pair has two when both dialled at once, or one came back. The newest carries new links.
         self._connections: dict[str, list[Connection]] = {}
         self._near: LinkTable = LinkTable(
-            self.peer, lambda f: self._far.handle(f), self._accept, dialled=True
+            self.peer, _InProcess(lambda: self._far), self._accept, dialled=True
         )
-        self._far: LinkTable = LinkTable(self.peer, self._near.handle, self._accept, dialled=False)
+        self._far: LinkTable = LinkTable(
+            self.peer, _InProcess(lambda: self._near), self._accept, dialled=False
+        )
 
     @property
     def contact(self) -> Contact:

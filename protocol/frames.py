@@ -12,6 +12,7 @@ from peerd.protocol.messages import WireMessage
 from peerd.protocol.records import Name
 
 _HEADER = struct.Struct("!IIB")  # payload bytes, link number, kind
+_PART_HEADER = struct.Struct("!II")  # where the part begins, the whole message's bytes
 _encoder = msgspec.msgpack.Encoder()
 _message_decoder: msgspec.msgpack.Decoder[WireMessage] = msgspec.msgpack.Decoder(WireMessage)
 
@@ -33,6 +34,8 @@ class Kind(enum.IntEnum):
     CLOSE = 4  # the payload gives a reason
     RETIRE = 5  # the sender has no links here, and will open none
     STAY = 6  # refuses a RETIRE that crossed a new link
+    PART = 7  # of a large message
+    CREDIT = 8  # answers each PART
 
 
 class Frame(NamedTuple):
@@ -42,6 +45,34 @@ class Frame(NamedTuple):
 
     def encode(self) -> bytes:
         return _HEADER.pack(len(self.payload), self.link, self.kind) + self.payload
+
+
+def part_of(message: Frame, start: int, size: int) -> Frame:
+    header = _PART_HEADER.pack(start, len(message.payload))
+    return Frame(Kind.PART, message.link, header + memoryview(message.payload)[start : start + size])
+
+
+class PartReader:
+    """Joins one link's parts. A message that its sender gave up is replaced by the next."""
+
+    def __init__(self) -> None:
+        self._message = bytearray()
+
+    def feed(self, payload: bytes) -> bytearray | None:
+        """The message that this part completes."""
+        if len(payload) <= _PART_HEADER.size:
+            raise Malformed("a part of a message is empty")
+        start, total = _PART_HEADER.unpack_from(payload)
+        if start == 0:
+            self._message = bytearray()
+        end = start + len(payload) - _PART_HEADER.size
+        if start != len(self._message) or not end <= total <= limits.FRAME_BYTES:
+            raise Malformed(f"bytes {start:,} to {end:,} do not continue a message of {total:,}")
+        self._message += memoryview(payload)[_PART_HEADER.size :]
+        if end < total:
+            return None
+        whole, self._message = self._message, bytearray()
+        return whole
 
 
 class FrameReader:
@@ -74,8 +105,8 @@ class Greeting(msgspec.Struct, frozen=True):
     def frame(self) -> Frame:
         return Frame(Kind.GREETING, payload=_encoder.encode(self))
 
-    def check(self, frame: Frame) -> None:
-        """Raises unless `frame` greets us from a release that we can talk to."""
+    def check(self, frame: Frame) -> "Greeting":
+        """The other side's. Raises unless `frame` greets us from a release that we can talk to."""
         if frame.kind != Kind.GREETING:
             raise Malformed("it did not begin with a greeting")
         try:
@@ -87,13 +118,14 @@ class Greeting(msgspec.Struct, frozen=True):
                 f"it runs peerd {theirs.release} (protocol {theirs.wire}) and this is peerd {self.release} "
                 f"(protocol {self.wire}); upgrade the older one"
             )
+        return theirs
 
 
 def encode_message(message: WireMessage) -> bytes:
     return _encoder.encode(message)
 
 
-def decode_message(payload: bytes) -> WireMessage:
+def decode_message(payload: bytes | bytearray) -> WireMessage:
     try:
         return _message_decoder.decode(payload)
     except DECODE_ERRORS as error:

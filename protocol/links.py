@@ -12,6 +12,7 @@ from peerd.protocol.contact import Contact
 from peerd.protocol.errors import Internal, Unreachable
 from peerd.protocol.events import Error
 from peerd.protocol.examination import Refusal
+from peerd.protocol.flow import Lane, lane_of
 from peerd.protocol.messages import LinkLost, Message, WireMessage
 
 Reply = TypeVar("Reply")
@@ -26,11 +27,30 @@ class Link(Protocol):
     def send(self, message: WireMessage) -> None:
         """Does nothing once the link is closed or lost."""
 
+    def room(self, lane: Lane) -> int:
+        """The bytes that `lane` of its connection still takes. Tensors are made only while there are some."""
+
+    def on_room(self, lane: Lane, wake: Callable[[], object]) -> None:
+        """Calls `wake` once, when a lane that is full has room again."""
+
+    def discard(self) -> None:
+        """Drops the messages that wait to be sent, so that the next one leaves at once."""
+
     def close(self, reason: str = "the link was closed") -> None:
         """The other side gets what was sent, then `LinkLost`. May be repeated."""
 
     def fail(self, reason: str) -> None:
         """Closes it, and also gives this side a `LinkLost`, after any messages that still wait."""
+
+
+async def send_paced(link: Link, message: WireMessage) -> None:
+    """Waits until the link has room for it."""
+    lane = lane_of(message)
+    while link.room(lane) <= 0:
+        link.on_room(lane, (freed := trio.Event()).set)
+        await freed.wait()
+    await trio.lowlevel.checkpoint_if_cancelled()
+    link.send(message)
 
 
 class Mailbox:

@@ -133,6 +133,7 @@ class OpenLeg(_Message, frozen=True):
     scope: Name | None = None  # of rows without token ids, whose caches are private and are not kept
     backward: Lengths = ()  # if any, the leg takes `Rows` of these sequences in place of steps
     adapter: Digest | None = None
+    link_wait: float | None = None  # seconds of a full link after which a leg that has sent nothing is `busy`
 
 
 class LegOpened(_Message, frozen=True):

@@ -3,5 +3,6 @@
 RELEASE = "0.1.0"
 
 # Two peers talk if each one's WIRE is at least the other's OLDEST_WIRE.
-WIRE = 1
+WIRE = 2
 OLDEST_WIRE = 1
+CREDIT_WIRE = 2  # from this one on, large messages travel in parts, against credit

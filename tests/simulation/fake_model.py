@@ -3,6 +3,8 @@
 import struct
 import weakref
 
+import msgspec
+
 from peerd.protocol.engine import EngineInfo, Outcome
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.model import Blocks, CacheShape, Manifest, ModelInfo, Sampling, Tensor
@@ -17,6 +19,10 @@ SHAPE = CacheShape(block_bytes=10, output_bytes=4, page=2)
 MODEL = ModelInfo(
     Manifest("fake", None, {"config.json": "0"}), BLOCKS, len(PIECES), 4096, frozenset([END]), Sampling()
 )
+
+
+def shape_of(width):
+    return msgspec.structs.replace(SHAPE, output_bytes=4 * width)
 
 
 def activation(digest, block):
@@ -78,8 +84,10 @@ class FakeCache:
 
 
 class FakeEngine:
-    def __init__(self, blocks, *, rewinds=True, precision="exact", adapters=()):
-        self.info = EngineInfo(blocks, "fake", "none", precision, rewinds, SHAPE, adapters=adapters)
+    def __init__(self, blocks, *, rewinds=True, precision="exact", adapters=(), width=1):
+        """Activations are padded to take the bytes of `width` floats."""
+        self.shape = shape_of(width)
+        self.info = EngineInfo(blocks, "fake", "none", precision, rewinds, self.shape, adapters=adapters)
         self.caches = weakref.WeakSet()
         self.computed = 0  # tokens times blocks
         self.batches = []  # each call's token counts
@@ -87,7 +95,9 @@ class FakeEngine:
 
     @property
     def held_bytes(self):
-        return sum(SHAPE.size(cache.blocks.count, max(cache.room, len(cache.rows))) for cache in self.caches)
+        return sum(
+            self.shape.size(cache.blocks.count, max(cache.room, len(cache.rows))) for cache in self.caches
+        )
 
     def _require(self, condition, what):
         if not condition:
@@ -122,7 +132,7 @@ class FakeEngine:
         if work.position < end:
             self.truncate(cache, work.position)
             cache.room = work.room
-        inputs = struct.unpack(f"{work.hidden.shape[0]}q", work.hidden.data) if work.hidden else ()
+        inputs = struct.unpack_from(f"{work.hidden.shape[0]}q", work.hidden.data) if work.hidden else ()
         for position in range(work.position, end):
             token = work.tokens[position]
             digest = hash((cache.rows[-1][1] if cache.rows else first_digest(cache.adapter), token))
@@ -132,8 +142,9 @@ class FakeEngine:
             self.computed += cache.blocks.count
         outputs = [activation(digest, cache.blocks.end) for _, digest in cache.rows[end - work.outputs : end]]
         tokens = [token for token, _ in cache.rows]
+        data = struct.pack(f"{len(outputs)}q", *outputs).ljust(len(outputs) * self.shape.output_bytes)
         return Outcome(
-            Tensor("int64", (len(outputs),), struct.pack(f"{len(outputs)}q", *outputs)) if outputs else None,
+            Tensor("int64", (len(outputs),), data) if outputs else None,
             [
                 sample(
                     activation(cache.rows[last][1], cache.blocks.end), tokens[: last + 1], work.sampling.seed

@@ -1,6 +1,7 @@
-"""A `Transport` with delays, partitions and resets, under the production switchboard."""
+"""A `Transport` with delays, bandwidth, buffers, partitions and resets, under the production switchboard."""
 
 import hashlib
+import math
 from collections import Counter, deque
 
 import trio
@@ -12,6 +13,8 @@ from tests.simulation.virtual_time import Alarm
 
 PACKET_BYTES = 82  # round each write: IP and TCP 52, Noise 18, yamux 12
 HANDSHAKE_BYTES = 2000  # an allowance for each side of a dial
+SEGMENT_BYTES = 65536  # what reaches the reader at once
+BUFFER_BYTES = 2 * 2**20  # unread, before a writer waits
 
 
 class Internet:
@@ -20,6 +23,8 @@ class Internet:
         self.transports = {}
         self.pipes = {}  # as an ordered set
         self.delays = {}  # one way, by peer; a path takes the sum of its two ends
+        self.rates = {}  # bytes a second, by peer. All its connections share one queue, as at a router
+        self._busy_until = Counter()  # of each peer's uplink
         self.blocked = set()  # of (sender, receiver)
         self.filtered = set()  # peers whose firewall drops every inbound dial
         self.bytes_sent = 0
@@ -28,6 +33,12 @@ class Internet:
 
     def delay(self, sender, receiver):
         return self.delays.get(sender, 0) + self.delays.get(receiver, 0)
+
+    def transmit(self, sender, size):
+        """When the last of `size` bytes will have left."""
+        start = max(trio.current_time(), self._busy_until[sender])
+        self._busy_until[sender] = start + size / self.rates.get(sender, math.inf)
+        return self._busy_until[sender]
 
     def partition(self, first, second, *, one_way=False):
         self.blocked |= {(first, second)} if one_way else {(first, second), (second, first)}
@@ -49,7 +60,8 @@ class FakePipe:
     def __init__(self, internet, local, remote):
         self.local, self.remote = local, remote
         self.incoming = deque()  # of (arrival time, bytes or None for the end)
-        self.reader = Alarm()
+        self.reader, self.writer = Alarm(), Alarm()
+        self.unread = 0  # of the bytes that it has sent
         self.other = None
         self.closed = self.stranded = False
         self._internet = internet
@@ -58,7 +70,10 @@ class FakePipe:
     def _post(self, data):
         if self.stranded:
             return
-        arrival = trio.current_time() + self._internet.delay(self.local, self.remote)
+        size = len(data or b"")
+        self.unread += size
+        arrival = self._internet.transmit(self.local, size + PACKET_BYTES)
+        arrival += self._internet.delay(self.local, self.remote)
         self.other.incoming.append((arrival, data))
         self.other.reader.ring_by(arrival)
 
@@ -71,8 +86,10 @@ class FakePipe:
             self._internet.traffic[peer] += len(data) + PACKET_BYTES
         cut = self._internet.random.randrange(8 * len(data))  # now and then a frame arrives in two parts
         for part in (data[:cut], data[cut:]):
-            if part:
-                self._post(part)
+            for start in range(0, len(part), SEGMENT_BYTES):
+                while self.unread >= BUFFER_BYTES and not (self.closed or self.other.closed):
+                    await self.writer.wait()
+                self._post(part[start : start + SEGMENT_BYTES])
 
     async def receive(self):
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -82,6 +99,8 @@ class FakePipe:
             elif self.incoming[0][0] > trio.current_time():
                 await self.reader.wait(self.incoming[0][0])
             elif data := self.incoming.popleft()[1]:
+                self.other.unread -= len(data)
+                self.other.writer.ring_by(trio.current_time())
                 return data
             else:
                 break
@@ -92,7 +111,8 @@ class FakePipe:
             self.closed = True
             del self._internet.pipes[self]
             self._post(None)
-            self.reader.ring_by(trio.current_time())
+            for alarm in (self.reader, self.writer, self.other.writer):
+                alarm.ring_by(trio.current_time())
 
 
 class FakeTransport:

@@ -23,7 +23,16 @@ from peerd.protocol.lifetime import running, ungrouped
 from peerd.protocol.messages import DHT_SERVICE, Generate, GetStatus, GetSwarm, StatusReport, SwarmInfo
 from peerd.protocol.model import Blocks
 from peerd.protocol.options import Options
-from tests.simulation.fake_model import BLOCKS, MODEL, SHAPE, FakeDraft, FakeEngine, FakeText, reference
+from tests.simulation.fake_model import (
+    BLOCKS,
+    MODEL,
+    SHAPE,
+    FakeDraft,
+    FakeEngine,
+    FakeText,
+    reference,
+    shape_of,
+)
 from tests.simulation.fake_network import FakeTransport, Internet
 from tests.simulation.observer import Observer, RecordingLog, WatchedSpan
 from tests.simulation.virtual_time import Freezer, current_machine, run_seeded
@@ -110,7 +119,7 @@ class Peer(Machine):
         """
         super().__init__(swarm, name)
         self.blocks = blocks and Blocks(*blocks)
-        self.cache_bytes = SHAPE.size(self.blocks.count, tokens) if blocks else 0
+        self.cache_bytes = shape_of(engine.get("width", 1)).size(self.blocks.count, tokens) if blocks else 0
         self.max_length, self.seconds = max_length, seconds
         self.engine = self.span = self.sessions = self.draft = None
         self.overhead, self.busy_seconds = overhead, 0

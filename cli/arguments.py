@@ -1,5 +1,6 @@
 """The options that `swarmctl`'s commands share."""
 
+import functools
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ import click
 
 from peerd.daemon.admin import ask_peer
 from peerd.daemon.settings import default_state_dir
-from peerd.daemon.values import split_invites
+from peerd.daemon.values import at_revision, split_invites
 from peerd.protocol import limits
 from peerd.protocol.decoding import decode_text
 from peerd.protocol.errors import InvalidRequest, TooLong
@@ -30,6 +31,19 @@ def _all_of(*options: Callable[[Command], Command]) -> Callable[[Command], Comma
         return command
 
     return decorate
+
+
+def revision_option(command: Command) -> Command:
+    """Adds --revision to a command that takes a `model`, and passes the two on as one."""
+
+    @functools.wraps(command)
+    def pinned(model: str | None, revision: str | None, **others: Any) -> Any:
+        if model is None and revision is not None:
+            raise InvalidRequest("--revision needs a MODEL")
+        return command(model=model and at_revision(model, revision), **others)
+
+    option = click.option("--revision", metavar="REV", help="The model's branch, tag or commit on the Hub.")
+    return cast(Command, option(pinned))
 
 
 def target_options(command: Command) -> Command:

@@ -13,6 +13,7 @@ from humanfriendly import format_size
 from structlog.typing import FilteringBoundLogger
 
 from peerd.daemon.settings import Settings
+from peerd.daemon.values import at_revision
 from peerd.engine.checkpoint import Checkpoint, open_checkpoint
 from peerd.engine.loading import EngineOptions, choose_path, footprint, load_engine
 from peerd.engine.text import load_text
@@ -54,7 +55,7 @@ class Loader:
         return await trio.to_thread.run_sync(work, report, abandon_on_cancel=True)
 
     async def checkpoint(self, expected: Manifest | None) -> Checkpoint:
-        model, blocks = self.settings.model, self.settings.blocks
+        model, blocks = at_revision(self.settings.model, self.settings.revision), self.settings.blocks
         checkpoint = await self.off_loop(
             lambda report: open_checkpoint(model, expected=expected, progress=report)
         )

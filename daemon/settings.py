@@ -49,6 +49,12 @@ def _option(default: Any, parse: Callable[[Any], Any], metavar: str, help: str, 
 @dataclass(frozen=True)
 class Settings:
     model: str = _option("", values.text, "MODEL", "A Hugging Face name or a folder.")
+    revision: str | None = _option(
+        None,
+        values.text,
+        "REV",
+        "The branch, tag or commit of MODEL on the Hub. Default: the swarm's, or else main.",
+    )
     join: tuple[Invite, ...] = _option(
         (),
         values.invites,

@@ -30,6 +30,11 @@ def text(value: Any) -> str:
     return value.strip()
 
 
+def at_revision(model: str, revision: str | None) -> str:
+    """`--revision` is another way to write NAME@REVISION, which serves for drafts and adapters too."""
+    return model if revision is None else f"{model}@{revision}"
+
+
 def path(value: Any) -> Path:
     return Path(os.path.expanduser(text(value)))
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -13,10 +12,11 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from peerd.engine.facts import file_hash
-from peerd.engine.hub import HubModel, open_hub, remember_manifest
+from peerd.engine.hub import HubModel, open_hub
 from peerd.engine.model_config import GenerationConfig, describe_model
 from peerd.engine.shards import files_of_span
 from peerd.engine.sources import Folder, Source
+from peerd.engine.stamps import HashedFiles
 from peerd.engine.unusable import gguf_refusal, other_format
 from peerd.engine.weights import Header, Safetensors, damaged, read_header
 from peerd.protocol.engine import Progress
@@ -39,6 +39,7 @@ TEXT_FILES = (
     "chat_template.json",
 )
 OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
+REVISION = r"\w[\w.+=-]*(/\w[\w.+=-]*)*"  # It becomes a path in the Hub's cache.
 
 
 class Index(msgspec.Struct, frozen=True):
@@ -100,23 +101,24 @@ def open_checkpoint(model: str, *, expected: Manifest | None = None, progress: P
     """Fetches the small files but no weights. Refuses any model but the `expected` one."""
     with readable():
         source = open_source(model, expected, progress)
-        files = {file: source.fetch(file, progress) for file in _small_files(source)}
+        files = HashedFiles({file: source.fetch(file, progress) for file in _small_files(source)})
         config = read_json(files, CONFIG, dict[str, Any])
         generation = read_json(files, GENERATION, GenerationConfig)
         shards = read_json(files, INDEX, Index).weight_map if INDEX in files else None
-        hashes = {file: hashlib.sha256(path.read_bytes()).hexdigest() for file, path in files.items()}
+        hashes = dict(files.hashes)
         for file in _weight_files(shards):
             hashes[file] = source.weights_hash(file, progress)
     manifest = Manifest(source.name, source.revision, hashes)
     info = describe_model(manifest, config, generation)
-    if isinstance(source, HubModel) and not (expected and expected.name == source.name):
-        remember_manifest(manifest)  # A swarm's word is not kept as the Hub's.
+    if isinstance(source, HubModel):
+        source.remember(manifest)
     if expected and expected.digest != manifest.digest:
         differing = sorted({file for file, _ in hashes.items() ^ expected.files.items()})
+        pinned = f" --revision {expected.revision}" if expected.revision and "@" in model else ""
         raise OtherModel(
             f"The swarm runs {expected}, but this peer was given {manifest}; they differ in "
             f"{', '.join(differing[:3])}{' and more' if differing[3:] else ''}. "
-            f"Start it with {expected.name} or an exact copy."
+            f"Start it with {expected.name}{pinned} or an exact copy."
         )
     return Checkpoint(info, config, files, shards, source)
 
@@ -143,18 +145,29 @@ def read_json(files: Mapping[str, Path], file: str, kind: type[T]) -> T:
 
 
 def open_source(model: str, expected: Manifest | None, progress: Progress, config: str = CONFIG) -> Source:
-    path = Path(model)
-    with contextlib.suppress(RuntimeError):  # an unknown user's home
-        path = path.expanduser()
+    """`model` is a folder, a Hub name, or NAME@REVISION."""
+    path = _path(model)
     if model and path.is_dir():
         return Folder(path.resolve(), str(path.resolve()), None, expected)
-    if re.search(r"\.gguf$|gguf:\w+$", model, re.IGNORECASE):  # a file, or llama.cpp's REPO:QUANT
+    name, at, revision = model.partition("@")
+    if at and name and _path(name).is_dir():
+        raise SetupError(f"{name} is a folder, which has no revisions. Leave the revision out.")
+    if re.search(r"\.gguf$|gguf:\w+$", name, re.IGNORECASE):  # a file, or llama.cpp's REPO:QUANT
         raise gguf_refusal(model)
     if path.is_file():
         raise SetupError(f"{model} is a file. Give the folder that holds {config} and safetensors weights.")
-    if path.is_absolute() or model.startswith((".", "~")) or model.count("/") > 1 or model.endswith("/"):
+    if path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1 or name.endswith("/"):
         raise SetupError(f"There is no folder {model}. Check the path, or give a Hub name as OWNER/MODEL.")
-    return open_hub(model, expected, progress, config)
+    if at and not re.fullmatch(REVISION, revision):
+        raise SetupError(f"{revision!r} is not a revision of {name}. Give one branch, tag or commit.")
+    return open_hub(name, revision or None, expected, progress, config)
+
+
+def _path(model: str) -> Path:
+    try:
+        return Path(model).expanduser()
+    except RuntimeError:  # an unknown user's home
+        return Path(model)
 
 
 def _check_format(source: Source, *, needs_weights: bool) -> None:

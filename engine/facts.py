@@ -10,6 +10,7 @@ from typing import TypeVar
 import msgspec
 import platformdirs
 
+from peerd.engine.stamps import Stamp, changed, take_stamp
 from peerd.protocol.engine import Progress
 
 T = TypeVar("T")
@@ -25,37 +26,36 @@ def recall(key: str, kind: type[T]) -> T | None:
 
 
 def remember(key: str, value: object) -> None:
-    path = _path(key)
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    try_to_write(_path(key), msgspec.json.encode(value))
+
+
+def try_to_write(path: Path, data: bytes) -> None:
+    """All or nothing, and nothing if the disk is full or read-only."""
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(msgspec.json.encode(value))
-        draft.replace(path)
+        try:
+            draft.write_bytes(data)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def file_hash(path: Path, progress: Progress) -> str:
-    """A large file's SHA-256, trusted from last time while its size and time of change stand."""
-    status = path.stat()
-    key = _hash_key(path)
+    """A file's SHA-256, trusted from last time while its size and time of change stand."""
+    stamp = take_stamp(path)
+    key = f"sha256 {path.resolve()} {stamp.size} {stamp.mtime_ns} {stamp.ctime_ns}"
     if known := recall(key, str):
         return known
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while chunk := file.read(HASH_CHUNK_BYTES):
             digest.update(chunk)
-            progress(f"Checking {path.name}", file.tell(), status.st_size)
+            progress(f"Checking {path.name}", file.tell(), stamp.size)
+        if Stamp.of(os.fstat(file.fileno())) != stamp:
+            raise changed(path)
     remember(key, digest.hexdigest())
     return digest.hexdigest()
-
-
-def remember_hash(path: Path, digest: str) -> None:
-    remember(_hash_key(path), digest)
-
-
-def _hash_key(path: Path) -> str:
-    status = path.stat()
-    # Archives and images can set any mtime, and a fine-tune has its base's size. Nothing can set ctime.
-    return f"sha256 {path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _path(key: str) -> Path:

@@ -1,25 +1,28 @@
-"""Requests to the Hub that can be abandoned, wait out rate limits, and fail with advice."""
+"""Calls to huggingface_hub that can be abandoned, and that fail with advice."""
 
-import re
+import errno
+import logging
+import os
 import threading
-import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
+from urllib.parse import quote
 
 import huggingface_hub as hub
-from huggingface_hub import constants, errors
+from huggingface_hub import constants, errors, utils
 
 from peerd.protocol.engine import Progress
 from peerd.protocol.errors import SetupError
 
 T = TypeVar("T")
 
-ANSWER_SECONDS = 10.0  # for a question about a model or a file; a download may take any time
-RATE_LIMIT_SECONDS = 600.0  # of waiting for one request: two of the Hub's windows
-FIRST_PAUSE_SECONDS = 1.0  # doubles with each failure in a row
+ANSWER_SECONDS = 10.0  # for each try at a question about a model or a file
+QUESTION_RETRIES = 3  # after 1, 2 and 4 s, or as long as a rate limit says
 POLL_SECONDS = 0.1
 
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
@@ -27,95 +30,99 @@ class HubUnreachable(SetupError):
     """The Hub gave no answer, so a cached copy is the best there is."""
 
 
-class RateLimited(HubUnreachable):
-    def __init__(self, message: str, seconds: int) -> None:
-        super().__init__(message)
-        self.seconds = seconds  # 0 if the Hub names no time
+def describe(name: str, revision: str, progress: Progress, retries: int = QUESTION_RETRIES) -> hub.ModelInfo:
+    """The sizes and hashes of all files. `HfApi.model_info` asks the same, but only once."""
+    url = f"{constants.ENDPOINT}/api/models/{name}"
+    url += "" if revision == constants.DEFAULT_REVISION else f"/revision/{quote(revision, safe='')}"
+
+    def ask() -> hub.ModelInfo:
+        response = utils.http_backoff(  # type: ignore[attr-defined]
+            "GET",
+            url,
+            params={"blobs": True},
+            headers=utils.build_hf_headers(),  # type: ignore[attr-defined]
+            timeout=ANSWER_SECONDS,
+            max_retries=retries,
+        )
+        utils.hf_raise_for_status(response)  # type: ignore[attr-defined]
+        return hub.ModelInfo(**response.json())  # type: ignore[no-untyped-call]
+
+    return call_hub(ask, lambda: progress(f"Looking up {name}", 0, 0), name, revision, "its files")
 
 
-class RateLimitWait:
-    """The waiting that one request may do."""
-
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
-        self._left = RATE_LIMIT_SECONDS
-        self._least = FIRST_PAUSE_SECONDS
-
-    def sit_out(self, limit: RateLimited) -> None:
-        seconds = max(limit.seconds, self._least)
-        if seconds > self._left:
-            raise limit
-        self._left -= seconds
-        self._least *= 2
-        pause(seconds, lambda: self._progress(f"Rate limited by the Hub for {seconds:g} s", 0, 0))
-
-
-def pause(seconds: float, report: Callable[[], None]) -> None:
-    """Keeps reporting, since that is where a cancelled load gives up."""
-    end = time.monotonic() + seconds
-    report()
-    while (left := end - time.monotonic()) > 0:
-        time.sleep(min(left, POLL_SECONDS))
-        report()
-
-
-def start(call: Callable[[], T]) -> Future[T]:
-    """Runs on a thread that can be left behind, since a blocked socket or name lookup cannot be stopped."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="hub", daemon=True).start()
-    return future
-
-
-def ask(name: str, call: Callable[[], T], progress: Progress, file: str = "its files") -> T:
-    rate_limit = RateLimitWait(progress)
-    while True:
-        deadline = time.monotonic() + ANSWER_SECONDS
-        answer = start(call)
-        while wait([answer], POLL_SECONDS).not_done:
-            progress(f"Looking up {name}", 0, 0)
-            if time.monotonic() > deadline:
-                raise unreachable(name, file, f"no answer in {ANSWER_SECONDS:g} s")
-        try:
-            return result(answer, name, file)
-        except RateLimited as limit:
-            rate_limit.sit_out(limit)
-
-
-def result(future: Future[T], name: str, file: str) -> T:
-    try:
-        return future.result()
-    except errors.HfHubHTTPError as error:
-        raise _refusal(error, name, file) from error
-    except Exception as error:  # The Hub's transports share no base class for their errors.
-        raise unreachable(name, file, str(error).partition("\n")[0] or type(error).__name__) from error
-
-
-def unreachable(name: str, file: str, reason: str) -> HubUnreachable:
-    return HubUnreachable(
-        f"{name} needs {file} from {constants.ENDPOINT}, which cannot be reached ({reason}). "
-        "Check the connection and try again, or give a folder that holds the model."
+def describe_file(name: str, revision: str, file: str, progress: Progress) -> hub.HfFileMetadata:
+    url = hub.hf_hub_url(name, file, revision=revision)
+    return call_hub(
+        lambda: hub.get_hf_file_metadata(url, timeout=ANSWER_SECONDS, retry_on_errors=True),
+        lambda: progress(f"Looking up {name}", 0, 0),
+        name,
+        revision,
+        file,
     )
 
 
-def _refusal(error: errors.HfHubHTTPError, name: str, file: str) -> SetupError:
-    status, headers = error.response.status_code, error.response.headers
+def call_hub(call: Callable[[], T], report: Callable[[], None], name: str, revision: str, file: str) -> T:
+    """Runs on a thread that is left behind if `report` raises, since a blocked socket cannot be stopped."""
+    _prepare_library()
+    answer: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(call())
+        except Exception as error:  # The Hub's transports share no base class for their errors.
+            answer.set_exception(_explained(error, name, revision, file))
+
+    threading.Thread(target=run, name="hub", daemon=True).start()
+    while wait([answer], POLL_SECONDS).not_done:
+        report()
+    return answer.result()
+
+
+def _prepare_library() -> None:
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "Not enough free disk space", module="huggingface_hub")
+    # Desktops write a SOCKS proxy as socks://, which httpx refuses.
+    for variable, value in list(os.environ.items()):
+        if variable.lower() in ("all_proxy", "http_proxy", "https_proxy") and value.startswith("socks://"):
+            os.environ[variable] = value.replace("socks", "socks5h", 1)
+
+
+def no_room(file: str, reason: str) -> SetupError:
+    return SetupError(
+        f"Cannot save {file} in {constants.HF_HUB_CACHE}: {reason}. "
+        "Make room on that disk and start again, or set HF_HOME to another folder."
+    )
+
+
+def _explained(error: BaseException, name: str, revision: str, file: str) -> SetupError:
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, SetupError):
+        return error
+    if isinstance(error, errors.HfHubHTTPError):
+        return _refusal(error, name, revision, file)
+    if isinstance(error, OSError) and (error.filename or error.errno in _DISK_FAULTS):
+        return no_room(file, str(error.strerror))
+    if "No space left on device" in str(error):  # Xet's errors have no number.
+        return no_room(file, "No space left on device")
+    return _unreachable(name, file, str(error).partition("\n")[0] or type(error).__name__)
+
+
+def _unreachable(name: str, file: str, reason: str) -> HubUnreachable:
+    return HubUnreachable(
+        f"{name} needs {file} from {constants.ENDPOINT}, which cannot be reached ({reason}). "
+        "Check the connection and any proxy, and try again, or give a folder that holds the model."
+    )
+
+
+def _refusal(error: errors.HfHubHTTPError, name: str, revision: str, file: str) -> SetupError:
+    status = error.response.status_code
     if status == 429:
-        reset = re.search(r"\bt=([0-9]{1,9})", headers.get("RateLimit", ""))
-        named = re.fullmatch(r"([0-9]{1,9})", headers.get("Retry-After", "")) or reset
-        seconds = int(named[1]) if named else 0
-        return RateLimited(
-            f"The Hub's rate limit (HTTP status 429) holds back {name}. Try again "
-            f"{f'in {seconds} s' if seconds else 'later'}; for a higher limit, {_LOG_IN}.",
-            seconds,
+        return HubUnreachable(
+            f"The Hub's rate limit (HTTP status 429) holds back {name}. Try again later; "
+            f"for a higher limit, {_LOG_IN}."
         )
-    if status == 401 and "Invalid credentials" in headers.get("X-Error-Message", ""):
+    if status == 401 and "Invalid credentials" in error.response.headers.get("X-Error-Message", ""):
         return SetupError(
             f"The Hub does not accept your token, which may have expired. To renew it, {_LOG_IN}."
         )
@@ -127,7 +134,9 @@ def _refusal(error: errors.HfHubHTTPError, name: str, file: str) -> SetupError:
                 "with the account of HF_TOKEN or `hf auth login`, and let the token read gated models."
             )
         return SetupError(f"{name} is gated. Accept its terms at {terms}, then {_LOG_IN}.")
-    if isinstance(error, errors.RevisionNotFoundError | errors.RemoteEntryNotFoundError):
+    if isinstance(error, errors.RevisionNotFoundError):
+        return SetupError(f"{name} has no revision {revision}. Give one of its branches, tags or commits.")
+    if isinstance(error, errors.RemoteEntryNotFoundError):
         return SetupError(
             f"The Hub lacks {file} for this revision of {name}. Give a folder that holds the model instead."
         )
@@ -141,4 +150,4 @@ def _refusal(error: errors.HfHubHTTPError, name: str, file: str) -> SetupError:
             f"{name} is not a folder, and the Hub offers no such model (HTTP status {status}). "
             f"Check the spelling; for a private model, {_LOG_IN}."
         )
-    return unreachable(name, file, f"HTTP status {status}")
+    return _unreachable(name, file, f"HTTP status {status}")

@@ -1,6 +1,7 @@
 """Reads safetensors files by row slices. Nothing is mapped, so a tensor takes memory only while in use."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerd.engine.backend import Floats
+from peerd.engine.stamps import Stamp, changed, take_stamp
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Count
 
@@ -30,6 +32,7 @@ class Entry(msgspec.Struct, frozen=True):
 
 class Header(msgspec.Struct, frozen=True):
     path: Path
+    stamp: Stamp  # from before the file was read or hashed
     data_start: int
     entries: dict[str, Entry]
 
@@ -49,7 +52,8 @@ def from_float32(values: Floats, dtype: str) -> NDArray[Any]:
 
 
 def read_header(path: Path) -> Header:
-    size = path.stat().st_size
+    stamp = take_stamp(path)
+    size = stamp.size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if length > MAX_HEADER_BYTES:
@@ -70,7 +74,7 @@ def read_header(path: Path) -> Header:
         storage = STORAGE.get(DTYPE_NAMES.get(entry.dtype, ""))
         if storage is not None and last - first != math.prod(entry.shape) * storage.itemsize:
             raise damaged(path, f"has a damaged header ({name} does not fit its shape)")
-    return Header(path, 8 + length, entries)
+    return Header(path, stamp, 8 + length, entries)
 
 
 def damaged(path: Path, fault: str) -> SetupError:
@@ -118,10 +122,15 @@ class Safetensors:
         rows = range(entry.shape[0] if entry.shape else 1)[start:end]
         values = np.empty((len(rows), *entry.shape[1:]), storage)
         row_bytes = math.prod(entry.shape[1:]) * storage.itemsize
-        with header.path.open("rb") as file:
-            file.seek(header.data_start + entry.data_offsets[0] + rows.start * row_bytes)
-            if file.readinto(values.reshape(-1).data) != values.nbytes:
-                raise damaged(header.path, "was cut short while it was being read")
+        try:
+            with header.path.open("rb") as file:
+                file.seek(header.data_start + entry.data_offsets[0] + rows.start * row_bytes)
+                count = file.readinto(values.reshape(-1).data)
+                stamp = Stamp.of(os.fstat(file.fileno()))
+        except OSError as error:
+            raise SetupError(f"Cannot read {header.path}: {error.strerror}. Check that path.") from error
+        if count != values.nbytes or stamp != header.stamp:
+            raise changed(header.path)
         return values if entry.shape else values.reshape(())
 
     def _find(self, name: str) -> tuple[Header, Entry]:

@@ -27,15 +27,16 @@ def swarm_model(
     invite: str | Sequence[str],
     *,
     model: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
     adapter: str | None = None,
     dtype: torch.dtype = torch.float32,
     timeout: float | None = None,
 ) -> Any:
     """The swarm's model: a `SwarmModel`, and an instance of its family's transformers class.
 
-    `model` names a copy of it, if the swarm's own name is a folder on another machine. `adapter` names one
-    that the peers serve; no gradient flows through it. `dtype` is that of the local weights. `timeout` bounds
-    each call to the peers, in seconds.
+    `model` names a copy of it, if the swarm's own name is a folder on another machine, and `revision` that
+    copy's branch, tag or commit on the Hub. `adapter` names one that the peers serve; no gradient flows
+    through it. `dtype` is that of the local weights. `timeout` bounds each call to the peers, in seconds.
     """
     if dtype not in FLOATS:
         raise InvalidRequest(f"dtype is {dtype!r}; use {' or '.join(map(str, FLOATS))}")
@@ -48,7 +49,8 @@ def swarm_model(
         manifest = connection.swarm.manifest
         name = manifest.name if model is None else os.fspath(model)
         with _explained(name, manifest), _users_logging():
-            checkpoint = open_checkpoint(name, expected=manifest, progress=_quietly)
+            pinned = name if revision is None else f"{name}@{revision}"
+            checkpoint = open_checkpoint(pinned, expected=manifest, progress=_quietly)
             family = Family(checkpoint.config)
             loaded = load_ends(family, checkpoint.weights(_quietly), dtype)
             _configure(loaded, checkpoint, name)

@@ -1,6 +1,5 @@
 """Opens an adapter from a folder or the Hub, and checks all of it against the model."""
 
-import hashlib
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +10,9 @@ from peerd.engine.adapters.adapter import Adapter, Change, Layer
 from peerd.engine.adapters.config import LoraConfig, Unusable, unsupported
 from peerd.engine.checkpoint import open_source, read_json, readable
 from peerd.engine.facts import file_hash
-from peerd.engine.hub import HubModel, remember_manifest
+from peerd.engine.hub import HubModel
 from peerd.engine.sources import Source
+from peerd.engine.stamps import HashedFiles, changed
 from peerd.engine.weights import STORAGE, Safetensors, read_header
 from peerd.protocol import limits
 from peerd.protocol.engine import Progress
@@ -44,8 +44,8 @@ def open_adapter(
 def _open(name: str, source: Source, model: Manifest, layers: Sequence[Layer], progress: Progress) -> Adapter:
     if CONFIG not in source.files:
         raise Unusable(f"has no {CONFIG}. Give what peft's save_pretrained wrote")
-    config_file = source.fetch(CONFIG, progress)
-    config = LoraConfig.of(read_json({CONFIG: config_file}, CONFIG, dict[str, Any]))
+    files = HashedFiles({CONFIG: source.fetch(CONFIG, progress)})
+    config = LoraConfig.of(read_json(files, CONFIG, dict[str, Any]))
     _check_base(config.base_model_name_or_path or "", model)
     if WEIGHTS not in source.files:
         raise Unusable(
@@ -53,24 +53,21 @@ def _open(name: str, source: Source, model: Manifest, layers: Sequence[Layer], p
             "Save it again with a recent peft"
         )
     path = source.fetch(WEIGHTS, progress)
-    hashes = {
-        CONFIG: hashlib.sha256(config_file.read_bytes()).hexdigest(),
-        WEIGHTS: file_hash(path, progress),
-    }
+    hashes = files.hashes | {WEIGHTS: file_hash(path, progress)}
     manifest = Manifest(source.name, source.revision, hashes)
 
     def open_weights(report: Progress) -> Safetensors:
         with readable():
-            if file_hash(path, report) != hashes[WEIGHTS]:
-                raise SetupError(f"{path} has changed since this peer started. Start it again.")
             header = read_header(path)
+            if file_hash(path, report) != hashes[WEIGHTS]:
+                raise changed(path)
         return Safetensors({}, dict.fromkeys(header.entries, WEIGHTS), lambda _: header)
 
     changes = _fit(config, open_weights(progress), layers, model)
     adapter = Adapter(AdapterId.of(name, manifest), changes, open_weights)
     _check_values(adapter, progress)
     if isinstance(source, HubModel):
-        remember_manifest(manifest)
+        source.remember(manifest)
     return adapter
 
 

@@ -1,6 +1,10 @@
+import time
+from types import SimpleNamespace
+
 import platformdirs
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import close_session, constants, file_download
+from huggingface_hub.utils import _http
 
 from tests.engine.mock_hub import serve_hub
 from tests.models import save_tiny_llama
@@ -34,7 +38,16 @@ def hub_folder(tmp_path):
 
 
 @pytest.fixture
-def hub(hub_folder, tmp_path, monkeypatch, own_facts):
+def pauses(monkeypatch):
+    """The seconds that huggingface_hub would have slept between its tries."""
+    asked = []
+    for module in (_http, file_download):
+        monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": asked.append}))
+    return asked
+
+
+@pytest.fixture
+def hub(hub_folder, tmp_path, monkeypatch, own_facts, pauses):
     """Serves `hub_folder` to this process, which has an empty cache and no token."""
     with serve_hub(hub_folder) as server:
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -43,4 +56,6 @@ def hub(hub_folder, tmp_path, monkeypatch, own_facts):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
         monkeypatch.setenv("HF_TOKEN", "")
+        close_session()  # A session keeps the proxies that it began with.
         yield server
+        close_session()

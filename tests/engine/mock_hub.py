@@ -6,8 +6,12 @@ Like the real one, it redirects to another origin for weights.
 import contextlib
 import hashlib
 import json
+import select
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import StreamRequestHandler
+from urllib.parse import unquote
 
 NAME = "owner/tiny"
 
@@ -15,7 +19,12 @@ NAME = "owner/tiny"
 class MockHub:
     def __init__(self, folder):
         self.revisions = {"a" * 40: folder}  # The last is the newest.
+        self.refs = {}  # branches and tags besides main
+        self.signature = 0  # Links to the storage that bear another have expired.
+        self.storage_answers_instead = lambda: None  # a status
+        self.tunnels = []  # the ports that were reached through the proxy
         self.card = {}
+        self.tag = lambda data: hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
         self.lists_hashes = True
         self.honours_ranges = True
         self.token = None  # If set, the model is gated.
@@ -39,6 +48,9 @@ class MockHub:
             "XDG_CACHE_HOME": str(home),
         }
 
+    def commit_of(self, revision):
+        return list(self.revisions)[-1] if revision == "main" else self.refs.get(revision, revision)
+
     def downloaded_weights(self):
         paths = [path for method, path in self.requests if method == "GET" and path.endswith(".safetensors")]
         return sorted(path.rpartition("/")[2].removesuffix(".safetensors") for path in paths)
@@ -52,6 +64,13 @@ def serve_hub(folder):
 
 
 @contextlib.contextmanager
+def serve_proxy(hub):
+    """Gives the host and port of a SOCKS 5 proxy, which leads only to loopback."""
+    with _serve(hub, Socks) as url:
+        yield url.removeprefix("http://")
+
+
+@contextlib.contextmanager
 def _serve(hub, handler):
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.hub = hub
@@ -61,6 +80,19 @@ def _serve(hub, handler):
         finally:
             hub.resume.set()
             server.shutdown()
+
+
+class Socks(StreamRequestHandler):
+    def handle(self):
+        self.rfile.read(self.rfile.read(2)[1])
+        self.wfile.write(b"\5\0")
+        port = int.from_bytes(self.rfile.read(10)[-2:])  # after an IPv4 address
+        self.server.hub.tunnels.append(port)
+        with socket.create_connection(("127.0.0.1", port)) as far, contextlib.suppress(ConnectionError):
+            self.wfile.write(b"\5\0\0\1" + bytes(6))
+            other = {far: self.connection, self.connection: far}
+            while data := (ready := select.select(list(other), [], [])[0][0]).recv(1 << 16):
+                other[ready].sendall(data)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -94,21 +126,26 @@ class Front(Handler):
         if instead := hub.answers_instead(self.command, path):
             return self.answer(*instead)
         if path.startswith("/api/"):
-            return self.describe(hub, detailed=hub.lists_hashes and "blobs" in query)
+            revision = hub.commit_of(unquote(path.partition("/revision/")[2]) or "main")
+            return self.describe(hub, revision, detailed=hub.lists_hashes and "blobs" in query)
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.answer(403 if self.headers["Authorization"] else 401, {"X-Error-Code": "GatedRepo"})
         revision, file = path.split("/")[-2:]
+        revision = hub.commit_of(revision)
         data = (hub.revisions[revision] / file).read_bytes()
         headers = {"X-Repo-Commit": revision}
         if not file.endswith(".safetensors"):
-            return self.answer(200, headers | {"ETag": f'"{hashlib.sha1(data).hexdigest()}"'}, data)
+            return self.answer(200, headers | {"ETag": f'"{hub.tag(data)}"'}, data)
         headers |= {"X-Linked-Etag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Linked-Size": len(data)}
-        return self.answer(302, headers | {"Location": f"{hub.storage_url}/{revision}/{file}"})
+        return self.answer(
+            302, headers | {"Location": f"{hub.storage_url}/{hub.signature}/{revision}/{file}"}
+        )
 
     do_HEAD = do_GET
 
-    def describe(self, hub, detailed):
-        revision, folder = list(hub.revisions.items())[-1]
+    def describe(self, hub, revision, detailed):
+        if not (folder := hub.revisions.get(revision)):
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         files = []
         for path in folder.iterdir():
             data = path.read_bytes()
@@ -123,7 +160,9 @@ class Front(Handler):
 class Storage(Handler):
     def do_GET(self):
         hub = self.server.hub
-        revision, file = self.path.split("/")[-2:]
+        signature, revision, file = self.path.split("/")[-3:]
+        if status := hub.storage_answers_instead() or (int(signature) != hub.signature and 403):
+            return self.answer(status, {})
         data = (hub.revisions[revision] / file).read_bytes()
         wanted = self.headers["Range"] if hub.honours_ranges else None
         first = int(wanted.removeprefix("bytes=").removesuffix("-")) if wanted else 0

@@ -12,19 +12,17 @@ import huggingface_hub
 import pytest
 
 from peerd.engine import download, hub_requests
-from peerd.engine.checkpoint import open_checkpoint
 from peerd.protocol.errors import SetupError
 from tests.engine.driving import checkpoint_of, quiet
-from tests.engine.mock_hub import NAME
+from tests.engine.mock_hub import NAME, serve_proxy
 from tests.product.harness import wait_until
 
 FILE = "block-0.safetensors"
-PART = 100_000  # of about 300,000 bytes
+PART = 6 * download.CHUNK_BYTES  # a third of the file
 
 
 @pytest.fixture
-def fetch(hub, monkeypatch):
-    monkeypatch.setattr(hub_requests, "FIRST_PAUSE_SECONDS", 0.001)
+def fetch(hub):
     source = checkpoint_of(NAME).source
     return lambda progress=quiet: source.fetch(FILE, progress).read_bytes()
 
@@ -46,25 +44,21 @@ def is_published(tmp_path):
     return bool(list(tmp_path.glob(f"cache/*/snapshots/*/{FILE}")))
 
 
-def interrupt_part_way(hub, fetch):
+def test_an_interrupted_download_stops_and_leaves_nothing(hub, fetch, original, tmp_path):
     def interrupt(label, done, total):
-        if done == PART:
+        if (label, done, total) == (f"Downloading {FILE}", PART, len(original)):
             raise KeyboardInterrupt
 
     hub.pauses_after = PART
     with pytest.raises(KeyboardInterrupt):
         fetch(interrupt)
-    hub.pauses_after = None
-
-
-def test_an_interrupted_download_goes_on_where_it_stopped(hub, fetch, original, tmp_path):
-    interrupt_part_way(hub, fetch)
-    assert (kept(tmp_path), is_published(tmp_path)) == ([PART], False)
+    hub.resume.set()
+    wait_until(lambda: not partials(tmp_path))
+    assert not is_published(tmp_path)
     assert fetch() == original
-    assert (hub.offsets, kept(tmp_path)) == ([0, PART], [])
 
 
-def test_a_killed_process_leaves_its_download_to_the_next(hub, fetch, original, tmp_path):
+def test_the_partial_file_of_a_killed_process_is_removed(hub, fetch, original, tmp_path):
     hub.pauses_after = PART
     code = "from peerd.engine.checkpoint import open_checkpoint\n"
     code += f"open_checkpoint({NAME!r}, progress=print).source.fetch({FILE!r}, print)"
@@ -77,13 +71,13 @@ def test_a_killed_process_leaves_its_download_to_the_next(hub, fetch, original, 
         finally:
             process.kill()
     hub.pauses_after = None
-    assert (fetch(), hub.offsets) == (original, [0, PART])
+    assert (fetch(), kept(tmp_path)) == (original, [])
 
 
 def test_cut_connections_are_resumed_for_as_long_as_bytes_arrive(hub, fetch, original):
-    hub.spoils = lambda body: body[:20_000]
+    hub.spoils = lambda body: body[: download.CHUNK_BYTES]
     assert fetch() == original
-    assert hub.offsets == list(range(0, len(original), 20_000))
+    assert hub.offsets == list(range(0, len(original), download.CHUNK_BYTES))
 
 
 def test_a_stalled_connection_is_replaced(hub, fetch, original, monkeypatch):
@@ -93,47 +87,63 @@ def test_a_stalled_connection_is_replaced(hub, fetch, original, monkeypatch):
     assert hub.offsets[-1] == 2 * PART
 
 
-def test_a_download_that_gets_nowhere_is_given_up_and_kept(hub, fetch, tmp_path):
-    hub.spoils = lambda body: body[: PART if hub.offsets == [0] else 0]
-    with pytest.raises(SetupError, match=f"needs {FILE}.*go on where it stopped"):
+def test_an_expired_link_is_renewed_and_the_download_resumed(hub, fetch, original):
+    def cut_and_expire(body):
+        hub.signature += 1
+        return body[: 2 * PART]
+
+    hub.spoils = cut_and_expire
+    assert (fetch(), hub.offsets) == (original, [0, 2 * PART])
+
+
+@pytest.mark.parametrize("status", [403, 503])
+def test_a_storage_that_fails_once_part_of_the_way_is_resumed(hub, fetch, original, status):
+    answers = [None, None, status, None]
+    hub.spoils, hub.storage_answers_instead = lambda body: body[: 2 * PART], answers.pop
+    assert (fetch(), hub.offsets) == (original, [0, 2 * PART])
+
+
+def test_an_outage_that_outlasts_the_librarys_tries_starts_the_file_again(hub, fetch, original):
+    answers = [None, None, *[503] * 5, None]
+    hub.spoils, hub.storage_answers_instead = lambda body: body[: 2 * PART], answers.pop
+    assert (fetch(), hub.offsets) == (original, [0, 0, 2 * PART])
+
+
+def test_a_download_that_gets_nowhere_is_given_up(hub, fetch, tmp_path):
+    hub.spoils = lambda body: body[: PART if hub.offsets[-1] == 0 else 0]
+    with pytest.raises(SetupError, match=f"needs {FILE}.*cannot be reached"):
         fetch()
-    assert hub.offsets == [0] + [PART] * download.FRUITLESS_ATTEMPTS
-    assert (kept(tmp_path), is_published(tmp_path)) == ([PART], False)
+    assert (hub.offsets.count(0), kept(tmp_path), is_published(tmp_path)) == (download.ATTEMPTS, [], False)
 
 
-def test_a_server_that_ignores_ranges_still_gives_the_file(hub, fetch, original):
-    interrupt_part_way(hub, fetch)
-    hub.honours_ranges = False
-    assert (fetch(), hub.offsets) == (original, [0, 0])
+@pytest.mark.parametrize("listed", [True, False])
+@pytest.mark.parametrize("status", [429, 503])
+def test_every_request_may_fail_once(hub, original, status, listed):
+    hub.lists_hashes = listed
+    hub.answers_instead = lambda *request: (status, {}) if hub.requests.count(request) == 1 else None
+    assert checkpoint_of(NAME).source.fetch(FILE, quiet).read_bytes() == original
 
 
-def test_a_damaged_partial_file_is_fetched_afresh(hub, fetch, original, tmp_path):
-    interrupt_part_way(hub, fetch)
-    partials(tmp_path)[0].write_bytes(bytes(PART))
-    assert (fetch(), hub.offsets) == (original, [0, PART, 0])
+def test_a_question_that_stalls_once_is_asked_again(hub, monkeypatch):
+    monkeypatch.setattr(hub_requests, "ANSWER_SECONDS", 0.3)
+    hub.stalls = lambda *request: len(hub.requests) == 1
+    assert checkpoint_of(NAME).info.blocks == 4
 
 
-def test_partial_files_of_other_programs_are_removed(hub, fetch, original, tmp_path):
-    interrupt_part_way(hub, fetch)
-    (partial,) = partials(tmp_path)
-    partial.rename(partial.with_suffix(".1a2b3c4d.incomplete"))
-    assert (fetch(), kept(tmp_path)) == (original, [])
-
-
-def test_a_file_damaged_on_the_way_never_enters_the_cache(hub, fetch, tmp_path):
+def test_a_file_damaged_on_the_way_never_stays_in_the_cache(hub, fetch, tmp_path):
     hub.spoils = lambda body: body[::-1]
     with pytest.raises(SetupError, match=f"{FILE}.*arrived damaged"):
         fetch()
     assert (kept(tmp_path), is_published(tmp_path)) == ([], False)
 
 
-def test_two_peers_share_one_download_and_both_show_it(hub, fetch, original):
+def test_two_peers_share_one_download(hub, fetch, original):
     hub.pauses_after = PART
-    seen = [set(), set()]
+    seen, asked = [set(), set()], ("HEAD", f"/{NAME}/resolve/{'a' * 40}/{FILE}")
     with ThreadPoolExecutor() as pool:
         fetches = [pool.submit(fetch, lambda _, done, total, own=own: own.add(done)) for own in seen]
         try:
-            wait_until(lambda: all(PART in own for own in seen))
+            wait_until(lambda: all(seen) and PART in set.union(*seen) and hub.requests.count(asked) == 2)
         finally:
             hub.resume.set()
     assert ([each.result() for each in fetches], hub.offsets) == ([original] * 2, [0])
@@ -169,44 +179,45 @@ def files_end_at(size):
 def test_a_disk_that_fills_is_named_and_the_partial_file_is_not_used(hub, fetch, original, tmp_path):
     with pytest.raises(SetupError, match=f"Cannot save {FILE}.*Make room.*HF_HOME"), files_end_at(PART):
         fetch()
-    assert (kept(tmp_path), is_published(tmp_path)) == ([PART], False)
-    assert (fetch(), hub.offsets) == (original, [0, PART])
+    assert (kept(tmp_path), is_published(tmp_path)) == ([], False)
+    assert fetch() == original
 
 
 def test_a_file_that_cannot_fit_is_not_begun(hub, fetch, monkeypatch, tmp_path):
     nearly_full = shutil.disk_usage(tmp_path)._replace(free=PART)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: nearly_full)
-    with pytest.raises(SetupError, match=r"KB more, and 100 KB is free"):
+    hub.pauses_after = 0
+    with pytest.raises(SetupError, match=f"Cannot save {FILE}.*it needs .* KB, and .* KB is free"):
         fetch()
-    assert hub.offsets == []
-
-
-def test_rate_limits_are_waited_out_with_progress(hub, monkeypatch):
-    monkeypatch.setattr(hub_requests, "FIRST_PAUSE_SECONDS", 0.001)
-    hub.answers_instead = lambda *request: (429, {}) if hub.requests.count(request) < 3 else None
-    labels = []
-    open_checkpoint(NAME, progress=lambda label, *_: labels.append(label)).source.fetch(FILE, quiet)
-    assert hub.offsets == [0]
-    assert {f"Rate limited by the Hub for {seconds} s" for seconds in (0.001, 0.002)} <= set(labels)
 
 
 @pytest.mark.parametrize("headers", [{"Retry-After": "90"}, {"RateLimit": '"resolvers";r=0;t=90'}], ids=str)
-def test_the_hubs_own_waiting_time_is_taken_and_can_be_interrupted(hub, fetch, headers):
+def test_a_rate_limit_is_waited_out_as_told_but_not_for_ever(hub, fetch, pauses, headers):
+    hub.answers_instead = lambda method, path: (429, headers)
+    with pytest.raises(SetupError, match=r"rate limit.*Try again later.*HF_TOKEN"):
+        fetch()
+    assert min(pauses) >= 90
+
+
+def test_a_rate_limit_is_shown(hub, fetch):
     def interrupt(label, done, total):
         if label.startswith("Rate limited"):
-            raise InterruptedError(label)
+            raise InterruptedError
 
-    hub.answers_instead = lambda method, path: (429, headers) if method == "GET" else None
-    with pytest.raises(InterruptedError, match="for 90 s"):
+    hub.answers_instead = lambda method, path: (429, {})
+    hub.stalls = lambda *request: hub.requests.count(request) == 2
+    with pytest.raises(InterruptedError):
         fetch(interrupt)
 
 
-@pytest.mark.parametrize(("headers", "advice"), [({}, "later"), ({"Retry-After": "3600"}, "in 3600 s")])
-def test_waiting_for_a_rate_limit_has_a_bound(hub, fetch, monkeypatch, headers, advice):
-    monkeypatch.setattr(hub_requests, "RATE_LIMIT_SECONDS", 0.01)
-    hub.answers_instead = lambda method, path: (429, headers)
-    with pytest.raises(SetupError, match=f"rate limit.*Try again {advice}.*HF_TOKEN"):
-        fetch()
+@pytest.mark.parametrize("scheme", ["socks", "socks5", "socks5h"])
+def test_a_socks_proxy_carries_all_of_the_hubs_traffic(hub, original, monkeypatch, scheme):
+    for variable in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(variable)
+    with serve_proxy(hub) as address:
+        monkeypatch.setenv("ALL_PROXY", f"{scheme}://{address}")
+        assert checkpoint_of(NAME).source.fetch(FILE, quiet).read_bytes() == original
+    assert len(hub.tunnels) >= len(hub.requests) + len(hub.offsets)
 
 
 def test_a_gated_model_takes_the_usual_token_and_storage_never_sees_it(hub, monkeypatch):

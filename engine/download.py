@@ -64,7 +64,7 @@ def _attempt(name: str, revision: str, transfer: _Transfer, progress: Progress) 
     except BaseException:
         transfer.abandoned = True
         if transfer.through_xet:
-            abort_xet_session()
+            abort_xet_session()  # type: ignore[no-untyped-call]
         raise
     size = path.stat().st_size
     progress(f"Downloading {transfer.file}", size, size)

@@ -58,6 +58,33 @@ def test_an_interrupted_download_stops_and_leaves_nothing(hub, fetch, original, 
     assert fetch() == original
 
 
+def test_an_interrupted_xet_download_stops_too(hub, fetch, monkeypatch, tmp_path):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+    hub.stalls = lambda method, path: "/xet/" in path
+    headers = {
+        "X-Repo-Commit": "a" * 40,
+        "X-Linked-Etag": "b" * 64,
+        "X-Linked-Size": PART,
+        "X-Xet-Hash": "c" * 64,
+        "X-Xet-Refresh-Route": f"{hub.url}/{NAME}/token",
+        "X-Xet-Cas-Url": f"{hub.url}/{NAME}/xet",
+        "X-Xet-Access-Token": "token",
+        "X-Xet-Token-Expiration": 2**32,
+    }
+    hub.answers_instead = lambda method, path: (200, headers)
+
+    def interrupt(label, done, total):
+        if total == PART and hub.stalls(*hub.requests[-1]):
+            assert partials(tmp_path)
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fetch(interrupt)
+    wait_until(lambda: not partials(tmp_path))
+
+
 def test_the_partial_file_of_a_killed_process_is_removed(hub, fetch, original, tmp_path):
     hub.pauses_after = PART
     code = "from peerd.engine.checkpoint import open_checkpoint\n"

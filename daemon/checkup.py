@@ -21,12 +21,13 @@ def _swapped_in() -> int:
 
 def look_at_machine() -> Machine:
     from peerd.engine.native.extension import unavailable
+    from peerd.engine.resources import usable_memory
 
     before = _swapped_in()
     time.sleep(_SWAP_SAMPLE_SECONDS)
     # macOS counts every page read from a file here.
     swapping = 0 if psutil.MACOS else (_swapped_in() - before) / _SWAP_SAMPLE_SECONDS
-    memory = psutil.virtual_memory()
+    memory = usable_memory()
     return Machine(memory.total, memory.available, swapping, unavailable)
 
 

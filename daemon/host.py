@@ -28,6 +28,7 @@ from peerd.engine.loading import (
 )
 from peerd.engine.native import Quantization
 from peerd.engine.reclaim import reclaim_memory
+from peerd.engine.resources import usable_memory
 from peerd.protocol.adapters import check_announceable
 from peerd.protocol.engine import Engine, Progress
 from peerd.protocol.errors import DoesNotFit, SetupError
@@ -141,6 +142,11 @@ def _survey(
 
     def memory_on(device: Device) -> int:
         if device.free_bytes is None:
+            if loader.memory > (limit := usable_memory().total):
+                loader.log.warning(
+                    "--memory is more than this machine or container has, so the peer may be killed",
+                    limit=format_size(limit),
+                )
             return loader.memory - spent
         memory = min(device.free_bytes, settings.memory or device.free_bytes)
         return max(0, memory - spent) if device.name == "mps" else memory  # whose memory is the machine's

@@ -12,6 +12,7 @@ import structlog
 
 from peerd.engine.checkpoint import Checkpoint
 from peerd.engine.loading import EngineOptions, device_declines
+from peerd.engine.resources import usable_memory
 from peerd.protocol.errors import SetupError
 
 log = structlog.get_logger()
@@ -106,15 +107,12 @@ def _has_gpu_driver() -> bool:
 def _mps() -> list[Device]:
     if (sys.platform, platform.machine()) != ("darwin", "arm64"):
         return []
-    import psutil
     import torch
 
     if not torch.backends.mps.is_available():
         return []
     # The GPU shares the machine's memory with every other program.
-    return [
-        Device("mps", _usable(min(torch.mps.recommended_max_memory(), psutil.virtual_memory().available)))
-    ]
+    return [Device("mps", _usable(min(torch.mps.recommended_max_memory(), usable_memory().available)))]
 
 
 def _usable(free_bytes: int) -> int:

@@ -3,19 +3,25 @@
 import os
 import signal
 import sys
-from contextlib import nullcontext, suppress
-from typing import Any
+import traceback
+from contextlib import nullcontext, redirect_stderr, redirect_stdout
+from typing import TYPE_CHECKING, Any, TextIO, cast
 
 import click
 import trio
 
 from peerd.cli.signals import at_first_signal, soon
 from peerd.cli.terminal import complain, progress_bars
+from peerd.daemon.open_files import raise_file_limit
 from peerd.daemon.settings import OPTIONS, Settings, flag_of, load_settings
+from peerd.daemon.spool import Spool
 from peerd.protocol import limits
 from peerd.protocol.errors import SetupError
 from peerd.protocol.lifetime import ungrouped
 from peerd.protocol.version import RELEASE
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
 
 _HELP = """Hold some of MODEL's blocks, and serve them with the other peers of a swarm.
 
@@ -60,43 +66,43 @@ def run_command(arguments: list[str]) -> int:
     except click.ClickException as error:
         complain("peerd", f"{error.format_message()} See `peerd --help`.")
         return 2
-    except _BadSettings as error:
+    except SetupError as error:  # in the settings
         complain("peerd", str(error))
         return 2
-    except SetupError as error:
-        complain("peerd", str(error))
-        return 1
-
-
-class _BadSettings(SetupError):
-    pass
 
 
 def _serve(config: str | None, stop_with_stdin: bool, **flags: Any) -> None:
     given = {name: value for name, value in flags.items() if value not in (None, (), False)}
-    try:
-        settings = load_settings(given, os.environ, config)
-    except SetupError as error:
-        raise _BadSettings(error) from None
-    try:
-        with ungrouped():
-            trio.run(_run, settings, stop_with_stdin)
-    except SetupError as error:
-        if settings.log_format == "text":
-            raise
-        from peerd.daemon.logs import make_logger
+    settings = load_settings(given, os.environ, config)
+    # Imported late, so that `--help` and mistakes in the settings need not wait for them.
+    from peerd.daemon.logs import configure_logging, make_logger, spool_for
 
-        make_logger(settings.log_level, "json").error("cannot serve", reason=str(error))
-        raise click.exceptions.Exit(1) from None
-
-
-async def _run(settings: Settings, stop_with_stdin: bool) -> None:
-    # Imported here, so that `--help` and mistakes in the settings need not wait for the engine and libp2p.
-    from peerd.daemon.logs import configure_logging, make_logger
-    from peerd.daemon.peer import serve_peer
-
+    raise_file_limit()
     configure_logging(settings.log_level, settings.log_format)
     log = make_logger(settings.log_level, settings.log_format)
+    # Both streams are replaced, so that no library's warning can hold the loop up either.
+    with (
+        spool_for(sys.stderr, settings.log_format) as errors,
+        spool_for(sys.stdout, settings.log_format) as output,
+        redirect_stderr(cast(TextIO, errors)),
+        redirect_stdout(cast(TextIO, output)),
+    ):
+        try:
+            with ungrouped():
+                return trio.run(_run, settings, stop_with_stdin, log, errors)
+        except SetupError as error:
+            if settings.log_format == "text":
+                complain("peerd", str(error))
+            else:
+                log.error("cannot serve", reason=str(error))
+        except Exception:
+            traceback.print_exc()  # the interpreter would wait for a reader, and never exit
+    raise click.exceptions.Exit(1)
+
+
+async def _run(settings: Settings, stop_with_stdin: bool, log: "FilteringBoundLogger", errors: Spool) -> None:
+    from peerd.daemon.peer import Ready, serve_peer
+
     serving, stop, drain = trio.CancelScope(), trio.Event(), trio.Event()
 
     async def on_end_of_input() -> None:
@@ -109,7 +115,12 @@ async def _run(settings: Settings, stop_with_stdin: bool) -> None:
         serving.cancel()
         await trio.sleep(limits.STOP_SECONDS)
         log.error("leaving without the engine, whose last call has not returned")
+        errors.wait_written()
         os._exit(1)
+
+    async def announce(ready: Ready) -> None:
+        await trio.to_thread.run_sync(errors.wait_written)  # the start's log comes first
+        print("ready", ready.invite)
 
     with (
         at_first_signal([signal.SIGINT], soon(stop.set), for_good=True),
@@ -121,14 +132,11 @@ async def _run(settings: Settings, stop_with_stdin: bool) -> None:
             if stop_with_stdin:
                 nursery.start_soon(on_end_of_input)
             with serving:
-                await serve_peer(settings, progress, log, lambda up: _announce(up.invite), drain, stop.set)
+                await serve_peer(
+                    settings, progress, log, lambda up: nursery.start_soon(announce, up), drain, stop.set
+                )
             nursery.cancel_scope.cancel()
 
 
 def _no_progress(label: str, done: int, total: int) -> None:
     """Among JSON logs there is no place for it; `swarmctl status` shows it."""
-
-
-def _announce(invite: str) -> None:
-    with suppress(BrokenPipeError):  # whoever started us has gone; `swarmctl invite` still works
-        print("ready", invite, file=sys.stdout, flush=True)

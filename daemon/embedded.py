@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
@@ -11,10 +12,11 @@ from typing import Any
 
 import trio
 
-from peerd.daemon.logs import make_logger
+from peerd.daemon.logs import make_logger, spool_for
 from peerd.daemon.peer import Ready, serve_peer
 from peerd.daemon.settings import load_settings
 from peerd.network.loop import open_loop, wait_for
+from peerd.protocol.errors import SetupError
 
 
 class Peer:
@@ -42,14 +44,20 @@ async def run_peer(model: str | os.PathLike[str], **options: Any) -> AsyncIterat
 
     async def serve(ready: Callable[[Ready], None]) -> None:
         try:
-            log = make_logger(settings.log_level, settings.log_format)
+            log = make_logger(settings.log_level, settings.log_format, spool)
             await serve_peer(settings, lambda *_: None, log, ready, trio.Event())
         finally:
             stopped.set_result(None)
 
     with ExitStack() as stack:
+        spool = stack.enter_context(spool_for(sys.stderr, settings.log_format))
         if settings.state_dir is None:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="peerd-"))
+            try:
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="peerd-"))
+            except OSError as error:
+                raise SetupError(
+                    f"cannot make a temporary state folder: {error}. Give a state_dir."
+                ) from None
             settings = dataclasses.replace(settings, state_dir=Path(folder))
         async with open_loop() as loop, loop.running(serve) as ready:
             yield Peer(ready, stopped)

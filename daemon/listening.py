@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import trio
 
+from peerd.daemon.open_files import affordable
 from peerd.daemon.settings import Settings
 from peerd.daemon.state import State
 from peerd.network.p2p import Node, open_transport
@@ -72,7 +73,12 @@ async def listening(
 
         async def open_on(number: int) -> Node:
             transport = open_transport(
-                state.secret, key, listen=Address(host, number), announce=settings.announce, follow=follow
+                state.secret,
+                key,
+                listen=Address(host, number),
+                announce=settings.announce,
+                follow=follow,
+                connections=affordable(limits.CONNECTIONS),
             )
             return await stack.enter_async_context(transport)
 

@@ -1,11 +1,12 @@
 """Logs, on stderr through structlog. They carry neither prompts nor keys."""
 
-import contextlib
 import sys
-from typing import cast
+from typing import TextIO, cast
 
 import structlog
 from structlog.typing import EventDict, FilteringBoundLogger, Processor, WrappedLogger
+
+from peerd.daemon.spool import Spool
 
 
 def _escape_controls(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
@@ -35,21 +36,31 @@ def _processors(form: str) -> list[Processor]:
 
 
 class _Stderr:
-    """Looks `sys.stderr` up at each line, because a progress bar replaces it while it shows."""
+    """Without a spool, it looks `sys.stderr` up at each line, because a progress bar replaces that."""
+
+    def __init__(self, spool: Spool | None = None) -> None:
+        self._spool = spool
 
     def msg(self, line: str) -> None:
-        with contextlib.suppress(OSError, ValueError):  # nobody reads the log any more; the peer carries on
-            print(line, file=sys.stderr, flush=True)
+        (self._spool or sys.stderr).write(line + "\n")
 
     debug = info = warning = error = msg
 
 
-def make_logger(level: str, form: str) -> FilteringBoundLogger:
+def spool_for(stream: TextIO, form: str) -> Spool:
+    """It reports dropped lines in the log's own form, at any level."""
+    unfiltered = structlog.make_filtering_bound_logger("debug")
+    wording = structlog.wrap_logger(structlog.ReturnLogger(), _processors(form), unfiltered)
+    return Spool(stream, lambda count: wording.warning("log lines dropped", lines=count))
+
+
+def make_logger(level: str, form: str, spool: Spool | None = None) -> FilteringBoundLogger:
     """A program that has configured structlog keeps its own way of logging."""
     if structlog.is_configured():
         return cast(FilteringBoundLogger, structlog.get_logger("peerd"))
     filtering = structlog.make_filtering_bound_logger(level)
-    return cast(FilteringBoundLogger, structlog.wrap_logger(_Stderr(), _processors(form), filtering).bind())
+    logger = structlog.wrap_logger(_Stderr(spool), _processors(form), filtering)
+    return cast(FilteringBoundLogger, logger.bind())
 
 
 def configure_logging(level: str, form: str) -> None:

@@ -10,7 +10,7 @@ import math
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import trio
@@ -21,12 +21,23 @@ from hypercorn.trio.worker_context import WorkerContext
 from starlette.types import ASGIApp
 from structlog.typing import FilteringBoundLogger
 
+from peerd.daemon.open_files import affordable
 from peerd.protocol import limits
 from peerd.protocol.contact import Address
 from peerd.protocol.errors import SetupError
 
 _WRITE_BYTES = 2**16
 _ACCEPT_RETRY_SECONDS = 0.1
+# A burst waits for room. Once there has been none for this long, callers are turned away.
+FULL_SECONDS = 2.0
+_FULL_BODY = (
+    b'{"error":{"message":"this peer has no room for another connection; try again shortly",'
+    b'"type":"server_error","param":null,"code":"busy"}}'
+)
+_FULL_ANSWER = (
+    b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nretry-after: 1\r\n"
+    b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%s" % (len(_FULL_BODY), _FULL_BODY)
+)
 
 
 class Place:
@@ -50,7 +61,10 @@ class Place:
     @contextmanager
     def listening(self) -> Iterator[trio.SocketListener]:
         try:
-            bound = socket.create_server(self._target, family=self._family, backlog=socket.SOMAXCONN)
+            both = self._target[0] == "::" and socket.has_dualstack_ipv6()
+            bound = socket.create_server(
+                self._target, family=self._family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+            )
         except OSError as error:
             raise SetupError(
                 f"cannot serve HTTP on {self._address}: {os.strerror(error.errno or 0)}. "
@@ -95,7 +109,7 @@ class Server:
         self._listener = listener
         self._app = ASGIWrapper(cast(Any, app))
         self._log = log
-        self._room = trio.Semaphore(limits.HTTP_CONNECTIONS)
+        self._room = trio.Semaphore(affordable(limits.HTTP_CONNECTIONS))
         self._connections: set[_Connection] = set()
         self._config = Config()
         self._config.errorlog = logging.getLogger("peerd.http")
@@ -109,13 +123,26 @@ class Server:
             task_status.started()
             try:
                 while True:
-                    await self._room.acquire()
+                    await self._make_room()
                     connection = _Connection(await self._accept())
                     self._connections.add(connection)
                     nursery.start_soon(self._serve, connection, name="http connection")
             finally:
                 for connection in self._connections:  # Hypercorn shields its writes
                     connection.socket.close()
+
+    async def _make_room(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._shed)
+            await self._room.acquire()
+            nursery.cancel_scope.cancel()
+
+    async def _shed(self) -> None:
+        await trio.sleep(FULL_SECONDS)
+        self._log.warning("turning HTTP clients away", connections=len(self._connections))
+        while True:
+            with (await self._accept()).socket as caller, suppress(OSError):
+                await caller.send(_FULL_ANSWER)  # a new socket has room for it
 
     async def _accept(self) -> trio.SocketStream:
         while True:

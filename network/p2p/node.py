@@ -162,6 +162,7 @@ async def open_transport(
     listen: Address | None = None,
     announce: Address | None = None,
     follow: ChooseHosts | None = None,
+    connections: int | None = None,
 ) -> AsyncIterator[Node]:
     """Without `listen`, a client. With `follow`, it moves from there to the hosts named, keeping its port.
 
@@ -176,7 +177,9 @@ async def open_transport(
             listener = stack.enter_context(contextlib.closing(Listener(await bind(listen), follow)))
             await listener.refresh()
         async with trio.open_nursery() as nursery:
-            node = Node(identity, Pool(nursery, credentials), listener, announce)
+            node = Node(
+                identity, Pool(nursery, credentials, connections or limits.CONNECTIONS), listener, announce
+            )
             if listener:
                 nursery.start_soon(node._serve, listener)
             try:

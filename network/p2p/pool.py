@@ -13,6 +13,9 @@ from peerd.network.p2p.wire import Wire
 from peerd.network.transport import PipeBroken
 from peerd.protocol import limits
 
+# Of the connections. Callers cannot take these, so a crowded peer still reaches the next leg.
+DIALLING_SHARE = 1 / 8
+
 
 class _Arrival(NamedTuple):
     caller: str
@@ -20,23 +23,23 @@ class _Arrival(NamedTuple):
 
 
 class Pool:
-    def __init__(self, nursery: trio.Nursery, credentials: Credentials) -> None:
+    def __init__(self, nursery: trio.Nursery, credentials: Credentials, capacity: int) -> None:
+        self._capacity = capacity
         self.credentials = credentials
         self._nursery = nursery
         self._wires: dict[Wire, Connection | None] = {}
         self._arriving: dict[Wire, _Arrival] = {}  # Inbound handshakes, oldest first.
         self._closed = False
 
-    def add(self, sock: socket.socket) -> Wire:
-        """Takes the socket over, and closes it if there is no room."""
-        if len(self._wires) >= limits.CONNECTIONS and self._arriving:
+    def add(self, sock: socket.socket, *, spare: int = 0) -> Wire:
+        """Takes the socket over, and closes it unless there is room for it and `spare` more."""
+        most = self._capacity - spare
+        if len(self._wires) >= most and self._arriving:
             self._evict_a_handshake()
-        if self._closed or len(self._wires) >= limits.CONNECTIONS:
+        if self._closed or len(self._wires) >= most:
             sock.close()
             raise PipeBroken(
-                "this peer has stopped"
-                if self._closed
-                else f"this peer already has {limits.CONNECTIONS} connections"
+                "this peer has stopped" if self._closed else f"this peer already has {most} connections"
             )
         wire = Wire(sock, limits.DIAL_SECONDS)
         self._wires[wire] = None
@@ -45,7 +48,7 @@ class Pool:
     def add_inbound(self, sock: socket.socket, caller: str) -> tuple[Wire, Buffered]:
         if len(self._arriving) >= limits.HANDSHAKES:
             self._evict_a_handshake()
-        wire = self.add(sock)
+        wire = self.add(sock, spare=int(self._capacity * DIALLING_SHARE))
         protected = self.credentials.protect(wire)
         self._arriving[wire] = _Arrival(caller, protected)
         return wire, protected

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.product.harness import events_of, is_idle, read_until, rigged, started, swarmctl
+from tests.product.harness import events_of, is_idle, read_until, rigged, started, swarmctl, wait_until
 
 FIXED = ["--max-new-tokens=12", "--temperature=0", "--ignore-eos"]
 ENDLESS = ["generate", "Once", "--max-new-tokens=2000", "--ignore-eos"]
@@ -169,6 +169,7 @@ def test_chat_reads_questions_saved_by_windows(here):
 def test_logs_follow_a_session_across_peers_without_its_prompt_or_the_key(tiny_pair, here):
     route = events_of(swarmctl("generate", "xyzzy", "--stop=plugh", *FIXED, "--json", *here).stdout)[0]
     for peer in tiny_pair.peers:
+        wait_until(lambda peer=peer: "leg closed" in peer.log.partition(route["session"])[2])
         lines = "\n".join(line for line in peer.log.splitlines() if route["session"] in line)
         assert "leg opened" in lines and "leg closed" in lines
         assert not any(secret in peer.log for secret in ("xyzzy", "plugh", peer.invite[:50]))

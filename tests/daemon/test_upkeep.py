@@ -105,6 +105,7 @@ def test_a_joiner_takes_the_swarms_quantisation_logs_json_and_pauses(swarm):
     assert not status_at(entry).ready
     assert swarmctl("resume", *here).stdout == "serving blocks 0:6\n"
     assert status_at(entry).ready
+    wait_until(lambda: "resumed" in peer.log)
     assert {"serving", "paused", "resumed"} <= {line["event"] for line in events_of(peer.log)}
     refusal = swarmctl("pause", "--state-dir", entry.state_dir)
     assert refusal.returncode == 2 and "--blocks none" in refusal.stderr

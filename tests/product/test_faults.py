@@ -89,7 +89,7 @@ def test_every_peer_frees_the_session_of_a_lost_client(tiny_pair, blow):
         assert [peer.legs for peer in status_at(head).peers] == [1, 1]
         client.send_signal(blow)
         wait_until(lambda: is_idle(head))
-    assert any(session in line and "ending=cancelled" in line for line in head.log.splitlines())
+    wait_until(lambda: any(session in line and "ending=cancelled" in line for line in head.log.splitlines()))
 
 
 @pytest.mark.parametrize("seconds", [-600, 600])

@@ -67,6 +67,7 @@ class DhtActor:
         self._former: deque[Contact] = deque(maxlen=_FORMER_PEERS)
         self._mailbox = Mailbox()
         self._members = Members(world, self._mailbox, self._follow_change)
+        self.yielded = self._members.yielded
         self._watchers: list[Link] = []
         self._wanted: list[PeerRecord] = []
         self._wanted_for: object = None
@@ -102,8 +103,9 @@ class DhtActor:
                             link.fail("its record was refused")
             finally:
                 # Waits for no answer. Those who miss the farewell find out by silence.
-                members.own.sign(leaving=True)
-                members.neighbours.tell([Rumour(members.own.signed)])
+                if not members.yielded.is_set():  # or it would be taken for the twin's
+                    members.own.sign(leaving=True)
+                    members.neighbours.tell([Rumour(members.own.signed)])
                 members.neighbours.keep([], members.own.signed)
 
     def _handle(self, link: Link, message: Message) -> None:
@@ -118,7 +120,7 @@ class DhtActor:
             case Swap():
                 link.send(members.answer(message, link.remote))
             case Befriend(signed):
-                members.meet(signed, link.remote)
+                members.runs_on[link] = members.meet(signed, link.remote).run
                 members.neighbours.add(link)
             case Ping():
                 link.send(Confirmed())
@@ -158,6 +160,7 @@ class DhtActor:
     def _drop(self, link: Link, loss: LinkLost) -> None:
         members = self._members
         self._watchers = [watcher for watcher in self._watchers if watcher is not link]
+        members.runs_on.pop(link, None)
         if members.own.withdraw(link):
             members.refresh_own()
         chosen = members.neighbours.is_chosen(link)

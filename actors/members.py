@@ -9,9 +9,10 @@ from peerd.actors.neighbours import Neighbours
 from peerd.actors.own_record import OwnRecord
 from peerd.actors.world import World
 from peerd.protocol.directory import Directory, digests_of, in_buckets, version_of
-from peerd.protocol.links import Mailbox
+from peerd.protocol.gossip import must_yield
+from peerd.protocol.links import Link, Mailbox
 from peerd.protocol.messages import Hello, News, Swap, Welcome
-from peerd.protocol.records import PeerRecord, Rumour, SignedRecord
+from peerd.protocol.records import PeerRecord, Rumour, Run, SignedRecord
 from peerd.protocol.signing import BadRecord, check_record
 
 
@@ -22,6 +23,8 @@ class Members:
         self.neighbours = Neighbours(world.network, mailbox)
         self.complaints = Complaints(world.log)
         self.was_doubted = False  # since this was last reset
+        self.yielded = trio.Event()  # to a twin that ran first; it then signs nothing more
+        self.runs_on: dict[Link, Run | None] = {}  # who is behind each link that a neighbour opened
         self._world = world
         self._peer = world.network.peer
         self._changed = changed
@@ -40,6 +43,8 @@ class Members:
             self.tell_own()
 
     def tell_own(self, *, above: int = 0) -> None:
+        if self.yielded.is_set():
+            return
         self.own.sign(above=above)
         self.neighbours.tell([Rumour(self.own.signed)])
         self._changed()
@@ -53,7 +58,7 @@ class Members:
         except BadRecord as error:
             self.complaints.note(sender, str(error))
             raise
-        is_news = self.directory.learn(record, Rumour(signed), trio.current_time())
+        is_news = self._learn(record, Rumour(signed))
         if is_news:
             self.neighbours.tell([Rumour(signed)], but=sender)
         if self.directory.reach(sender) or is_news:
@@ -69,16 +74,33 @@ class Members:
                 self.complaints.note(sender, str(error))
                 continue
             if record.peer == self._peer:
-                if version_of(record, doubted=rumour.doubted) > version_of(self.own.told):
-                    self.was_doubted |= rumour.doubted
-                    self.tell_own(above=record.sequence)
-            elif self.directory.learn(record, rumour, now):
+                self._hear_of_self(record, rumour)
+            elif self._learn(record, rumour):
                 news.append(rumour)
             elif self.directory.is_replay(record, now):
                 self.complaints.note(sender, f"{record.peer} has long since signed a newer record")
         if news:
             self.neighbours.tell(news, but=sender)
             self._changed()
+
+    def _learn(self, record: PeerRecord, rumour: Rumour) -> bool:
+        """News never goes back to its own peer, so a twin of that peer is told here."""
+        is_news = self.directory.learn(record, rumour, trio.current_time())
+        if is_news and record.run:
+            for link, run in self.runs_on.items():
+                if link.remote == record.peer and run and run.id != record.run.id:
+                    link.send(News([rumour]))
+        return is_news
+
+    def _hear_of_self(self, record: PeerRecord, rumour: Rumour) -> None:
+        other = record.run if record.run and record.run.id != self.own.run.id else None
+        if other and must_yield(self.own.run, other, age=rumour.signed.age):
+            self.yielded.set()
+        elif version_of(record, doubted=rumour.doubted) > version_of(self.own.told):
+            self.was_doubted |= rumour.doubted
+            if other:
+                self.own.displaced = other.id
+            self.tell_own(above=record.sequence)
 
     def lose(self, peer: str, reason: str) -> None:
         """Drops the peer here at once. Elsewhere it stays, if it answers the doubt in time."""

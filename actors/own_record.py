@@ -9,7 +9,7 @@ from peerd.protocol.directory import Directory
 from peerd.protocol.gossip import is_worth_telling, lifetime_among, useful_round_trips
 from peerd.protocol.links import Link
 from peerd.protocol.messages import EntryLoad
-from peerd.protocol.records import Intent, PeerRecord, SignedRecord, SpanLoad
+from peerd.protocol.records import Intent, PeerRecord, Run, SignedRecord, SpanLoad
 from peerd.protocol.signing import sign_record
 
 _LONGEST_STRIDE = 2**16
@@ -25,6 +25,9 @@ class OwnRecord:
         self._reports: dict[Link, SpanLoad | EntryLoad | Intent] = {}  # each lasts as long as its link
         self._last_spans: tuple[SpanLoad, ...] = ()
         self._sequence = 0
+        self._run_id = world.random.getrandbits(63)
+        self._started_at = trio.current_time()
+        self.displaced: int | None = None
         self._useful: dict[str, float] = {}
         self._useful_for: object = None
         self.sign()
@@ -57,6 +60,10 @@ class OwnRecord:
         )
 
     @property
+    def run(self) -> Run:
+        return Run(self._run_id, trio.current_time() - self._started_at, self.displaced)
+
+    @property
     def signed(self) -> SignedRecord:
         return msgspec.structs.replace(self._signed, age=trio.current_time() - self._signed_at)
 
@@ -71,7 +78,7 @@ class OwnRecord:
         The strides are random so that two runs do not give one number to different records.
         """
         self._sequence = max(self._sequence, above) + self._world.random.randint(1, _LONGEST_STRIDE)
-        self.told = self.current()
+        self.told = msgspec.structs.replace(self.current(), run=self.run)
         if leaving:  # its spans have stopped by now, but `status` should say what went with it
             self.told = msgspec.structs.replace(self.told, leaving=True, spans=self._last_spans)
         self._signed = sign_record(self.told, self._world.network.sign)

@@ -26,6 +26,7 @@ from peerd.daemon.listening import listening
 from peerd.daemon.loading import Loader
 from peerd.daemon.settings import Settings, default_state_dir
 from peerd.daemon.state import Membership, StateFolder, open_state_folder
+from peerd.daemon.twins import part_from_twin, yield_to_twin
 from peerd.daemon.upkeep import Serving, Upkeep
 from peerd.engine.checkpoint import Checkpoint
 from peerd.engine.text import load_text
@@ -83,6 +84,7 @@ async def serve_peer(
             seeds = [
                 *(invite.contact for invite in settings.join),
                 *(remembered.contacts if remembered else ()),
+                *(await part_from_twin(folder, remembered, log) if remembered else ()),
             ]
             node = await start(listening(settings, folder.state, key, seeds))
             network = await start(open_switchboard(node))
@@ -92,7 +94,9 @@ async def serve_peer(
             checkpoint = await _open_swarms_model(loader, network, folder, remembered)
             swarm = remembered or Membership(key, checkpoint.info.manifest, tuple(seeds))
             world = World(network, checkpoint.info, random.Random(), log)
-            await start(running(DhtActor(world, seeds).run))
+            dht = DhtActor(world, seeds)
+            await start(running(dht.run))
+            await start(running(partial(yield_to_twin, folder, dht.yielded)))
             await start(running(AdminServer(world, folder.path, key, upkeep).run))
             claims = Claims(world)
             await start(running(claims.run))
@@ -106,7 +110,7 @@ async def serve_peer(
                 host = await start(open_host(world, loader, checkpoint, swarm.quantization, spent))
                 keeper = Keeper(world, claims, host, None if settings.blocks == "auto" else settings.blocks)
                 await start(running(keeper.run))
-            folder.save(port=node.port, swarm=swarm)
+            await _save(world, folder, node.port, swarm)
             await start(running(partial(_remember_contacts, world, folder, node.port, swarm)))
             upkeep.serving = Serving(claims, keeper, await start(taking_requests(world, entry)))
             if gateway is not None:
@@ -194,6 +198,17 @@ async def _ask_manifest(network: Network, invites: Sequence[Invite]) -> Manifest
     return None
 
 
+async def _save(world: World, folder: StateFolder, port: int, swarm: Membership) -> None:
+    """A full disk stops only a peer that would otherwise forget its swarm."""
+    save = partial(folder.save, port=port, swarm=swarm, addresses=world.contact.addresses)
+    try:
+        await trio.to_thread.run_sync(save)
+    except SetupError as error:
+        if folder.state.swarm is None or folder.state.swarm.key != swarm.key:
+            raise
+        world.log.warning("could not save the list of peers", reason=str(error))
+
+
 async def _remember_contacts(
     world: World, folder: StateFolder, port: int, swarm: Membership, task_status: trio.TaskStatus[None]
 ) -> None:
@@ -201,13 +216,15 @@ async def _remember_contacts(
     mailbox = Mailbox()
     world.link_to_dht(mailbox).send(Watch())
     task_status.started()
+    addresses = world.contact.addresses
     while isinstance(view := (await mailbox.receive())[1], View):
         live = {record.peer: record.contact for record in view.live if record.peer != world.contact.peer}
         contacts = [*live.values(), *(contact for contact in swarm.contacts if contact.peer not in live)]
-        if set(contacts[:_REMEMBERED_CONTACTS]) == set(swarm.contacts):
+        if (
+            set(contacts[:_REMEMBERED_CONTACTS]) == set(swarm.contacts)
+            and world.contact.addresses == addresses
+        ):
             continue
+        addresses = world.contact.addresses
         swarm = msgspec.structs.replace(swarm, contacts=tuple(contacts[:_REMEMBERED_CONTACTS]))
-        try:
-            await trio.to_thread.run_sync(partial(folder.save, port=port, swarm=swarm))
-        except SetupError as error:
-            world.log.warning("could not save the list of peers", reason=str(error))
+        await _save(world, folder, port, swarm)

@@ -1,18 +1,20 @@
 """The state folder: a peer's identity and its swarm, private, locked and written atomically."""
 
+import errno
 import fcntl
 import os
 import secrets
 import shlex
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Annotated
 
 import msgspec
 
-from peerd.protocol.contact import Contact
+from peerd.protocol.contact import Address, Contact
 from peerd.protocol.errors import SetupError
 from peerd.protocol.frames import DECODE_ERRORS
 from peerd.protocol.model import Manifest
@@ -34,6 +36,7 @@ class State(msgspec.Struct, frozen=True):
     secret: Key
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None
     swarm: Membership | None = None
+    addresses: tuple[Address, ...] = ()  # where a copy of this folder can find the original
 
 
 class _Versioned(msgspec.Struct):
@@ -48,6 +51,7 @@ class StateFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file = path / "state.json"
+        self._writing = threading.Lock()
         self.state = self._read() if self._file.exists() else State(FORMAT, secrets.token_bytes(32))
 
     def _read(self) -> State:
@@ -65,13 +69,20 @@ class StateFolder:
                 f"{self._file} is damaged: {error}. Restore it, or move it away to start as a new peer."
             ) from None
 
-    def save(self, *, port: int, swarm: Membership) -> None:
-        old, new = self.state, State(FORMAT, self.state.secret, port, swarm)
-        if old.swarm is not None and old.swarm.key != swarm.key:
-            self._write(self.path / "state.previous.json", old)  # it may be the only copy of that key
-        if new != old:
-            self._write(self._file, new)
-            self.state = new
+    def save(self, *, port: int, swarm: Membership, addresses: tuple[Address, ...]) -> None:
+        self._change(port=port, swarm=swarm, addresses=addresses)
+
+    def renew_identity(self) -> None:
+        self._change(secret=secrets.token_bytes(32), addresses=())
+
+    def _change(self, **changes: object) -> None:
+        with self._writing:
+            old, new = self.state, msgspec.structs.replace(self.state, format=FORMAT, **changes)
+            if old.swarm and new.swarm and old.swarm.key != new.swarm.key:
+                self._write(self.path / "state.previous.json", old)  # it may be the only copy of that key
+            if new != old:
+                self._write(self._file, new)
+                self.state = new
 
     def _write(self, file: Path, state: State) -> None:
         draft = file.with_suffix(".new")
@@ -82,7 +93,16 @@ class StateFolder:
                 os.fsync(stream.fileno())
             draft.replace(file)
         except OSError as error:
-            raise SetupError(f"cannot write {file}: {error.strerror}. Give another --state-dir.") from None
+            with suppress(OSError):
+                draft.unlink()
+            raise _unusable(self.path, error) from None
+
+
+def _unusable(path: Path, error: OSError) -> SetupError:
+    advice = "Free some space, or give" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Give"
+    return SetupError(
+        f"cannot use the state folder {path}: {error.strerror}. {advice} another with --state-dir."
+    )
 
 
 def _try_lock(lock: IO[str], kind: int) -> bool:
@@ -106,17 +126,34 @@ def open_state_folder(path: Path) -> Iterator[StateFolder]:
     """The system drops the lock with the process, so a killed peer leaves none behind."""
     with ExitStack() as stack:
         try:
+            made = [folder for folder in (path, *path.parents) if not folder.exists()]
+            stack.callback(_remove_if_empty, made)
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not any(path.iterdir()):
                 path.chmod(0o700)  # a folder that also holds other things keeps its owner's choice
             lock = stack.enter_context(open(path / "lock", "a+", opener=_private))
             _take(lock, path)
+            stack.callback(_remove_lock_of_no_state, path)
             folder = StateFolder(path)
+            # A new peer learns of a full disk now, not after loading. One that returns can do without.
+            with suppress(OSError) if folder.state.swarm else nullcontext():
+                lock.truncate(0)
+                os.write(lock.fileno(), str(os.getpid()).encode())
         except OSError as error:
-            raise SetupError(
-                f"cannot use the state folder {path}: {error.strerror}. Give another with --state-dir."
-            ) from None
+            raise _unusable(path, error) from None
         yield folder
+
+
+def _remove_if_empty(folders: list[Path]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _remove_lock_of_no_state(path: Path) -> None:
+    with suppress(OSError):
+        if not (path / "state.json").exists():
+            (path / "lock").unlink()
 
 
 def _take(lock: IO[str], path: Path) -> None:
@@ -130,6 +167,5 @@ def _take(lock: IO[str], path: Path) -> None:
                 f"`swarmctl stop --state-dir {shlex.quote(str(path))}`."
             )
         time.sleep(0.01)
-    lock.truncate(0)
-    lock.write(str(os.getpid()))
-    lock.flush()
+    if os.fstat(lock.fileno()).st_nlink == 0:  # holding it would keep nobody out
+        raise SetupError(f"another peerd has just failed to start in {path}. Try again.")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from peerd.protocol import limits
-from peerd.protocol.records import PeerRecord, SpanLoad
+from peerd.protocol.records import PeerRecord, Run, SpanLoad
 
 _SMALL_SWARM = 4
 _LOAD_SECONDS = 2.0
@@ -13,6 +13,8 @@ _PROGRESS_SECONDS = 1.0
 _NEW_SAMPLE_WEIGHT = 0.25
 _DRIFT_SHARE = 0.3
 _DRIFT_SECONDS = 0.002
+# A record's age leaves out its time on the wire, so without this two twins could each feel the elder.
+_SAME_AGE_SECONDS = 1.0
 
 
 @lru_cache(maxsize=2 * limits.KNOWN_PEERS)
@@ -49,6 +51,11 @@ def gist_of(record: PeerRecord) -> object:
 def offer_of(record: PeerRecord) -> object:
     """All that a record says, but for its loads, speeds and round trips."""
     return gist_of(record), record.intent
+
+
+def must_yield(own: Run, other: Run, *, age: float) -> bool:
+    """Only a twin can have answered this run's record, never an earlier run. The younger one yields."""
+    return other.displaced == own.id and other.seconds + age + _SAME_AGE_SECONDS > own.seconds
 
 
 def _scale(peers: int) -> float:

@@ -77,6 +77,14 @@ class Intent(msgspec.Struct, frozen=True, tag="intent"):
     stopping: bool = False  # it is handing its sessions over, and takes no new ones
 
 
+class Run(msgspec.Struct, frozen=True, array_like=True):
+    """One start of a peer. It tells a restart from a twin: a second process with the same key."""
+
+    id: int
+    seconds: Annotated[float, msgspec.Meta(ge=0)] = 0.0  # since it began
+    displaced: int | None = None  # the other run whose record this one last outranked
+
+
 class PeerRecord(msgspec.Struct, frozen=True):
     contact: Contact
     sequence: Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -91,6 +99,7 @@ class PeerRecord(msgspec.Struct, frozen=True):
     intent: Intent = Intent()
     inbound: bool = True  # False if nobody can dial it, so that it keeps connections to those who can be
     round_trips: Annotated[dict[PeerId, Seconds], msgspec.Meta(max_length=limits.ROUND_TRIPS)] = {}
+    run: Run | None = None
 
     @property
     def peer(self) -> str:

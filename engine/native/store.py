@@ -61,10 +61,11 @@ class Store:
         """Warns and returns False if the disk will not take it."""
         draft = self.folder / f"{part}.{uuid.uuid4().hex}.draft"
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
             self._remove_abandoned_drafts()
-            if shutil.disk_usage(self.folder).free < sum(map(packed_bytes, tensors)) + _SPARE_DISK_BYTES:
+            nearest = next(folder for folder in (self.folder, *self.folder.parents) if folder.exists())
+            if shutil.disk_usage(nearest).free < sum(map(packed_bytes, tensors)) + _SPARE_DISK_BYTES:
                 raise OSError(errno.ENOSPC, "The disk is almost full")
+            self.folder.mkdir(parents=True, exist_ok=True)
             with draft.open("wb") as file:
                 self._write(file, part, tensors)
             # Without fsync: a file that a power cut has spoilt fails its checksum.

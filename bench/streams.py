@@ -17,12 +17,13 @@ _PLAIN_IDS = range(1000, 30000)  # clear of special tokens, and within any usual
 class Prompts:
     """Random token ids. No two prompts share their first, so no peer holds any prefix of a new one."""
 
-    def __init__(self, seed: int = 0) -> None:
+    def __init__(self, seed: int = 0, ids: range = _PLAIN_IDS) -> None:
         self._random = random.Random(seed)
-        self._first_ids = self._random.sample(_PLAIN_IDS, len(_PLAIN_IDS))
+        self._ids = ids
+        self._first_ids = self._random.sample(ids, len(ids))
 
     def cold(self, length: int) -> list[int]:
-        return [self._first_ids.pop(), *self._random.choices(_PLAIN_IDS, k=length - 1)]
+        return [self._first_ids.pop(), *self._random.choices(self._ids, k=length - 1)]
 
 
 def request(tokens: int, *, speculate: bool = False, **options: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from peerd.cli.arguments import (
     checked_options,
     json_option,
     read_prompt,
+    revision_option,
     sampling_options,
     target_options,
 )
@@ -93,6 +94,7 @@ def _with_hint(mistake: click.UsageError) -> str:
 @click.option("--kill/--no-kill", default=True, help="Whether to start a spare and kill a peer mid-answer.")
 @sampling_options
 @json_option
+@revision_option
 def demo(prompt: str, model: str, kill: bool, as_json: bool, **options: Any) -> None:
     """Start a swarm on this machine, stream a chat answer, and clean up.
 
@@ -185,6 +187,7 @@ def sessions(join: Join, state_dir: str | None, as_json: bool) -> None:
 @click.option("--device", type=click.Choice(["cpu", "cuda", "mps"]), default="cpu", help="Default: cpu.")
 @click.option("--max-length", metavar="N", help="The tokens to leave room for. Default: at least 2,048.")
 @json_option
+@revision_option
 def plan(model: str, memories: tuple[str, ...], device: str, as_json: bool, **options: str | None) -> None:
     """Say whether MODEL fits some machines, and print the command for each. No weights are downloaded.
 

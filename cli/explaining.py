@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import click
 
-from peerd.cli.arguments import Target, checked_options, target_options
+from peerd.cli.arguments import Target, checked_options, revision_option, target_options
 from peerd.cli.connecting import with_swarm
 from peerd.cli.terminal import print_json
 from peerd.daemon.admin import ask_peer
@@ -36,6 +36,7 @@ def status(watch: bool, join: tuple[str, ...], state_dir: str | None, as_json: b
 @click.command()
 @click.argument("model", required=False)
 @target_options
+@revision_option
 def doctor(model: str | None, join: tuple[str, ...], state_dir: str | None, as_json: bool) -> None:
     """Check this machine and the swarm, and say how to fix what is wrong.
 

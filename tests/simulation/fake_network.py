@@ -25,6 +25,7 @@ class Internet:
         self.delays = {}  # one way, by peer; a path takes the sum of its two ends
         self.rates = {}  # bytes a second, by peer. All its connections share one queue, as at a router
         self._busy_until = Counter()  # of each peer's uplink
+        self.longest_queue = 0  # seconds for which any bytes waited for an uplink
         self.blocked = set()  # of (sender, receiver)
         self.filtered = set()  # peers whose firewall drops every inbound dial
         self.bytes_sent = 0
@@ -37,6 +38,7 @@ class Internet:
     def transmit(self, sender, size):
         """When the last of `size` bytes will have left."""
         start = max(trio.current_time(), self._busy_until[sender])
+        self.longest_queue = max(self.longest_queue, start - trio.current_time())
         self._busy_until[sender] = start + size / self.rates.get(sender, math.inf)
         return self._busy_until[sender]
 

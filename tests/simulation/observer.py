@@ -1,10 +1,12 @@
 """Watches a simulated swarm from inside, and notes each broken invariant as it happens."""
 
+import math
 import traceback
 
 import trio
 
 from peerd.actors.span import SpanActor
+from peerd.protocol.flow import Lane
 from peerd.protocol.messages import CloseLeg
 
 
@@ -13,6 +15,7 @@ class Observer:
         self.violations = []
         self.events = []  # of (time, machine, event, fields)
         self.open_legs = {}  # their peers and sessions, by leg id
+        self.least_room = math.inf  # of any link that a leg has sent on, in bytes
         self._settled = set()  # legs whose closing the entry has seen confirmed, or given up on
 
     def require(self, condition, what):
@@ -36,6 +39,8 @@ class Observer:
             )
 
     def closing(self, leg):
+        queued = getattr(leg.onward and leg.onward._table.sender, "_queues", ())
+        self.require(not queued or leg.onward.number not in queued, "a halted leg is still sending")
         self.require(leg.halted, "a leg was closed before it was halted")
         after = leg.opening.next
         self.require(
@@ -74,6 +79,8 @@ class WatchedSpan(SpanActor):
     async def _run(self, batch):
         self.observer.require(not any(leg.halted for leg in batch), "a halted leg ran")
         await super()._run(batch)
+        rooms = [leg.outlet.room(lane) for leg in batch for lane in Lane]
+        self.observer.least_room = min([self.observer.least_room, *rooms])
 
     def _close(self, leg, *, keep):
         self.observer.require(not leg.running, "a reservation was released under the engine")

@@ -28,8 +28,8 @@ LOADING_SECONDS = 3
 class SelfPlacing(Peer):
     """Also its own keeper's host. It has memory for `holds` blocks, and a long context on them."""
 
-    def __init__(self, swarm, name, holds, *, speed=1.0, blocks=None):
-        super().__init__(swarm, name, None, seconds=0.01 / speed)
+    def __init__(self, swarm, name, holds, *, speed=1.0, blocks=None, **options):
+        super().__init__(swarm, name, None, seconds=0.01 / speed, **options)
         room = Room(FOOTPRINT, holds * BLOCK_BYTES + 10**6, BLOCK_BYTES / self.seconds)
         self.offer = Offer((room,), None, self.max_length, blocks is None, (Blocks(0, BLOCKS),))
         self.loads = []
@@ -59,7 +59,7 @@ class SelfPlacing(Peer):
             await trio.sleep(1)
         if self.unreadable & set(range(blocks.start, blocks.end)):
             raise SetupError("a file is damaged")
-        self.blocks, self.engine = blocks, FakeEngine(blocks)
+        self.blocks, self.engine = blocks, FakeEngine(blocks, **self._engine_options)
         self.engine.misuses = self.swarm.observer.violations
         cache = cache_budget(blocks, FOOTPRINT, self.offer.rooms[0].memory, None, self.max_length)
         self.span = WatchedSpan(

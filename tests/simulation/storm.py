@@ -16,10 +16,13 @@ from peerd.protocol.events import Done
 from peerd.protocol.messages import Accepted, Cut, Generate
 from peerd.protocol.options import Options
 from tests.simulation.fake_model import BLOCKS, POISON, WORDS, reference
+from tests.simulation.self_placing import SelfPlacing, covered, start_together
 from tests.simulation.swarm import open_swarm
 from tests.simulation.virtual_time import run_seeded
 
 MAX_LENGTH = 40
+WIDTH = 256  # so a token's activations take a kilobyte
+RATES = [50e3, 200e3, 1e6, 1e7]  # bytes a second
 FAULTS = [
     "kill",
     "kill",
@@ -39,13 +42,16 @@ LETTER = 2  # ends a prompt on a whole character
 
 @contextlib.contextmanager
 def small_steps():
-    """Lets short prompts fill windows, split over turns and outgrow reservations."""
+    """Lets short prompts fill windows and links, split over turns and outgrow reservations."""
     small = {
         "STEP_TOKENS": 5,
         "GUESSES": 3,
         "WINDOW_STEPS": 3,
         "TURN_TOKENS": 8,
         "FIRST_RESERVATION_TOKENS": 2,
+        "SMALL_MESSAGE_BYTES": 2000,
+        "LEAST_CREDIT_BYTES": 4000,
+        "BACKLOG_BYTES": 4000,
     }
     with mock.patch.multiple(limits, **small), mock.patch.object(batching, "SHORT_STEP_TOKENS", 2):
         yield
@@ -81,12 +87,20 @@ class Storm:
         return self.random.choices(WORDS, k=self.random.randint(0, most))
 
     async def run(self):
-        await self.build()
+        self.self_placing = self.random.random() < 0.2
+        await (self.build_self_placing if self.self_placing else self.build)()
+        for peer in self.swarm.peers:
+            self.swarm.internet.delays[peer.name] = self.random.choice([0, 0.005, 0.02])
+            self.swarm.internet.rates[peer.name] = self.random.choice(RATES)
+        for _ in range(self.random.randint(1, 2)):
+            await self.swarm.add_client(self.random.choice(self.swarm.peers))
         async with trio.open_nursery() as users:
             self.drains = await users.start(self.hold_drains)
             burst = self.random.random() < 0.25
             for _ in range(self.random.randint(4, 7) if burst else self.random.randint(1, 3)):
                 users.start_soon(self.use, 0 if burst else self.random.uniform(0, 0.4))
+            for _ in range(3 * self.self_placing):  # these meet the moves that the faults set off
+                users.start_soon(self.use, self.random.uniform(1, 10))
             for _ in range(self.random.randint(1, 5)):
                 await trio.sleep(self.random.choice([0.002, 0.03, 0.1, 0.2, 0.3, 3.5]) * self.random.random())
                 self.strike()
@@ -95,6 +109,11 @@ class Storm:
                 self.check_nobody_waits_for_the_frozen()
             await self.heal()
         await self.demand_progress()
+        self.check_links()
+
+    async def build_self_placing(self):
+        sizes = self.random.choice([(3, 3, 3), (2, 2, 2, 2), (4, 2, 3), (6, 3, 3)])
+        await start_together(self.swarm, *sizes, speed=3, max_length=MAX_LENGTH, width=WIDTH)
 
     async def build(self):
         random, swarm = self.random, self.swarm
@@ -108,19 +127,17 @@ class Storm:
         for blocks in spans + spares[: random.randint(0, 2)] + [None] * (random.random() < 0.2):
             tokens = random.choice([MAX_LENGTH, 2 * MAX_LENGTH, 10 * MAX_LENGTH])
             seconds = random.choice([0.001, 0.004])
-            peer = await swarm.add_peer(
+            await swarm.add_peer(
                 blocks,
                 tokens=tokens,
                 max_length=MAX_LENGTH,
                 seconds=seconds,
                 rewinds=rewinds,
+                width=WIDTH,
                 draft_errors=random.choice([None, None, 5]),
             )
-            swarm.internet.delays[peer.name] = random.choice([0, 0.005, 0.02])
         if len(swarm.peers) > len(spans) and random.random() < 0.5:
             self.safe = swarm.peers[: len(spans)]
-        for _ in range(random.randint(1, 2)):
-            await swarm.add_client(random.choice(swarm.peers))
 
     def strike(self):
         random, swarm = self.random, self.swarm
@@ -137,7 +154,8 @@ class Storm:
             case "stop":
                 victim.stop()
             case "drain" if victim in swarm.peers and victim.alive and victim.ready.is_set() and victim.span:
-                self.drains.start_soon(self.drain, victim, random.choice([0.05, 1, 3]), random.random() < 0.7)
+                drain = self.pause if isinstance(victim, SelfPlacing) else self.drain
+                self.drains.start_soon(drain, victim, random.choice([0.05, 1, 3]), random.random() < 0.7)
             case "freeze":
                 victim.freeze()
             case "revive":
@@ -168,6 +186,27 @@ class Storm:
         finally:
             span.reopen()
 
+    async def pause(self, peer, seconds, then_stop):
+        keeper = peer.keeper
+        with trio.move_on_after(seconds):
+            await keeper.rest()
+        if then_stop and peer.keeper is keeper:
+            peer.stop()
+
+    def check_links(self):
+        observer = self.swarm.observer
+        step_bytes = limits.STEP_TOKENS * (4 * WIDTH + 50)
+        # A lane may pass its bound by a step, and by a window of those that an entry relays.
+        self.require(
+            observer.least_room > -(1 + limits.WINDOW_STEPS) * step_bytes, "a backlog outgrew its bound"
+        )
+        self.require(self.swarm.internet.longest_queue < 1, "a link was overdrawn")
+        if not observer.find("FAULT freeze") and not observer.find("FAULT part"):
+            reasons = [fields["reason"] for _, _, _, fields in observer.find("route failed")]
+            self.require(
+                not any("silent" in reason for reason in reasons), "a live peer was taken for silent"
+            )
+
     def check_nobody_waits_for_the_frozen(self):
         frozen = {machine.name for machine in self.swarm.peers + self.swarm.clients if machine.frozen}
         for peer in self.swarm.peers:
@@ -193,9 +232,13 @@ class Storm:
             self.revive(peer)
         for peer in self.swarm.peers:
             await peer.ready.wait()
+            if isinstance(peer, SelfPlacing):
+                await peer.keeper.resume()
 
     async def demand_progress(self):
         await trio.sleep(limits.SILENT_TICKS * limits.TICK_SECONDS + 1)
+        while not covered(self.swarm):
+            await trio.sleep(1)
         self.safe = self.swarm.peers
         await self.call(await self.swarm.add_client(self.random.choice(self.swarm.peers)), calm=True)
         await self.swarm.assert_clean()

@@ -1,8 +1,5 @@
 """Random faults from many seeds, and proof that the simulator would notice a bug."""
 
-import inspect
-import sys
-import textwrap
 from collections import Counter
 
 import pytest
@@ -15,6 +12,7 @@ from peerd.actors.span import SpanActor
 from peerd.client.transcript import Transcript
 from peerd.network.connection import Connection
 from peerd.protocol.ledger import Ledger
+from tests.simulation.planting import plant
 from tests.simulation.storm import run_storm
 
 SEEDS = 200
@@ -30,9 +28,8 @@ def test_storms_break_no_invariant():
             seen["unconfirmed"] += fields.get("confirmed") is False
     # Or the storms have grown too mild to prove anything.
     endings = ["done", "cancelled", "deadline_exceeded", "too_long", "no_route", "internal", "unreachable"]
-    assert all(
-        seen[what] for what in [*endings, "route failed", "link", "guessed", "resumed", "unconfirmed"]
-    ), seen
+    others = ["route failed", "link", "guessed", "resumed", "unconfirmed", "moving"]
+    assert all(seen[what] for what in [*endings, *others]), seen
 
 
 def test_a_seed_replays_exactly():
@@ -96,13 +93,7 @@ LIKELY_SEED = {
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_the_storms_catch_a_planted_bug(bug, monkeypatch):
-    function, right, wrong = BUGS[bug]
-    source = textwrap.dedent(inspect.getsource(function)).removeprefix("@property\n")
-    assert source.count(right) == 1, "the code has changed; plant this bug anew"
-    namespace = dict(vars(sys.modules[function.__module__]))
-    exec(source.replace(right, wrong), namespace)
-    monkeypatch.setattr(function, "__code__", namespace[function.__name__].__code__)
-
+    plant(monkeypatch, *BUGS[bug])
     with pytest.raises(AssertionError) as caught:
         for seed in sorted(range(SEEDS), key=lambda seed: seed != LIKELY_SEED.get(bug)):
             run_storm(seed)

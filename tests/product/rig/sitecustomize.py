@@ -46,6 +46,22 @@ def rig_engine():
     Engine.__init__, Engine.run = rigged_make, rigged_run
 
 
+def record_longest_queue():
+    from peerd.network.outbox import Outbox
+
+    queue, longest = Outbox.queue, 0
+
+    def rigged_queue(self, frame, lane):
+        nonlocal longest
+        queue(self, frame, lane)
+        if self.unsent_bytes > longest:
+            longest = self.unsent_bytes
+            STATE.with_suffix(".draft").write_text(str(longest))
+            STATE.with_suffix(".draft").replace(STATE.with_suffix(".queued"))
+
+    Outbox.queue = rigged_queue
+
+
 def shift_wall_clock(seconds):
     true_ns = time.time_ns
     time.time_ns = lambda: true_ns() + seconds * 10**9
@@ -60,6 +76,8 @@ def set_limits(values):
 
 if "RIG_LIMITS" in os.environ:
     set_limits(json.loads(os.environ["RIG_LIMITS"]))
+if "RIG_QUEUES" in os.environ:
+    record_longest_queue()
 if "RIG_CLOCK" in os.environ:
     shift_wall_clock(int(os.environ["RIG_CLOCK"]))
 rig_engine()

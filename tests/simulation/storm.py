@@ -237,7 +237,7 @@ class Storm:
 
     async def demand_progress(self):
         await trio.sleep(limits.SILENT_TICKS * limits.TICK_SECONDS + 1)
-        while not covered(self.swarm):
+        while not covered(self.swarm):  # noqa: ASYNC110 - the clock is virtual
             await trio.sleep(1)
         self.safe = self.swarm.peers
         await self.call(await self.swarm.add_client(self.random.choice(self.swarm.peers)), calm=True)

@@ -77,24 +77,11 @@ BUGS = {
     "silence is never judged": (Connection._tick, 'self.fail("it fell silent")', "pass"),
 }
 
-# Only a short cut: where its seed stops catching a bug, the others are tried.
-LIKELY_SEED = {
-    "a replacement starts at the wrong position": 2,
-    "a lost entry leaks its reservations": 10,
-    "a cache is freed under the engine": 8,
-    "reservations overdraw the budget": 3,
-    "a resumed call forgets held-back text": 3,
-    "a recovery samples with another seed": 10,
-    "a guess is kept after a wrong one": 3,
-    "a leg keeps its rejected guesses": 6,
-    "silence is never judged": 36,
-}
-
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_the_storms_catch_a_planted_bug(bug, monkeypatch):
     plant(monkeypatch, *BUGS[bug])
     with pytest.raises(AssertionError) as caught:
-        for seed in sorted(range(SEEDS), key=lambda seed: seed != LIKELY_SEED.get(bug)):
+        for seed in range(SEEDS):
             run_storm(seed)
     assert f"--seed {seed}" in caught.value.__notes__[0]

@@ -16,6 +16,7 @@ KERNEL = Extension(
     "peerd.engine.native._kernel",
     sources=sorted(path.as_posix() for path in SOURCE.rglob("*.cpp")),
     depends=sorted(path.as_posix() for path in SOURCE.rglob("*.h")),
+    include_dirs=[SOURCE.as_posix()],
     language="c++",
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,

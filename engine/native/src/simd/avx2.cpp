@@ -2,7 +2,7 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#include "../variant.h"
+#include "simd/variant.h"
 
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
@@ -58,7 +58,7 @@ inline Bits dot(Bits sums, Bits weights, Bits inputs) {
   return dot_seven_bits(sums, Bits(_mm256_abs_epi8(values)), Bits(_mm256_sign_epi8(__m256i(inputs), values)));
 }
 
-#include "operations.h"
+#include "simd/routines/all.h"
 
 }  // namespace peerd::avx2
 

@@ -2,7 +2,7 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#include "../variant.h"
+#include "simd/variant.h"
 
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx2,fma,f16c"))), apply_to = function)
@@ -51,7 +51,7 @@ inline Bits dot(Bits sums, Bits weights, Bits inputs) {
 
 inline Bits dot_seven_bits(Bits sums, Bits weights, Bits inputs) { return dot(sums, weights, inputs); }
 
-#include "operations.h"
+#include "simd/routines/all.h"
 
 }  // namespace peerd::avx512
 

@@ -2,7 +2,7 @@
 #ifdef __aarch64__
 #include <arm_neon.h>
 
-#include "../variant.h"
+#include "simd/variant.h"
 
 namespace peerd::neon {
 
@@ -43,7 +43,7 @@ inline Bits dot(Bits sums, Bits weights, Bits inputs) {
   return dot_seven_bits(sums, weights ^ 0x80808080, inputs);
 }
 
-#include "operations.h"
+#include "simd/routines/all.h"
 
 }  // namespace peerd::neon
 

@@ -1,5 +1,5 @@
 // The variant for any processor, on the compiler's generic 128-bit vectors.
-#include "../variant.h"
+#include "simd/variant.h"
 
 namespace peerd::portable {
 
@@ -80,7 +80,7 @@ inline Bits dot(Bits sums, Bits weights, Bits inputs) {
   return dot_seven_bits(sums, weights ^ 0x80808080, inputs);
 }
 
-#include "operations.h"
+#include "simd/routines/all.h"
 
 }  // namespace peerd::portable
 

@@ -1,0 +1,173 @@
+#include "parts/attention.h"
+
+namespace peerd {
+namespace {
+
+// With this many tasks for each thread, a phase ends evenly.
+constexpr Index kEnoughTasks = 8;
+// Room for partial results. Only the rows in use take memory.
+constexpr Index kPartialRows = 8192;
+
+// Qwen2's keys have biases in the hundreds, beside which float16 would round away what tells keys apart.
+// Moving all keys alike changes no softmax, so the bias is taken out again where RoPE turns it slowly.
+std::vector<float> slow_share(std::vector<float> bias, const Rope& rope) {
+  constexpr float kSlowFrequency = 1.0f / 1024;
+  for (std::size_t i = 0; i < bias.size(); ++i) {
+    bias[i] *= rope.frequencies[i % rope.pairs()] < kSlowFrequency ? rope.scale : 0;
+  }
+  return bias;
+}
+
+}  // namespace
+
+// The part's phases in one pass.
+class Attention::Forward {
+ public:
+  Forward(const Attention& part, Arena& arena)
+      : part_(part),
+        queries_(arena.grid(part.query_.rows)),
+        keys_(arena.grid(part.key_.rows)),
+        values_(arena.grid(part.value_.rows)),
+        ranges_(arena.array<Range>(kPassTokens * divide_up(part.group_, kMostQueries))),
+        partials_(arena.grid(kPartialRows, AttentionTask::partial_floats(part.head_size_))) {}
+
+  void run(Pass& pass) {
+    const Grid rotations = pass.rotations(part_.rope_);
+    pass.prepare(part_.stacks[0], pass.normed, &part_.stacks[1]);
+    pass.project({{part_.query_, queries_}, {part_.key_, keys_}, {part_.value_, values_}});
+    rotate_and_store(pass, rotations);
+    plan(pass);
+    attend(pass);
+    pass.encode_inner(part_.output_.columns);
+    pass.add_output(part_.stacks[1]);
+  }
+
+ private:
+  // By head, because the keys of neighbouring tokens share cache lines.
+  void rotate_and_store(Pass& pass, Grid rotations) const {
+    pass.pool.run(part_.cache_heads_, [&](Index head, Index thread) {
+      const Index column = head * part_.head_size_;
+      for (Index token = 0; token < pass.count(); ++token) {
+        part_.prepare(pass.variant, {queries_[token], keys_[token], rotations[token]}, head,
+                      pass.scratch(thread));
+        part_.cached(pass.state(token))
+            .store(head, pass.token(token).position, keys_[token] + column, values_[token] + column);
+      }
+    });
+  }
+
+  // Cuts each sequence's queries into ranges, which are the same for every key-value head.
+  void plan(const Pass& pass) {
+    const Index group = part_.group_;
+    for (Index first = 0, end = 0; first < pass.count(); first = end) {
+      while (end < pass.count() && pass.token(end).cache == pass.token(first).cache) ++end;
+      most_chunks_ = std::max(most_chunks_, pass.token(end - 1).position / kChunkPositions + 1);
+      most_queries_ = std::max(most_queries_, std::min((end - first) * group, kMostQueries));
+      for (Index query = first * group; query < end * group; query += kMostQueries) {
+        ranges_[range_count_++] = {query, std::min(query + kMostQueries, end * group)};
+      }
+    }
+  }
+
+  void attend(Pass& pass) const {
+    // The windows of a task's queries overlap, and the first may begin anywhere in a chunk.
+    const Index chunks = std::min(most_chunks_, divide_up(part_.window_ + kMostQueries, kChunkPositions) + 1);
+    const Index tasks = part_.cache_heads_ * range_count_, task_rows = chunks * most_queries_;
+    // A few long tasks would leave threads idle, so they are shared out by chunks.
+    const bool by_chunks =
+        chunks > 1 && tasks < kEnoughTasks * (pass.pool.threads() - 1) && tasks * task_rows <= kPartialRows;
+    if (by_chunks) {
+      pass.pool.run(tasks * chunks, [&](Index index, Index thread) {
+        Query queries[kMostQueries];
+        pass.variant.attend_chunk(task(pass, index / chunks, thread, queries), index % chunks,
+                                  partials_.from_row(index / chunks * task_rows));
+      });
+    }
+    pass.pool.run(tasks, [&](Index index, Index thread) {
+      Query queries[kMostQueries];
+      const AttentionTask whole = task(pass, index, thread, queries);
+      by_chunks ? pass.variant.merge_chunks(whole, partials_.from_row(index * task_rows))
+                : pass.variant.attend(whole);
+    });
+  }
+
+  AttentionTask task(const Pass& pass, Index index, Index thread, Query* queries) const {
+    const Index head = index / range_count_;
+    const auto [first, end] = ranges_[index % range_count_];
+    for (Index i = first; i < end; ++i) {
+      queries[i - first] = part_.query(queries_, pass.inner, head, i, pass.token(i / part_.group_).position);
+    }
+    return {part_.cached(pass.state(first / part_.group_)), head, queries, end - first, pass.scratch(thread)};
+  }
+
+  const Attention& part_;
+  const Grid queries_, keys_, values_;
+  Range* const ranges_;
+  const Grid partials_;
+  Index range_count_ = 0;
+  Index most_chunks_ = 0, most_queries_ = 0;  // of any one range
+};
+
+Attention::Attention(Recipe& recipe)
+    : Part(recipe),
+      heads_(recipe.size("heads")),
+      cache_heads_(recipe.size("cache_heads")),
+      head_size_(recipe.size("head_size")),
+      group_(heads_ / cache_heads_),
+      window_(recipe.size("window")),
+      float16_cache_(recipe.flag("float16_cache")),
+      rope_{recipe.numbers("frequencies"), recipe.number("rotation_scale")},
+      query_(recipe.linear("query", heads_ * head_size_, width(), recipe.flag("input_bias"))),
+      key_(recipe.linear("key", cache_heads_ * head_size_, width(), recipe.flag("input_bias"))),
+      value_(recipe.linear("value", key_.rows, width(), recipe.flag("input_bias"), Recipe::kSensitive)),
+      output_(recipe.linear("output", width(), query_.rows, recipe.flag("output_bias"))) {
+  require(heads_ % cache_heads_ == 0, "query heads must divide evenly among key-value heads");
+  require(rope_.pairs() * 2 == head_size_, "a head needs a frequency for each pair");
+  if (recipe.flag("head_norms")) {
+    query_norm_ = recipe.norm("query_norm", head_size_);
+    key_norm_ = recipe.norm("key_norm", head_size_);
+  } else {
+    key_offset_ = slow_share(key_.bias, rope_);
+  }
+  stacks = {{&query_, &key_, &value_}, {&output_}};
+  opening = stacks[0];
+  cost.state_bytes = cache_heads_ * cached({}).head_bytes();
+  cost.operations = 2 * width() * (query_.rows + key_.rows);
+  cost.operations_per_position = 2 * query_.rows;
+  cost.pass_floats = Arena::floats_for(kPassTokens, [&](Arena& arena) { Forward(*this, arena); });
+  cost.scratch_floats = AttentionTask::scratch_floats(head_size_);
+  cost.rotation_floats = head_size_;
+  add_gradient_cost();
+}
+
+void Attention::forward(Pass& pass) const {
+  Arena arena = pass.arena();
+  Forward(*this, arena).run(pass);
+}
+
+void Attention::prepare(const Variant& variant, Heads heads, Index head, float* scratch) const {
+  const auto normalize_and_rotate = [&](float* vector, const std::optional<Norm>& head_norm) {
+    if (head_norm) {
+      head_norm->apply(variant, head_norm->padded(vector, scratch), scratch);
+      std::copy_n(scratch, head_size_, vector);
+    }
+    rotate(vector, heads.rotation, rope_.pairs());
+  };
+  for (Index query = head * group_; query < (head + 1) * group_; ++query) {
+    normalize_and_rotate(heads.queries + query * head_size_, query_norm_);
+  }
+  const Index first = head * head_size_;
+  normalize_and_rotate(heads.keys + first, key_norm_);
+  if (key_offset_.empty()) return;
+  for (Index i = first; i < first + head_size_; ++i) heads.keys[i] -= key_offset_[i];
+}
+
+Query Attention::query(Grid queries, Grid out, Index head, Index index, Index position) const {
+  const Index token = index / group_, column = (head * group_ + index % group_) * head_size_;
+  return {queries[token] + column, out[token] + column, std::max<Index>(0, position + 1 - window_),
+          position + 1};
+}
+
+std::unique_ptr<const Part> make_attention(Recipe& recipe) { return std::make_unique<Attention>(recipe); }
+
+}  // namespace peerd

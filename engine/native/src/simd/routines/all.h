@@ -1,0 +1,43 @@
+// The body of every variant, included inside its namespace. The variant first defines:
+//   Floats, Bits     one register, as floats and as unsigned integers
+//   kAccumulators    the registers that a product may fill with sums
+//   kMostRows        the tokens that it may take at once
+//   kIntegerAccumulators, kMostIntegerRows   the same for quantised products
+//   fused            a * b + c, rounded once
+//   load_float16, load_bfloat16              a register of widened values
+//   low_bytes        the low byte of each lane, packed
+//   look_up          each byte, below 16, replaced by that entry of a table
+//   dot_seven_bits   adds to each lane the products of its four bytes: weights below 128 by signed inputs
+//   dot, kDotBias    the same for int8's biased weights, and how much of the bias stays in the products
+
+// clang-format off
+#include "lanes.h"
+#include "multiply.h"
+#include "multiply_compact.h"
+#include "multiply_quantized.h"
+#include "quantize.h"
+#include "unpack.h"
+#include "format_routines.h"
+#include "elementwise.h"
+#include "attention.h"
+#include "multiply_transposed.h"
+#include "gradients.h"
+// clang-format on
+
+constexpr Variant make_variant(const char* name) {
+  Variant variant{name,
+                  {},
+                  quantize_inputs,
+                  normalize,
+                  activate,
+                  attend,
+                  attend_chunk,
+                  merge_chunks,
+                  multiply_transposed,
+                  norm_gradient,
+                  activation_gradient,
+                  query_gradients,
+                  add_key_gradients};
+  for (Index i = 0; i < kFormatCount; ++i) variant.formats[i] = kFormatRoutines[i];
+  return variant;
+}

@@ -1,0 +1,46 @@
+#include "span/span.h"
+
+#include "base/arithmetic.h"
+
+namespace peerd {
+namespace {
+
+void raise_to(Index& most, Index value) { most = std::max(most, value); }
+
+void provide_for(const Linear& linear, Needs& needs) {
+  raise_to(needs.widest_input, linear.columns);
+  needs.input_forms |= linear.matrix->format().input;
+}
+
+void provide_for(const Part& part, Needs& needs) {
+  for (const Stack& stack : part.stacks) {
+    for (const Linear* linear : stack) provide_for(*linear, needs);
+  }
+  raise_to(needs.state_bytes, part.cost.state_bytes);
+  raise_to(needs.pass_floats, part.cost.pass_floats);
+  raise_to(needs.scratch_floats, part.cost.scratch_floats);
+  raise_to(needs.rotation_floats, part.cost.rotation_floats);
+}
+
+}  // namespace
+
+Span::Span(Recipe ends, std::vector<Recipe> recipes) : width(ends.size("width")) {
+  const DefaultArithmetic arithmetic;
+  require(!recipes.empty() && recipes.size() % kBlockParts == 0, "a span needs whole blocks");
+  needs.width = width;
+  for (Recipe& recipe : recipes) {
+    const Part& part = *parts.emplace_back(make_part(recipe));
+    require(part.norm.size == width, "a part has the wrong width");
+    state_offsets.push_back(state_offsets.back() + part.cost.state_bytes);
+    provide_for(part, needs);
+  }
+  const Index vocabulary = ends.size("vocabulary");
+  if (ends.matrices.count("embedding.weight")) embedding = ends.linear("embedding", vocabulary, width, false);
+  if (ends.matrices.count("head.weight")) {
+    head = ends.linear("head", vocabulary, width, false);
+    final_norm = ends.norm("final_norm", width);
+    provide_for(*head, needs);
+  }
+}
+
+}  // namespace peerd

@@ -1,0 +1,27 @@
+// A span's weights: its parts in order, and the model's ends if it has them. Blocks count from its first.
+#pragma once
+
+#include <optional>
+
+#include "parts/part.h"
+
+namespace peerd {
+
+// A block's parts are its mixer, then its feed-forward.
+constexpr Index kBlockParts = 2;
+
+struct Span {
+  Span(Recipe ends, std::vector<Recipe> recipes);
+
+  Index blocks() const { return parts.size() / kBlockParts; }
+
+  Index width;
+  std::vector<std::unique_ptr<const Part>> parts;
+  // Where each part's state begins among a position's bytes, and then where the last one ends.
+  std::vector<Index> state_offsets{0};
+  std::optional<Linear> embedding, head;  // they may share a matrix
+  std::optional<Norm> final_norm;
+  Needs needs{};
+};
+
+}  // namespace peerd

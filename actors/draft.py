@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import msgspec
 import trio
 
 from peerd.actors.turn import run_turn
@@ -36,6 +35,7 @@ class Drafter:
         self._room = room
         self._sampling = sampling
         self._slot: Slot | None = None
+        self._agreed = 0  # how many of the slot's ids are known to be the session's, whose list only grows
 
     def lags(self, tokens: list[int]) -> bool:
         return len(tokens) - len(self._slot.ids if self._slot else ()) > _READ_TOKENS
@@ -49,28 +49,30 @@ class Drafter:
                 if reservation is None:
                     raise DraftFailed("its cache is full")
                 self._slot, chore = reservation
-            slot, position = self._slot, common_prefix(self._slot.ids, tokens)
-            read = tokens[: None if count else position + _READ_TOKENS]
-            work = Work(slot.cache, read, position, samples=min(count, 1), sampling=self._sampling)
-            slot.ids = []  # until the engine has returned, nothing is known to be there
-            guesses = await draft.compute(partial(self._go_on, slot, [chore] if chore else [], work, count))
-            slot.ids = read + guesses[:-1]
+            slot, agreed = self._slot, min(self._agreed, len(self._slot.ids))
+            ids, slot.ids = slot.ids, []  # until the engine has returned, nothing is known to be there
+            position = agreed + common_prefix(ids[agreed:], tokens[agreed : len(ids)])
+            ids[position:] = tokens[position : None if count else position + _READ_TOKENS]
+            self._agreed = len(ids)
+            chores = [chore] if chore else []
+            guesses = await draft.compute(partial(self._go_on, slot, chores, ids, position, count))
+            slot.ids = ids
         return guesses
 
     def close(self) -> None:
         if self._slot is not None:
             self._draft.ledger.release(self._slot)
 
-    def _go_on(self, slot: Slot, chores: list[Chore], work: Work, count: int) -> list[int]:
+    def _go_on(self, slot: Slot, chores: list[Chore], ids: list[int], position: int, count: int) -> list[int]:
+        """Appends to `ids` all guesses but the last, which the cache does not hold."""
         guesses: list[int] = []
         while True:
+            work = Work(slot.cache, ids, position, samples=min(count, 1), sampling=self._sampling)
             outcomes, failures = run_turn(self._draft.engine, chores, {slot: work})
             if failures:
                 raise DraftFailed(failures[slot].reason)
             guesses += outcomes[slot].sampled
             if len(guesses) >= count:
                 return guesses
-            chores = []
-            work = msgspec.structs.replace(
-                work, tokens=[*work.tokens, guesses[-1]], position=len(work.tokens)
-            )
+            chores, position = [], len(ids)
+            ids.append(guesses[-1])

@@ -34,6 +34,7 @@ class EntrySettings:
     draft: Draft | None = None
     report: Callable[[CallReport], None] = lambda _: None
     offload_schemas: Offload | None = None  # threads of their own, so that tokenizing never waits for them
+    offload_large: Offload | None = None  # few threads, since each takes much memory or holds the GIL
 
 
 class Entry:

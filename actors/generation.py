@@ -14,7 +14,7 @@ from peerd.actors.entry import Entry
 from peerd.actors.guessing import guessing
 from peerd.actors.prompt import check_request, prepare
 from peerd.actors.route import Route
-from peerd.protocol import events
+from peerd.protocol import events, limits
 from peerd.protocol.adapters import choose_adapter
 from peerd.protocol.admission import Demand, check_length
 from peerd.protocol.errors import ClosedLeg, SwarmError
@@ -59,7 +59,9 @@ class Generation(Call[Generate]):
             options.token_ceiling,
         )
         check_length(demand, model.context, entry.settings.max_length)
-        answer = self._answer = Answer(request, prompt, entry.settings.text, model.end_tokens)
+        begin = partial(Answer, request, prompt, entry.settings.text, model.end_tokens)
+        slow = request.unsettled > limits.STEP_TOKENS  # each of them is decoded again
+        answer = self._answer = await entry.settings.offload(begin) if slow else begin()
         admission = self._admit(demand, new=not (request.resumed or request.history), adapter=adapter)
         self._client.send(
             Accepted(prompt, entries_among(entry.live), prepared.grammar, prepared.form, digest)

@@ -3,17 +3,21 @@
 from functools import partial
 
 import msgspec
+import trio
 
 from peerd.actors.entry import Entry
 from peerd.actors.world import Offload
-from peerd.protocol.chat import Prepared
+from peerd.protocol.chat import Prepared, ReplyForm
 from peerd.protocol.errors import InvalidRequest, TooLong
 from peerd.protocol.messages import Generate
 from peerd.protocol.model import ModelInfo
-from peerd.protocol.options import check_messages, check_options, check_prompt, check_vocabulary
+from peerd.protocol.options import Options, check_messages, check_options, check_prompt, check_vocabulary
 
-# No tokenizer gives a token for every this many characters, so a longer text is refused unread.
-_CHARACTERS_PER_TOKEN = 128
+# A request within these takes a few milliseconds, so it never waits behind large ones.
+_PIECE_CHARACTERS = 2**15
+_FEW_MESSAGES = 64
+# Prose and code have fewer, so a prompt that fits is seldom counted first.
+_BYTES_PER_TOKEN = 6
 # Checking these takes too long for the loop.
 _STRUCTURES = ("json_schema", "tools", "tool_choice", "chat_template_kwargs")
 
@@ -46,55 +50,73 @@ def check_request(request: Generate, model: ModelInfo) -> None:
 
 async def prepare(request: Generate, entry: Entry) -> Prepared:
     options, text = request.options, entry.settings.text
-    if options.json_schema or options.tools or options.forces_call or options.chat_template_kwargs:
-        await _for_schemas(entry)(partial(check_options, msgspec.structs.asdict(options)))
+    structured = options.json_schema or options.tools or options.forces_call or options.chat_template_kwargs
+    offload = _offload(entry, large=bool(structured) or len(request.messages or ()) > _FEW_MESSAGES)
+    if structured:
+        await offload(partial(check_options, msgspec.structs.asdict(options)))
     if request.messages is None:
-        ids = await _tokenize(request, entry)
+        prompt = request.prompt or []
+        ids = await _tokenize(prompt, entry, first=not request.history) if isinstance(prompt, str) else prompt
         return Prepared(ids, await _grammar_without_chat(request, entry))
-    _check_characters(sum(len(message.content) for message in request.messages), entry)
-    offload = _for_schemas(entry) if options.needs_grammar else entry.settings.offload
-    prepared = await offload(lambda: text.encode_chat(check_messages(request.messages), options))
-    _check_ids(prepared.ids, entry)
-    form = msgspec.structs.replace(prepared.form, nonce=f"{request.session}/{len(prepared.ids)}")
-    return msgspec.structs.replace(prepared, form=form)
+    chat, form = await offload(lambda: text.render_chat(check_messages(request.messages), options))
+    ids = await _tokenize(chat, entry, first=False)  # the template writes its own start token
+    grammar = await _write_grammar(options, form, entry) if options.needs_grammar else None
+    return Prepared(ids, grammar, msgspec.structs.replace(form, nonce=f"{request.session}/{len(ids)}"))
+
+
+def _offload(entry: Entry, *, large: bool) -> Offload:
+    return (large and entry.settings.offload_large) or entry.settings.offload
 
 
 def _for_schemas(entry: Entry) -> Offload:
     return entry.settings.offload_schemas or entry.settings.offload
 
 
-async def _tokenize(request: Generate, entry: Entry) -> list[int]:
-    if not isinstance(request.prompt, str):
-        return request.prompt or []
-    _check_characters(len(request.prompt), entry)
-    encode = partial(entry.settings.text.encode, request.prompt, first=not request.history)
-    ids = await entry.settings.offload(encode)
-    _check_ids(ids, entry)
+async def _tokenize(prompt: str, entry: Entry, *, first: bool) -> list[int]:
+    if large := len(prompt) > _PIECE_CHARACTERS:
+        await _refuse_if_far_too_long(prompt, entry)
+    ids = await _offload(entry, large=large)(partial(entry.settings.text.encode, prompt, first=first))
+    if not ids:
+        raise InvalidRequest("prompt is empty once tokenized; give some text")
+    check_vocabulary("prompt", ids, entry.world.model.vocabulary)
     return ids
+
+
+async def _refuse_if_far_too_long(prompt: str, entry: Entry) -> None:
+    """Counts piece by piece, since tokenizing takes over a hundred times a text's size in memory.
+
+    A cut adds a few tokens at most, so only twice the limit is proof. A near miss gets its numbers later.
+    """
+    context, offload = entry.world.model.context, _offload(entry, large=True)
+    limit, tokens = min(context, entry.settings.max_length), 0
+    if len(prompt.encode()) <= _BYTES_PER_TOKEN * limit:
+        return
+    for start in range(0, len(prompt), _PIECE_CHARACTERS):
+        piece = prompt[start : start + _PIECE_CHARACTERS]
+        tokens += len(await offload(partial(entry.settings.text.encode, piece, first=False)))
+        if tokens > 2 * limit:
+            bound = "the model's context" if limit == context else "the entry peer's --max-length"
+            raise TooLong(
+                f"a prompt of {len(prompt)} characters is over {bound} of {limit} tokens; shorten it"
+            )
+
+
+async def _write_grammar(options: Options, form: ReplyForm, entry: Entry) -> str:
+    write = partial(entry.settings.text.grammar, options, form, trio.from_thread.check_cancelled)
+    return await _for_schemas(entry)(write)
 
 
 async def _grammar_without_chat(request: Generate, entry: Entry) -> str | None:
     """A call with no prompt goes on with an answer, which may be a chat's and bring its grammar."""
     options, grammar = request.options, request.grammar
-    text, offload = entry.settings.text, _for_schemas(entry)
     goes_on = request.prompt is None
     unenforced = options.offered_tools and options.needs_grammar and grammar is None
     if unenforced or (not goes_on and (options.offered_tools or options.chat_template_kwargs)):
         raise InvalidRequest("tools and chat_template_kwargs go through the chat template; give messages")
     if grammar is None and options.json_schema is not None:
-        grammar = await offload(partial(text.plain_grammar, options))
+        grammar = await _write_grammar(options, ReplyForm(), entry)
     if grammar is not None and (goes_on or request.grammar):
         answer = request.history[len(request.history) - request.answered :] if goes_on else []
-        await offload(partial(text.check_answer, grammar, answer))
+        check = partial(entry.settings.text.check_answer, grammar, answer, trio.from_thread.check_cancelled)
+        await _for_schemas(entry)(check)
     return grammar
-
-
-def _check_characters(count: int, entry: Entry) -> None:
-    if count > (context := entry.world.model.context) * _CHARACTERS_PER_TOKEN:
-        raise TooLong(f"a prompt of {count} characters is over the model's context of {context} tokens")
-
-
-def _check_ids(ids: list[int], entry: Entry) -> None:
-    if not ids:
-        raise InvalidRequest("prompt is empty once tokenized; give some text")
-    check_vocabulary("prompt", ids, entry.world.model.vocabulary)

@@ -149,7 +149,9 @@ async def _load_entry(
     # Tokenizing holds nothing, so an ending need not wait for it.
     offload = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
     for_schemas = partial(offload, limiter=trio.CapacityLimiter(limits.COMPILING_SCHEMAS))
-    return EntrySettings(text, offload, max_length, draft, offload_schemas=for_schemas), spent
+    large = partial(offload, limiter=trio.CapacityLimiter(limits.LARGE_PROMPTS))
+    entry = EntrySettings(text, offload, max_length, draft, offload_schemas=for_schemas, offload_large=large)
+    return entry, spent
 
 
 def _choose_swarm(settings: Settings, folder: StateFolder) -> tuple[bytes, Membership | None]:

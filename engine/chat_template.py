@@ -1,7 +1,8 @@
 """Renders a model's chat template as transformers does, in Jinja's sandbox."""
 
 import json
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -11,6 +12,7 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from peerd.protocol import limits
 from peerd.protocol.errors import InvalidRequest
 
 # Llama 3's template takes `custom_tools` in place of `tools`.
@@ -41,9 +43,18 @@ class ChatTemplate:
         try:
             # Compiled on first use, so that a broken template does not stop plain completions.
             self._compiled = self._compiled or _environment().from_string(self.source)
-            return self._compiled.render({"documents": None, **extras, **given})
+            return "".join(_within_time(self._compiled.generate({"documents": None, **extras, **given})))
         except Exception as error:  # A template is a program, and can fail in any way.
             raise InvalidRequest(f"messages: the model's chat template refused them: {error}") from error
+
+
+def _within_time(pieces: Iterator[str]) -> Iterator[str]:
+    """Some templates go through all the messages again for each one."""
+    deadline = time.thread_time() + limits.RENDER_SECONDS
+    for piece in pieces:
+        if time.thread_time() > deadline:
+            _refuse("they take too long to render; send fewer")
+        yield piece
 
 
 def _environment() -> jinja2.Environment:

@@ -1,28 +1,33 @@
 """Which tokens a grammar allows next, through llguidance. Imported only once a request has one."""
 
+import hashlib
 import math
 import re
 import threading
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from contextlib import closing, contextmanager
+from functools import lru_cache, partial
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
+from peerd.engine.grammar_trial import COMPILER_STACK_BYTES, Trial, Verdict
 from peerd.engine.sampler import Ids
 from peerd.protocol import limits
 from peerd.protocol.chat import SCHEMA_TOO_COMPLEX, SchemaTooComplex
+from peerd.protocol.engine import Check
 from peerd.protocol.errors import InvalidRequest
-from peerd.protocol.ledger import common_prefix
 from peerd.protocol.model import ModelInfo
+
+# Why a grammar cannot be enforced to the letter, if it cannot.
+Objection = Callable[[str], str | None]
 
 # llguidance's own fuel limits bound patterns and masks. Verbose errors would put the answer's text in logs.
 _LIMITS = LLParserLimits(max_grammar_size=limits.GRAMMAR_SYMBOLS, verbose_errors=False)
-_COMPILER_STACK_BYTES = 256 * 2**20  # only reserved; a grammar within GRAMMAR_BYTES touches far less
-_REMEMBERED_VERDICTS = 128  # more than matchers, since each tool's schema gets its own
+_REMEMBERED_VERDICTS = 8 * limits.TOOLS  # each tool's schema gets its own
+_TOO_SLOW = "it takes too long to compile"
 _MULTIPLE = re.compile(r'"multipleOf"\s*:\s*([0-9.]+)')
 _setting_stack_size = threading.Lock()
 
@@ -44,45 +49,69 @@ class Vocabulary:
         # A call of its own, since each holds the GIL and so delays the peer's heartbeats.
         self.tokens = tokens.with_slices(LLTokenizer.json_slices())
         self._compiled = lru_cache(limits.COMPILED_GRAMMARS)(self._compile_on_deep_stack)
-        self.objection = lru_cache(_REMEMBERED_VERDICTS)(self._objection)
+        self._verdicts: dict[bytes, Verdict] = {}  # by the grammar's hash, oldest first
+        self._remembering = threading.Lock()
 
     def compile(self, grammar: str) -> LLMatcher:
-        """A matcher of the caller's own. Raises ValueError for a grammar that is not safe to compile."""
-        _check_bounds(grammar)
-        return self._compiled(grammar)[0].deep_copy()
+        """A shared matcher, only to be copied. Raises ValueError for a grammar that is not safe to compile.
 
-    def _objection(self, grammar: str) -> str | None:
-        """Why the grammar cannot be enforced to the letter. Only entries ask, so no tail judges by time."""
+        It is more patient than an entry, so that a slower machine follows what a faster one accepted.
+        """
+        _check_bounds(grammar)
+        with closing(Trial(self.tokens.vocab_size, limits.LEG_COMPILE_SECONDS, lambda: None)) as trial:
+            if not self._verdict(trial, grammar).finished:
+                raise ValueError(f"the grammar cannot be followed: {_TOO_SLOW}")
+        return self._compiled(grammar)
+
+    @contextmanager
+    def judging(self, check: Check) -> Iterator[Objection]:
+        """For all the schemas of one request, at its entry."""
+        with closing(Trial(self.tokens.vocab_size, limits.COMPILE_SECONDS, check)) as trial:
+            yield partial(self._objection, trial)
+
+    def _objection(self, trial: Trial, grammar: str) -> str | None:
+        if trial.spent > limits.REQUEST_COMPILE_SECONDS:
+            raise InvalidRequest("tools: their schemas take too long to compile; give fewer or simpler ones")
         try:
             _check_bounds(grammar)
         except ValueError as error:
             return str(error)
-        matcher, seconds = self._compiled(grammar)
-        if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
-            return _brief(problems[0])
-        return "it takes too long to compile" if seconds > limits.COMPILE_SECONDS else None
+        problems, _, finished = self._verdict(trial, grammar)
+        return next(iter(problems), None) if finished else _TOO_SLOW
 
-    def _compile_on_deep_stack(self, grammar: str) -> tuple[LLMatcher, float]:
+    def _verdict(self, trial: Trial, grammar: str) -> Verdict:
+        key = hashlib.sha256(grammar.encode()).digest()
+        verdict = self._verdicts.get(key)
+        if verdict is None or not (verdict.finished or verdict.seconds >= trial.seconds):
+            verdict = trial.judge(grammar)
+            verdict = verdict._replace(problems=list(map(_brief, verdict.problems)))
+        with self._remembering:
+            self._verdicts.pop(key, None)
+            self._verdicts[key] = verdict
+            if len(self._verdicts) > _REMEMBERED_VERDICTS:
+                del self._verdicts[next(iter(self._verdicts))]
+        return verdict
+
+    def _compile_on_deep_stack(self, grammar: str) -> LLMatcher:
         """The compiler recurses through a schema's references, deeper than some systems' threads allow."""
         with ThreadPoolExecutor(1) as thread:
             with _setting_stack_size:
-                usual = threading.stack_size(_COMPILER_STACK_BYTES)
+                usual = threading.stack_size(COMPILER_STACK_BYTES)
                 try:
-                    compiled = thread.submit(self._compile_timed, grammar)
+                    compiled = thread.submit(self._compile, grammar)
                 finally:
                     threading.stack_size(usual)
             return compiled.result()
 
-    def _compile_timed(self, grammar: str) -> tuple[LLMatcher, float]:
-        started = time.thread_time()
+    def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self.tokens, grammar, log_level=0, limits=_LIMITS)
         if not matcher.is_error():
             matcher.compute_bitmask()  # some of the work waits for the first mask
-        return matcher, time.thread_time() - started
+        return matcher
 
 
 def _check_bounds(grammar: str) -> None:
-    """A compilation cannot be interrupted, and llguidance's fuel does not count the remainders it tries."""
+    """llguidance's fuel does not count the remainders that it tries."""
     if len(grammar.encode()) > limits.GRAMMAR_BYTES:
         raise ValueError(f"it is over the limit of {limits.GRAMMAR_BYTES:,} bytes")
     common = 1
@@ -95,36 +124,54 @@ def _check_bounds(grammar: str) -> None:
 
 
 class Follower:
-    """One grammar's matcher. What it allows depends only on the answer given, not on earlier calls."""
+    """One grammar's matcher, which reads each token once. Whoever replaces tokens must `rewind` it."""
 
     def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
         self.grammar = grammar
         self._vocabulary = vocabulary
-        self._matcher = vocabulary.compile(grammar)
-        self._followed: list[int] = []
+        self._unused = vocabulary.compile(grammar)
+        self._restart(start=0)
 
-    def allowed(self, answer: Sequence[int]) -> Ids:
-        """Raises ValueError if `answer` breaks the grammar, or the grammar outgrows its limits."""
-        ends = self._vocabulary.end_tokens
-        tokens = list(answer)
-        while tokens and tokens[-1] in ends:
-            tokens.pop()
-        self._follow(tokens)
-        if len(tokens) < len(answer):
-            return np.array(ends, np.intp)
+    def _restart(self, start: int) -> None:
+        self._matcher = self._unused.deep_copy()
+        # Positions: between the last two lie only end tokens, which the matcher is not given.
+        self._start = self._consumed = self._read = start
+
+    def rewind(self, position: int) -> None:
+        position = max(position, self._start)
+        self._read = min(self._read, position)
+        if position < self._consumed:
+            if self._matcher.rollback(self._consumed - position):
+                self._consumed = position
+            else:
+                self._restart(self._start)
+
+    def allowed(self, tokens: Sequence[int], start: int = 0, end: int | None = None) -> Ids:
+        """What may follow the answer `tokens[start:end]`.
+
+        Raises ValueError if that breaks the grammar, or the grammar outgrows its limits.
+        """
+        if start != self._start or self._matcher.is_error():
+            self._restart(start)
+        self._follow(tokens, len(tokens) if end is None else end)
+        if self._consumed < self._read:
+            return np.array(self._vocabulary.end_tokens, np.intp)
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         allowed = np.flatnonzero(np.unpackbits(bits, count=self._vocabulary.size, bitorder="little"))
         if self._matcher.is_error() or not len(allowed):
             raise self._failure()
         return allowed
 
-    def _follow(self, tokens: list[int]) -> None:
-        if self._matcher.is_error() or common_prefix(self._followed, tokens) < len(self._followed):
-            self._matcher, self._followed = self._vocabulary.compile(self.grammar), []
-        fresh = tokens[len(self._followed) :]
-        self._followed = tokens
-        if fresh and not self._matcher.consume_tokens(fresh):
-            raise self._failure()
+    def _follow(self, tokens: Sequence[int], end: int) -> None:
+        self.rewind(end)
+        fresh = list(tokens[self._read : end])
+        while fresh and fresh[-1] in self._vocabulary.end_tokens:
+            fresh.pop()
+        if fresh:
+            first, self._consumed = self._consumed, self._read + len(fresh)
+            if not self._matcher.consume_tokens(list(tokens[first : self._consumed])):
+                raise self._failure()
+        self._read = max(self._read, end)
 
     def _failure(self) -> ValueError:
         reason = self._matcher.get_error()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from peerd.engine.grammar import Vocabulary
+from peerd.engine.grammar import Objection, Vocabulary
 from peerd.protocol import chat, limits
 from peerd.protocol.chat import NamedTool, ReplyForm, Tool
 from peerd.protocol.errors import InvalidRequest
@@ -20,22 +20,22 @@ _NO_ARGUMENTS: Schema = {"type": "object", "additionalProperties": False}
 _ANYTHING = "(?s:.*)"
 
 
-def write_grammar(options: Options, form: ReplyForm, vocabulary: Vocabulary, ids: Mapping[str, int]) -> str:
+def write_grammar(
+    options: Options, form: ReplyForm, vocabulary: Vocabulary, ids: Mapping[str, int], judge: Objection
+) -> str:
     """`ids` are those of the markers that are single tokens. Raises `InvalidRequest` for a bad schema."""
     if (schema := options.json_schema) is not None:  # with no tools, the whole grammar's check is its own
-        _require(
-            "json_schema", _objection(schema, vocabulary) if options.offered_tools else _too_deep(schema)
-        )
+        _require("json_schema", _objection(schema, judge) if options.offered_tools else _too_deep(schema))
     special = {text: token for text, token in ids.items() if vocabulary.tokens.is_special_token(token)}
     writer = _Writer(options, form, special, tagged=chat.PYTHON_TAG in ids)
     choice = options.tool_choice
     arguments = {
-        tool.name: _arguments(tool, options.forces_call, vocabulary)
+        tool.name: _arguments(tool, options.forces_call, judge)
         for tool in (options.tools if form.dialect else ())
         if not isinstance(choice, NamedTool) or choice.name == tool.name
     }
     grammar = writer.write(arguments)
-    _require("tools" if arguments else "json_schema", vocabulary.objection(grammar))
+    _require("tools" if arguments else "json_schema", judge(grammar))
     return grammar
 
 
@@ -44,23 +44,23 @@ def _require(name: str, objection: str | None) -> None:
         raise InvalidRequest(f"{name} cannot be enforced: {objection}. Correct or simplify the schema")
 
 
-def _arguments(tool: Tool, forced: bool, vocabulary: Vocabulary) -> Schema:
+def _arguments(tool: Tool, forced: bool, judge: Objection) -> Schema:
     """A forced call follows its schema where it can, but only `strict` promises that."""
     schema = _ANY_OBJECT | tool.parameters if tool.parameters else _NO_ARGUMENTS
     if schema["type"] != "object":
         raise InvalidRequest(f"tools: the parameters of {tool.name} must have the type 'object'")
     if tool.strict:
-        _require(f"tools: the parameters of {tool.name}", _objection(schema, vocabulary))
+        _require(f"tools: the parameters of {tool.name}", _objection(schema, judge))
         return schema
-    return schema if forced and not _objection(schema, vocabulary) else _ANY_OBJECT
+    return schema if forced and not _objection(schema, judge) else _ANY_OBJECT
 
 
 def _json(schema: Schema) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT}, ensure_ascii=False)
 
 
-def _objection(schema: Schema, vocabulary: Vocabulary) -> str | None:
-    return _too_deep(schema) or vocabulary.objection(f"start: {_json(schema)}")
+def _objection(schema: Schema, judge: Objection) -> str | None:
+    return _too_deep(schema) or judge(f"start: {_json(schema)}")
 
 
 def _too_deep(schema: Schema) -> str | None:

@@ -1,7 +1,8 @@
 """The engine over either backend: checks inputs, batches them, keeps outputs and samples."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -12,8 +13,10 @@ from peerd.engine.finite import all_finite
 from peerd.engine.gradients import Gradients, Sliced, in_slices, through_blocks
 from peerd.engine.outputs import Outputs
 from peerd.engine.sampler import Ids, sample, score
+from peerd.engine.tally import Tallies
 from peerd.engine.weights import STORAGE, from_float32, to_float32
 from peerd.protocol.engine import Outcome, Work
+from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.model import Adapters, Blocks, ModelInfo, Tensor
 
 if TYPE_CHECKING:
@@ -27,6 +30,14 @@ class LegCache:
     outputs: Outputs
     adapter: str | None
     follower: "Follower | None" = None
+    tallies: Tallies = field(default_factory=Tallies)
+
+    def rewind(self, position: int) -> None:
+        """Forgets all that it learnt from the tokens from `position` on."""
+        self.outputs.truncate(position)
+        self.tallies.rewind(position)
+        if self.follower is not None:
+            self.follower.rewind(position)
 
 
 class Engine:
@@ -65,7 +76,11 @@ class Engine:
         length = min(length, cache.outputs.length)
         self._backend.truncate(cache.state, length)
         cache.outputs.truncate(length)
-        cache.follower = None
+        cache.follower, cache.tallies = None, Tallies()
+
+    def prepare(self, grammar: str) -> None:
+        with suppress(ValueError, InvalidRequest):
+            self._follow(grammar)
 
     def run(self, batch: Sequence[Work]) -> list[Outcome]:
         if len(batch) > 1 and len({id(work.cache) for work in batch}) < len(batch):
@@ -89,7 +104,7 @@ class Engine:
                 # Nobody uses what follows a wrong guess, which may well have broken the grammar.
                 wanted = wanted and (not sampled or sampled[-1] == work.tokens[position - 1])
                 allowed = self._allowed(work, position) if wanted else None
-                sampled.append(sample(row, work.sampling, work.tokens, position, allowed))
+                sampled.append(sample(row, work.sampling, work.tokens, position, allowed, work.cache.tallies))
                 if work.sampling.logprobs is not None:
                     scores.append(score(row, sampled[-1], work.sampling.logprobs))
             outcomes.append(Outcome(hidden, sampled, scores))
@@ -126,7 +141,7 @@ class Engine:
             return None
         if cache.follower is None or cache.follower.grammar != grammar:
             cache.follower = self._follow(grammar)
-        return cache.follower.allowed(work.tokens[work.sampling.answer_start : position])
+        return cache.follower.allowed(work.tokens, work.sampling.answer_start, position)
 
     def _check(self, work: Work) -> None:
         cache: LegCache = work.cache
@@ -143,7 +158,7 @@ class Engine:
     def _compute(self, batch: list[Work]) -> None:
         rows = [self._rows(work) for work in batch]
         for work in batch:
-            work.cache.outputs.truncate(work.position)
+            work.cache.rewind(work.position)
         for work, hidden in zip(batch, self._backend.forward(rows), strict=True):
             if not all_finite(hidden):
                 raise FloatingPointError(f"blocks {work.cache.blocks} gave values that are not finite")

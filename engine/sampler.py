@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerd.engine.backend import Floats
+from peerd.engine.tally import Tallies
 from peerd.protocol.model import Sampling, Scores
 
 Doubles = NDArray[np.float64]
@@ -22,18 +23,31 @@ DRAW_GROUP = 256
 
 
 def sample(
-    logits: Floats, sampling: Sampling, tokens: Sequence[int], position: int, allowed: Ids | None = None
+    logits: Floats,
+    sampling: Sampling,
+    tokens: Sequence[int],
+    position: int,
+    allowed: Ids | None = None,
+    tallies: Tallies | None = None,
 ) -> int:
-    """The token for `position`, which follows `tokens[:position]`. The logits must be finite."""
+    """The token for `position`, which follows `tokens[:position]`. The logits must be finite.
+
+    The sequence's `tallies` change nothing, but save counting its earlier tokens again.
+    """
     if sampling.temperature == 0 and not _adjusts(sampling) and allowed is None:
         return int(logits.argmax())
-    ids, weights = candidates(logits, sampling, tokens, position, allowed)
+    ids, weights = candidates(logits, sampling, tokens, position, allowed, tallies)
     index = _draw(weights, uniform(sampling.seed, position))
     return index if ids is None else int(ids[index])
 
 
 def candidates(
-    logits: Floats, sampling: Sampling, tokens: Sequence[int], position: int, allowed: Ids | None = None
+    logits: Floats,
+    sampling: Sampling,
+    tokens: Sequence[int],
+    position: int,
+    allowed: Ids | None = None,
+    tallies: Tallies | None = None,
 ) -> tuple[Ids | None, Doubles]:
     """The ids that pass the filters (None for all), and weights in proportion to their chances.
 
@@ -43,7 +57,7 @@ def candidates(
     scores: NDArray[Any] = logits  # widened as late as possible, since top-k leaves few
     with np.errstate(over="ignore", under="ignore"):
         if _adjusts(sampling):
-            scores = _adjusted(logits, sampling, np.array(tokens[:position], np.intp))
+            scores = _adjusted(logits, sampling, tokens, position, tallies or Tallies())
         ids = allowed
         if ids is not None:
             scores = scores[ids]
@@ -86,12 +100,17 @@ def _adjusts(sampling: Sampling) -> bool:
     return bool(penalizes or sampling.logit_bias)
 
 
-def _adjusted(logits: Floats, sampling: Sampling, seen: Ids) -> Doubles:
+def _adjusted(
+    logits: Floats, sampling: Sampling, tokens: Sequence[int], position: int, tallies: Tallies
+) -> Doubles:
     scores = logits.astype(np.float64)
     scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-    _penalize(scores, seen, sampling.repetition_penalty)
-    answered, counts = np.unique(seen[sampling.answer_start :], return_counts=True)
-    scores[answered] -= sampling.frequency_penalty * counts + sampling.presence_penalty
+    if sampling.repetition_penalty != 1:
+        seen, _ = tallies.context.count(tokens, 0, position)
+        _penalize(scores, seen, sampling.repetition_penalty)
+    if sampling.frequency_penalty or sampling.presence_penalty:
+        answered, counts = tallies.answer.count(tokens, sampling.answer_start, position)
+        scores[answered] -= sampling.frequency_penalty * counts + sampling.presence_penalty
     return scores
 
 

@@ -14,7 +14,8 @@ from peerd.engine.chat_template import ChatTemplate
 from peerd.engine.checkpoint import CONFIG, TOKENIZER, Checkpoint, read_json
 from peerd.engine.conversation import Conversation
 from peerd.engine.weights import damaged
-from peerd.protocol.chat import MARKERS, ChatMessage, Prepared, ReplyForm, Thinking
+from peerd.protocol.chat import MARKERS, ChatMessage, ReplyForm, Thinking
+from peerd.protocol.engine import Check
 from peerd.protocol.errors import InvalidRequest, SetupError
 from peerd.protocol.model import ModelInfo
 from peerd.protocol.options import Options
@@ -56,7 +57,7 @@ class Text:
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=first)[0].ids
         return ids
 
-    def encode_chat(self, messages: Sequence[ChatMessage], options: Options) -> Prepared:
+    def render_chat(self, messages: Sequence[ChatMessage], options: Options) -> tuple[str, ReplyForm]:
         if self._conversation is None:
             raise InvalidRequest(
                 "this model has no chat template (in tokenizer_config.json or chat_template.jinja), so it "
@@ -66,19 +67,24 @@ class Text:
             raise InvalidRequest("messages: there must be at least one")
         prompt, form = self._conversation.render(messages, options)
         special = {token: marker for marker, token in self._markers.items() if self._added[token].special}
-        form = msgspec.structs.replace(form, special=special)
-        grammar = self._grammar(options, form) if options.needs_grammar else None
-        return Prepared(self.encode(prompt, first=False), grammar, form)  # It writes its own start token.
+        return prompt, msgspec.structs.replace(form, special=special)
 
     def thinking(self) -> Thinking:
         return self._conversation.thinking() if self._conversation else Thinking()
 
-    def plain_grammar(self, options: Options) -> str:
-        return self._grammar(options, ReplyForm())
+    def grammar(self, options: Options, form: ReplyForm, check: Check) -> str:
+        from peerd.engine.reply_grammar import write_grammar
 
-    def check_answer(self, grammar: str, answer: Sequence[int]) -> None:
-        if objection := self._grammar_vocabulary().objection(grammar):
-            raise InvalidRequest(f"the grammar cannot be enforced: {objection}")
+        vocabulary = self._grammar_vocabulary()
+        with vocabulary.judging(check) as judge:
+            return write_grammar(options, form, vocabulary, self._markers, judge)
+
+    def check_answer(self, grammar: str, answer: Sequence[int], check: Check) -> None:
+        with self._grammar_vocabulary().judging(check) as judge:
+            if objection := judge(grammar):
+                raise InvalidRequest(f"the grammar cannot be enforced: {objection}")
+        if not answer:
+            return
         try:
             self.follower(grammar).allowed(answer)
         except ValueError:
@@ -96,11 +102,6 @@ class Text:
         if self._model.vocabulary > _QUICKLY_INDEXED_TOKENS:
             with suppress(InvalidRequest):  # for a request with a schema to hear
                 self._grammar_vocabulary()
-
-    def _grammar(self, options: Options, form: ReplyForm) -> str:
-        from peerd.engine.reply_grammar import write_grammar
-
-        return write_grammar(options, form, self._grammar_vocabulary(), self._markers)
 
     def _grammar_vocabulary(self) -> "Vocabulary":
         from peerd.engine.grammar import Vocabulary

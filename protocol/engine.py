@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from peerd.protocol.chat import ChatMessage, Prepared, Thinking
+from peerd.protocol.chat import ChatMessage, ReplyForm, Thinking
 from peerd.protocol.model import Adapters, Blocks, CacheShape, Sampling, Scores, Tensor
 from peerd.protocol.options import Options
 
@@ -15,12 +15,16 @@ Cache = Any
 # Called with a label, the amount done and the total, in bytes. It may raise to abandon the work.
 Progress = Callable[[str, int, int], None]
 
+# Called often during slow work. It raises once nobody waits for the result.
+Check = Callable[[], None]
+
 
 class Work(msgspec.Struct, frozen=True):
     """One leg's share of an engine call. Running it twice gives the same result.
 
     The engine computes `tokens[position:]` into the cache, in place of all that the cache held from
     `position` on. If that slice is empty, the cache is left alone, even when it is longer than `tokens`.
+    The tokens before `position` must be those that the cache holds, since the engine reads each only once.
     """
 
     cache: Cache
@@ -53,13 +57,13 @@ class EngineInfo(msgspec.Struct, frozen=True):
 
 
 class Engine(Protocol):
-    """Runs any contiguous part of one span. All but `new_cache` is called on one compute thread."""
+    """Runs any contiguous part of one span. It is called on one compute thread, unless noted."""
 
     @property
     def info(self) -> EngineInfo: ...
 
     def new_cache(self, blocks: Blocks, adapter: str | None = None) -> Cache:
-        """An empty cache, made at once. It takes memory only once it is used.
+        """An empty cache, made at once on any thread. It takes memory only once it is used.
 
         All that enters it is computed with the `adapter` of that digest.
         """
@@ -69,6 +73,9 @@ class Engine(Protocol):
 
     def truncate(self, cache: Cache, length: int) -> None:
         """Keep the first `length` positions and give back the memory of the rest."""
+
+    def prepare(self, grammar: str) -> None:
+        """Compiles it on any other thread, so that `run` need not. Only `run` reports a bad one."""
 
     def run(self, batch: Sequence[Work]) -> list[Outcome]:
         """One outcome for each work. Raises on malformed inputs and on values that are not finite."""
@@ -92,16 +99,16 @@ class Text(Protocol):
     def encode(self, text: str, *, first: bool) -> list[int]:
         """Only the `first` text of a session gets the model's start token, if it has one."""
 
-    def encode_chat(self, messages: Sequence[ChatMessage], options: Options) -> Prepared:
-        """Ends by prompting the assistant. Raises `InvalidRequest` if the template or a schema refuses."""
+    def render_chat(self, messages: Sequence[ChatMessage], options: Options) -> tuple[str, ReplyForm]:
+        """From the start token to the assistant's cue. Raises `InvalidRequest` if the template refuses."""
 
     def thinking(self) -> Thinking:
         """Slow at first, as it compiles the template."""
 
-    def plain_grammar(self, options: Options) -> str:
-        """That of `json_schema` after a raw prompt. Raises `InvalidRequest` if it cannot be enforced."""
+    def grammar(self, options: Options, form: ReplyForm, check: Check) -> str:
+        """That of the schema and the tools. Raises `InvalidRequest` if it cannot be enforced."""
 
-    def check_answer(self, grammar: str, answer: Sequence[int]) -> None:
+    def check_answer(self, grammar: str, answer: Sequence[int], check: Check) -> None:
         """Raises `InvalidRequest` unless the grammar is sound and can go on from `answer`."""
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -162,10 +162,10 @@ def _check_stops(value: Any) -> tuple[str, ...]:
 
 
 def _check_biases(value: Any) -> dict[int, float]:
+    if isinstance(value, Mapping) and len(value) > limits.BIASED_TOKENS:
+        raise InvalidRequest(f"logit_bias has {len(value)} tokens; the limit is {limits.BIASED_TOKENS}")
     if not isinstance(value, Mapping) or not all(map(_is_token_id, value)):
         raise _refusal("logit_bias", "a map from token ids to numbers", value)
-    if len(value) > limits.BIASED_TOKENS:
-        raise InvalidRequest(f"logit_bias has {len(value)} tokens; the limit is {limits.BIASED_TOKENS}")
     return {int(token): check_number("logit_bias", bias) for token, bias in value.items()}
 
 

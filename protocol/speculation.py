@@ -59,9 +59,10 @@ class TextGuesser:
         return guesses, [self._odds_after(self._matched + index).chance for index in range(most)]
 
     def _search(self) -> None:
+        """A longer match cannot end after the latest shorter one, so the text is passed over only once."""
         self._matched = self._source = 0
         for length in _MATCH_LENGTHS:
-            start = self._text.rfind(self._text[-length:], 0, -1)
+            start = self._text.rfind(self._text[-length:], 0, self._source or -1)
             if start < 0 or not self._text:
                 return
             self._matched, self._source = length, start + length

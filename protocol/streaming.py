@@ -1,8 +1,13 @@
 """Turns tokens into text, holding back partial characters and possible stop strings."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
+
+from peerd.protocol import limits
 
 _INCOMPLETE = "\ufffd"
+_WINDOW_TOKENS = 64
+_CHARACTER_BYTES = 4
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -16,20 +21,23 @@ class Detokenizer:
 
     def __init__(self, decode: Decode, earlier: Sequence[int]) -> None:
         self._decode = decode
-        self._start_after(next(([token] for token in reversed(earlier) if self._is_whole(token)), earlier))
+        last_whole = next(filter(cache(self._is_whole), reversed(earlier)), None)
+        self._start_after(earlier if last_whole is None else [last_whole])
 
     def _is_whole(self, token: int) -> bool:
         text = self._decode([token])
         return bool(text) and _INCOMPLETE not in text
 
     def _start_after(self, context: Sequence[int]) -> None:
-        self._context = list(context)
-        self._window = list(context)
-        self._taken = self._context_length = len(self._decode(context))
+        self._context = list(context[-_WINDOW_TOKENS:])
+        self._window = list(self._context)
+        self._taken = self._context_length = len(self._decode(self._context))
         self.incomplete = ""
 
     def push(self, token: int) -> str:
         """The whole characters that this token adds."""
+        if self.incomplete and not self._decode([token]) and self._adds_nothing(token):
+            return ""
         self._window.append(token)
         text = self._decode(self._window)
         added = text[self._taken :].rstrip(_INCOMPLETE)
@@ -38,7 +46,20 @@ class Detokenizer:
         if not self.incomplete:
             context = self._context if self._context_length else self._window
             self._start_after([token] if self._is_whole(token) else context)
+        elif len(self._window) > len(self._context) + _WINDOW_TOKENS:
+            added += self._shorten_window()
         return added
+
+    def _adds_nothing(self, token: int) -> bool:
+        return self._decode([*self._window, token]) == self._decode(self._window)
+
+    def _shorten_window(self) -> str:
+        """For bytes that never end in a whole character. Returns what no later byte can complete."""
+        kept = _CHARACTER_BYTES - 1
+        settled, self.incomplete = self.incomplete[:-kept], self.incomplete[-kept:]
+        self._window = self._context + self._window[-4 * _CHARACTER_BYTES :]
+        self._taken = len(self._decode(self._window)) - len(self.incomplete)
+        return settled
 
 
 class TextStream:
@@ -63,14 +84,18 @@ class TextStream:
         text = self._held + self._detokenizer.push(token)
         found = [start for stop in self._stops if (start := text.find(stop)) >= 0]
         self.stopped = bool(found)
-        safe = min(found or (_partial_match(text, stop) for stop in self._stops), default=len(text))
+        safe = min(found) if found else _partial_match(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
 
 
-def _partial_match(text: str, stop: str) -> int:
-    """Where the longest tail of `text` that begins `stop` starts, or the length of `text`."""
-    start = text.find(stop[0], max(0, len(text) - len(stop)))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
+def _partial_match(text: str, stops: Sequence[str]) -> int:
+    """Where the longest tail of `text` that begins a stop starts, or the length of `text`.
+
+    What it passes over is shown, so each character is passed over only once.
+    """
+    for start in range(len(text) if stops else 0):
+        tail = text[start : start + limits.STOP_CHARACTERS]
+        if any(stop.startswith(tail) for stop in stops):
+            return start
+    return len(text)

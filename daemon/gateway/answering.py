@@ -9,13 +9,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from structlog.typing import FilteringBoundLogger
 
-from peerd.daemon.gateway.errors import ApiError, json_response
+from peerd.daemon.gateway.errors import ApiError, invalid, json_response
 from peerd.daemon.gateway.generation import Choice, Generation
 from peerd.protocol import limits
 from peerd.protocol.chat import Part
 from peerd.protocol.events import Done, Error, Route, Token, Waiting
 from peerd.protocol.messages import Accepted, LinkLost
-from peerd.protocol.replies import ReplyParser
 
 Json = dict[str, Any]
 
@@ -55,8 +54,9 @@ class Answering:
         self._log = log
         self._stream = stream
         self._choices = list(generation.choices.values())
-        self._unaccepted = self._unfinished = len(self._choices)
+        self._unfinished = len(self._choices)
         self._routed = False
+        self._kept_scores = 0
         self._unsent: list[bytes] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -69,7 +69,7 @@ class Answering:
             else:
                 whole = self._whole()
             return await whole(scope, receive, send)
-        while self._unaccepted or not self._routed:
+        while self._generation.unaccepted or not self._routed:
             await self._take_events()
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         try:
@@ -101,10 +101,10 @@ class Answering:
             choice = self._generation.choices[link]
             match message:
                 case Token():
+                    self._count_scores(message)
                     self._write(self._reply.grown(choice, *choice.add(message, streamed=self._stream)))
                 case Accepted():
-                    choice.parser = ReplyParser(message.form)
-                    self._unaccepted -= 1
+                    self._generation.accept(message)
                 case Route():
                     self._comment(b"route", message)
                     if not self._routed:
@@ -122,6 +122,13 @@ class Answering:
                     raise ApiError(503, "unreachable", reason)
             if not mailbox:
                 return
+
+    def _count_scores(self, token: Token) -> None:
+        if token.logprob and not self._stream:
+            self._kept_scores += 1 + len(token.top_logprobs)
+            if self._kept_scores > limits.HTTP_LOGPROBS:
+                excess = f"the reply has over {limits.HTTP_LOGPROBS:,} log-probabilities"
+                raise invalid("stream", f"{excess}; stream it, or ask for fewer")
 
     def _write(self, events: Iterable[Json]) -> None:
         for event in events:

@@ -1,6 +1,7 @@
 """The sessions behind one HTTP request, one for each choice of its reply."""
 
 import secrets
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,11 +16,18 @@ from peerd.protocol import limits
 from peerd.protocol.chat import CallStarted, ChatMessage, Part, Reasoning, ReplyForm
 from peerd.protocol.events import Done, Token
 from peerd.protocol.links import Link, Mailbox
-from peerd.protocol.messages import SESSION_SERVICE, Generate
+from peerd.protocol.messages import SESSION_SERVICE, Accepted, Generate
 from peerd.protocol.options import check_messages, check_options, check_prompt
 from peerd.protocol.replies import ReplyParser
 
 _STOPPING = "this peer is stopping; try again later, or at another peer"
+# The tokens and the grammar of an accepted call stand for these options.
+_UNSHAPED: dict[str, Any] = {
+    "json_schema": None,
+    "tools": (),
+    "tool_choice": "auto",
+    "chat_template_kwargs": None,
+}
 
 
 def plan_calls(
@@ -73,8 +81,34 @@ class Choice:
 @dataclass(eq=False)
 class Generation:
     mailbox: Mailbox
-    choices: dict[Link, Choice]
+    choices: dict[Link, Choice] = field(default_factory=dict)
+    unaccepted: deque[tuple[Link, Generate]] = field(default_factory=deque)  # only the first has been sent
     over: trio.Event = field(default_factory=trio.Event)
+    _prepared: tuple[Generate, Accepted] | None = None  # the latest call that the entry had to prepare
+
+    def send_next(self) -> None:
+        """One at a time, so that a prompt is prepared once, and other requests get their turns between."""
+        link, call = self.unaccepted[0]
+        if earlier := self._shared_by(call):
+            options = msgspec.structs.replace(call.options, **_UNSHAPED)
+            call = Generate(call.session, options, earlier.prompt, grammar=earlier.grammar)
+        link.send(call)
+
+    def accept(self, accepted: Accepted) -> None:
+        link, call = self.unaccepted.popleft()
+        if earlier := self._shared_by(call):
+            form = msgspec.structs.replace(earlier.form, nonce=call.session)
+        else:
+            self._prepared, form = (call, accepted), accepted.form
+        self.choices[link].parser = ReplyParser(form)
+        if self.unaccepted:
+            self.send_next()
+
+    def _shared_by(self, call: Generate) -> Accepted | None:
+        if self._prepared is None:
+            return None
+        earlier, accepted = self._prepared
+        return accepted if earlier.prompt is call.prompt and earlier.messages is call.messages else None
 
 
 class Generations:
@@ -91,14 +125,15 @@ class Generations:
         """Leaving the block cancels the sessions that have not ended."""
         if self._stopped or self._draining.is_set():
             raise ApiError(503, "unreachable", _STOPPING)
-        world, generation = self._world, Generation(Mailbox(), {})
+        world, generation = self._world, Generation(Mailbox())
         self._running.add(generation)
         try:
             for index, call in enumerate(calls):
                 link = world.network.open(world.contact, SESSION_SERVICE, generation.mailbox)
                 unscored = frozenset() if call.options.ignore_eos else world.model.end_tokens
                 generation.choices[link] = Choice(index, unscored)
-                link.send(call)
+                generation.unaccepted.append((link, call))
+            generation.send_next()
             yield generation
         finally:
             for link in generation.choices:

@@ -1,6 +1,6 @@
 """A request to `/v1/responses`. Nothing is stored, so each one carries its whole conversation."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -103,8 +103,7 @@ class ResponseRequest(ChatFields, kw_only=True):
         )
         messages = [ChatMessage("system", self.instructions)] if self.instructions else []
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        for index, item in enumerate(items):
-            _append(messages, _message_of(item, f"input[{index}]"))
+        messages += map(_joined, _turns(_message_of(item, f"input[{i}]") for i, item in enumerate(items)))
         return plan_calls(options | selection, 1, messages=messages)
 
     def reply(self, model: str) -> ResponseReply:
@@ -144,12 +143,23 @@ def _message_of(item: dict[str, Any], path: str) -> ChatMessage:
             raise unsupported(path, f"items of type {show(kind)} cannot be read")
 
 
-def _append(messages: list[ChatMessage], new: ChatMessage) -> None:
+def _turns(items: Iterable[ChatMessage]) -> list[list[ChatMessage]]:
     """An assistant's turn comes as several items: its reasoning, its text and each of its calls."""
-    last = messages[-1] if messages else None
-    if last is None or not last.role == new.role == "assistant" or (last.content and new.content):
-        messages.append(new)
-    else:
-        reasoning = "\n".join(filter(None, [last.reasoning, new.reasoning])) or None
-        calls = last.tool_calls + new.tool_calls
-        messages[-1] = ChatMessage("assistant", last.content or new.content, None, reasoning, calls)
+    turns: list[list[ChatMessage]] = []
+    has_text = False
+    for item in items:
+        if not (turns and turns[-1][0].role == item.role == "assistant") or (has_text and item.content):
+            turns.append([])
+            has_text = False
+        turns[-1].append(item)
+        has_text = has_text or bool(item.content)
+    return turns
+
+
+def _joined(turn: list[ChatMessage]) -> ChatMessage:
+    return msgspec.structs.replace(
+        turn[0],
+        content="".join(item.content for item in turn),
+        reasoning="\n".join(item.reasoning for item in turn if item.reasoning) or None,
+        tool_calls=tuple(call for item in turn for call in item.tool_calls),
+    )

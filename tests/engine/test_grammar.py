@@ -13,7 +13,7 @@ from peerd.engine import grammar as grammars
 from peerd.engine.sampler import sample
 from peerd.engine.text import load_text
 from peerd.protocol import limits
-from peerd.protocol.chat import SchemaTooComplex
+from peerd.protocol.chat import Prepared, ReplyForm, SchemaTooComplex
 from peerd.protocol.engine import Work
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.events import Token
@@ -46,7 +46,14 @@ def text_of(tmp_path_factory):
 
 
 def prepare(text, messages=HELLO, **options):
-    return text.encode_chat(check_messages(messages), check_options(options))
+    options = check_options(options)
+    prompt, form = text.render_chat(check_messages(messages), options)
+    grammar = text.grammar(options, form, lambda: None) if options.needs_grammar else None
+    return Prepared(text.encode(prompt, first=False), grammar, form)
+
+
+def plain_grammar(text, schema, check=lambda: None):
+    return text.grammar(check_options({"json_schema": schema}), ReplyForm(), check)
 
 
 def admits(text, prepared, reply):
@@ -152,7 +159,7 @@ BAD_SCHEMAS = {
 @pytest.mark.parametrize("reason", BAD_SCHEMAS)
 def test_a_schema_that_cannot_be_enforced_is_refused_briefly(text_of, reason):
     with pytest.raises(InvalidRequest, match=f"^json_schema.*{reason}") as refusal:
-        text_of("hermes").plain_grammar(check_options({"json_schema": BAD_SCHEMAS[reason]}))
+        plain_grammar(text_of("hermes"), BAD_SCHEMAS[reason])
     assert len(refusal.value.message) < 400
 
 
@@ -160,7 +167,7 @@ def test_a_schema_a_thousand_levels_deep_compiles(text_of):
     def nested(schema):
         return functools.reduce(lambda inner, _: {"items": inner}, range(50), schema)
 
-    assert text_of("hermes").plain_grammar(check_options({"json_schema": chain(24, nested)}))
+    assert plain_grammar(text_of("hermes"), chain(24, nested))
 
 
 def test_a_leg_refuses_an_oversized_grammar_and_survives_the_deepest_that_fits(text_of):
@@ -272,7 +279,7 @@ def test_no_bias_or_filter_brings_back_a_masked_token(settings):
 
 def test_guesses_right_or_against_the_grammar_leave_the_answer_unchanged(tmp_path):
     model = save_tool_model(tmp_path, "hermes")
-    grammar = load_text(checkpoint_of(model)).plain_grammar(check_options({"json_schema": CITY}))
+    grammar = plain_grammar(load_text(checkpoint_of(model)), CITY)
     engine, sampling = load(model, 0, 1), Sampling(seed=5, grammar=grammar, answer_start=2)
     cache = engine.new_cache(Blocks(0, 1))
 

@@ -94,7 +94,8 @@ from peerd.protocol.model import Blocks
 checkpoint = open_checkpoint({CHAT_MODEL!r}, progress=lambda *_: None)
 footprint(checkpoint, EngineOptions(1))
 engine = load_engine(checkpoint, Blocks(0, 1), EngineOptions(1), lambda *_: None)
-ids = load_text(checkpoint).encode_chat([ChatMessage("user", "Hello")], Options()).ids
+text = load_text(checkpoint)
+ids = text.encode(text.render_chat([ChatMessage("user", "Hello")], Options())[0], first=False)
 engine.run([Work(engine.new_cache(Blocks(0, 1)), ids, 0, outputs=1)])
 print(sorted(sys.modules.keys() & {{"torch", "transformers", "libp2p"}}))
 """

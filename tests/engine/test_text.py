@@ -33,7 +33,8 @@ def assert_same_as_transformers(model, chat=True):
     for turns in (TURNS, TURNS[1:2]) if chat else ():
         messages = [{"role": role, "content": content} for role, content in turns]
         expected = reference.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        assert text.encode_chat([ChatMessage(*turn) for turn in turns], Options()).ids == expected
+        prompt, _ = text.render_chat([ChatMessage(*turn) for turn in turns], Options())
+        assert text.encode(prompt, first=False) == expected
 
 
 @pytest.mark.parametrize("model", [CHAT_MODEL, GPT2_MODEL])
@@ -95,7 +96,7 @@ def test_half_a_character_decodes_as_a_replacement_and_does_not_encode(tiny):
 def test_a_template_that_is_absent_or_refuses_is_an_invalid_request(tmp_path, template, message):
     text = load_text(checkpoint_of(tiny_with(tmp_path, chat_template=template)))
     with pytest.raises(InvalidRequest, match=message):
-        text.encode_chat([ChatMessage("user", "Hi")], Options())
+        text.render_chat([ChatMessage("user", "Hi")], Options())
 
 
 def test_a_damaged_tokenizer_is_named(tmp_path):

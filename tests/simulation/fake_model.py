@@ -60,7 +60,7 @@ class FakeText:
     def encode(self, text, *, first):
         return [PIECES.index(letter.encode()) for letter in text]
 
-    def encode_chat(self, messages, options):
+    def render_chat(self, messages, options):
         raise InvalidRequest("this model has no chat template")
 
     def piece(self, token):

@@ -89,7 +89,7 @@ async def _refuse_if_far_too_long(prompt: str, entry: Entry) -> None:
     """
     context, offload = entry.world.model.context, _offload(entry, large=True)
     limit, tokens = min(context, entry.settings.max_length), 0
-    if len(prompt.encode()) <= _BYTES_PER_TOKEN * limit:
+    if len(prompt.encode(errors="replace")) <= _BYTES_PER_TOKEN * limit:
         return
     for start in range(0, len(prompt), _PIECE_CHARACTERS):
         piece = prompt[start : start + _PIECE_CHARACTERS]

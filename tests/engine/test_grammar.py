@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 import pytest
 
+from bench.greedy import costly_schema
 from peerd.engine import grammar as grammars
 from peerd.engine.sampler import sample
 from peerd.engine.text import load_text
@@ -194,10 +195,25 @@ def test_a_schema_is_compiled_once_for_all_its_choices_and_legs(text_of, monkeyp
 
 
 def test_only_an_entry_refuses_a_schema_for_being_slow(text_of, monkeypatch):
-    monkeypatch.setattr(limits, "COMPILE_SECONDS", -1)
+    text, grammar = text_of("hermes"), "start: %json " + json.dumps(costly_schema(60))
+    monkeypatch.setattr(limits, "COMPILE_SECONDS", 0.001)
     with pytest.raises(InvalidRequest, match="too long to compile"):
-        prepare(text_of("hermes"), json_schema={"const": "slow"})
-    assert len(text_of("hermes").follower('start: "slow"').allowed([]))
+        text.check_answer(grammar, [], lambda: None)
+    assert len(text.follower(grammar).allowed([]))
+
+
+def test_a_leg_stops_compiling_too(text_of, monkeypatch):
+    monkeypatch.setattr(limits, "LEG_COMPILE_SECONDS", 0.05)
+    with pytest.raises(ValueError, match="too long to compile"):
+        text_of("hermes").follower("start: %json " + json.dumps(costly_schema(500)))
+
+
+def test_the_tools_of_one_request_share_a_time_limit(text_of, monkeypatch):
+    monkeypatch.setattr(limits, "COMPILE_SECONDS", 0.05)
+    monkeypatch.setattr(limits, "REQUEST_COMPILE_SECONDS", 0.12)
+    tools = [{"name": f"tool{n}", "parameters": costly_schema(500 + n)} for n in range(10)]
+    with pytest.raises(InvalidRequest, match="give fewer or simpler"):
+        prepare(text_of("hermes"), tools=tools, tool_choice="required")
 
 
 def test_a_limit_met_in_mid_answer_is_blamed_on_the_schema(text_of):

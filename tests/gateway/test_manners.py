@@ -5,14 +5,11 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
 
 import httpx
 import openai
 import pytest
-from anyio.from_thread import start_blocking_portal
 
-from peerd.actors import prompt
 from peerd.daemon import run_peer
 from peerd.daemon.admin import ask_peer
 from peerd.daemon.gateway.app import Gateway
@@ -25,22 +22,12 @@ from peerd.protocol import limits
 from peerd.protocol.chat import SCHEMA_TOO_COMPLEX, SchemaTooComplex
 from peerd.protocol.errors import SetupError
 from peerd.protocol.events import Logprob, Token
-from tests.gateway.calling import ENDLESS, HELLO, KEY, PATH, data_of, error_of, official_client, plain_client
+from tests.gateway.calling import ENDLESS, HELLO, KEY, PATH, data_of, error_of, official_client
+from tests.gateway.in_process import LOCAL, gateway
 from tests.product.harness import PATIENCE_SECONDS, is_idle, status_at, wait_until
 
 CHAT = {"messages": HELLO, "max_tokens": 4} | ENDLESS
 FRIEND = "http://localhost:3000"
-LOCAL = {"listen": "127.0.0.1:0", "http": "127.0.0.1:0", "threads": 1, "blocks": "0:6"}
-
-
-@contextmanager
-def gateway(model, state_dir, **options):
-    with (
-        start_blocking_portal() as portal,
-        portal.wrap_async_context_manager(run_peer(model, state_dir=state_dir, **LOCAL | options)) as peer,
-        plain_client(peer.url) as http,
-    ):
-        yield SimpleNamespace(url=peer.url, http=http, state_dir=state_dir)
 
 
 @pytest.fixture(scope="module")
@@ -148,26 +135,6 @@ def test_a_path_that_needs_no_key_takes_no_body(peer):
     for path in ("/", "/static/main.js", "/health"):
         for content in (b"x", iter([b"x"])):
             assert error_of(peer.http.request("GET", path, content=content))[0] == 413
-
-
-def test_tokenizing_goes_on_while_schemas_wait_their_turn(peer, monkeypatch):
-    gate, checking = threading.Event(), []
-
-    def check(options):
-        if options["json_schema"]:
-            checking.append(options)
-            assert gate.wait(PATIENCE_SECONDS)
-
-    monkeypatch.setattr(prompt, "check_options", check)
-    with ThreadPoolExecutor() as pool, ExitStack() as stack:
-        stack.callback(gate.set)
-        held = pool.submit(
-            peer.http.post, PATH, json=CHAT | {"n": 4, "response_format": {"type": "json_object"}}
-        )
-        wait_until(lambda: len(checking) >= limits.COMPILING_SCHEMAS)
-        assert peer.http.post(PATH, json=CHAT).status_code == 200
-        assert len(checking) == limits.COMPILING_SCHEMAS
-    assert held.result().status_code == 200
 
 
 @pytest.mark.parametrize(

@@ -114,3 +114,18 @@ def test_resuming_at_every_token_changes_nothing(tokenizer, before, parts, stops
     prompt = tokenizer.encode(before).ids
     ids = [id for part in parts for id in (tokenizer.encode(part).ids if isinstance(part, str) else [part])]
     assert answer(tokenizer, prompt, ids, stops, resuming=True) == answer(tokenizer, prompt, ids, stops)
+
+
+@pytest.mark.parametrize("filler", ["half a character", "<s>"])
+def test_a_run_that_never_completes_a_character_is_not_decoded_again_and_again(tokenizer, filler):
+    lengths = []
+
+    def decode(ids):
+        lengths.append(len(ids))
+        return tokenizer.decode(ids)
+
+    half = tokenizer.encode("🙂").ids[:1]
+    ids = half + (tokenizer.encode(filler).ids if filler == "<s>" else half) * 1000
+    stream = TextStream(decode, tokenizer.encode("a").ids, ())
+    assert "".join(map(stream.push, ids)) + stream.held_back == tokenizer.decode(ids)
+    assert max(lengths) < 100

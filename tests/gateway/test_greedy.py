@@ -1,0 +1,149 @@
+"""What one large request may cost its peer and the other clients. `bench/greedy.py` has the timings."""
+
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import httpx
+import psutil
+import pytest
+
+from bench.greedy import costly_schema, many_messages, with_schema
+from peerd.engine import compiler_process
+from peerd.engine.text import Text
+from peerd.protocol import limits
+from tests.dialects import WEATHER
+from tests.gateway.calling import ENDLESS, HELLO, PATH, error_of
+from tests.gateway.in_process import gateway
+from tests.product.harness import PATIENCE_SECONDS, wait_until
+
+CHAT = {"messages": HELLO, "max_tokens": 4} | ENDLESS
+MEGABYTE = "The quick brown fox. " * 50_000
+TOO_LONG = (400, "context_length_exceeded")
+
+
+@pytest.fixture(scope="module")
+def peer(tiny_model, tmp_path_factory):
+    with gateway(tiny_model, tmp_path_factory.mktemp("peer")) as peer:
+        yield peer
+
+
+def first_arguments(monkeypatch, method):
+    seen, real = [], getattr(Text, method)
+
+    def noting(self, first_argument, *others, **named):
+        seen.append(first_argument)
+        return real(self, first_argument, *others, **named)
+
+    monkeypatch.setattr(Text, method, noting)
+    return seen
+
+
+def compilers():
+    found = []
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            found += [child] if compiler_process.__file__ in child.cmdline() else []
+    return found
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": MEGABYTE}),
+        (PATH, {"messages": [{"role": "user", "content": MEGABYTE}]}),
+    ],
+    ids=["prompt", "chat"],
+)
+def test_a_megabyte_with_32_choices_is_refused_with_most_of_it_unread(peer, monkeypatch, path, body):
+    tokenized = first_arguments(monkeypatch, "encode")
+    assert error_of(peer.http.post(path, json=body | {"n": 32}))[:2] == TOO_LONG
+    assert sum(map(len, tokenized)) < len(MEGABYTE) / 20
+
+
+def test_half_a_character_in_a_long_chat_is_the_clients_error(peer):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": "\\ud800"}'}}
+    messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "user", "content": MEGABYTE}]
+    assert error_of(peer.http.post(PATH, json={"messages": messages}))[0] == 400
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [{}, with_schema({"type": "object"}), {"tools": [{"type": "function", "function": WEATHER}]}],
+    ids=["plain", "schema", "tools"],
+)
+def test_choices_share_one_prompt_and_answer_as_they_would_alone(peer, monkeypatch, shape):
+    def texts(**fields):
+        reply = peer.http.post(PATH, json=CHAT | shape | {"temperature": 1, "max_tokens": 8} | fields)
+        return [choice["message"]["content"] for choice in reply.json()["choices"]]
+
+    alone = [texts(seed=seed)[0] for seed in range(4)]
+    rendered, tokenized = first_arguments(monkeypatch, "render_chat"), first_arguments(monkeypatch, "encode")
+    assert texts(seed=0, n=4) == alone
+    assert (len(rendered), len(tokenized)) == (1, 1)
+
+
+def test_each_of_several_prompts_gets_its_own_choices(peer):
+    def texts(prompt):
+        body = {"prompt": prompt, "n": 2, "seed": 1, "temperature": 1} | ENDLESS
+        return [choice["text"] for choice in peer.http.post("/v1/completions", json=body).json()["choices"]]
+
+    assert texts(["The fox", "Paris is"]) == texts("The fox") + texts("Paris is")
+
+
+def test_long_chats_with_32_choices_are_rendered_once_each_while_others_are_served(peer, monkeypatch):
+    gate, rendering, render = threading.Event(), [], Text.render_chat
+
+    def held_if_long(self, messages, options):
+        if len(messages) > 1:
+            rendering.append(len(messages))
+            assert gate.wait(PATIENCE_SECONDS)
+        return render(self, messages, options)
+
+    monkeypatch.setattr(Text, "render_chat", held_if_long)
+    body, clients = {"messages": many_messages(limits.CHAT_MESSAGES), "n": 32}, limits.LARGE_PROMPTS + 2
+    with ThreadPoolExecutor(clients) as pool, ExitStack() as stack:
+        stack.callback(gate.set)
+        held = [pool.submit(peer.http.post, PATH, json=body) for _ in range(clients)]
+        wait_until(lambda: len(rendering) >= limits.LARGE_PROMPTS)
+        assert peer.http.post(PATH, json=CHAT).status_code == 200
+        assert len(rendering) == limits.LARGE_PROMPTS
+    assert {error_of(each.result())[:2] for each in held} == {TOO_LONG}
+    assert len(rendering) == clients
+
+
+def test_a_template_is_stopped_at_its_time_limit(peer, monkeypatch):
+    monkeypatch.setattr(limits, "RENDER_SECONDS", -1)
+    assert "too long to render" in peer.http.post(PATH, json=CHAT).json()["error"]["message"]
+
+
+def test_a_costly_schema_is_stopped_at_the_limit(peer, monkeypatch):
+    monkeypatch.setattr(limits, "COMPILE_SECONDS", 0.2)
+    refusal = peer.http.post(PATH, json=CHAT | with_schema(costly_schema(2000)))
+    assert error_of(refusal)[::2] == (400, "response_format")
+    assert "too long to compile" in refusal.json()["error"]["message"]
+    assert not compilers()
+
+
+def test_costly_schemas_hold_up_no_other_and_end_when_their_clients_leave(peer, monkeypatch):
+    monkeypatch.setattr(limits, "COMPILE_SECONDS", 10 * PATIENCE_SECONDS)
+    url = httpx.URL(peer.url)
+    with ExitStack() as clients:
+        for patterns in (2001, 2002):
+            body = json.dumps(CHAT | with_schema(costly_schema(patterns)))
+            head = f"POST {PATH} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
+            client = clients.enter_context(socket.create_connection((url.host, url.port)))
+            client.sendall(f"{head}content-length: {len(body)}\r\n\r\n{body}".encode())
+        wait_until(lambda: len(compilers()) == 2)
+        assert peer.http.post(PATH, json=CHAT | with_schema({"const": "small"})).status_code == 200
+        assert len(compilers()) == 2
+    wait_until(lambda: not compilers())
+
+
+def test_only_a_streamed_reply_may_have_any_number_of_log_probabilities(peer, monkeypatch):
+    monkeypatch.setattr(limits, "HTTP_LOGPROBS", 10)
+    body = CHAT | {"logprobs": True, "top_logprobs": 5}
+    assert error_of(peer.http.post(PATH, json=body))[::2] == (400, "stream")
+    assert '"length"' in peer.http.post(PATH, json=body | {"stream": True}).text

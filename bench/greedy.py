@@ -5,7 +5,8 @@ One peer holds the whole model and serves HTTP. Its memory and processor time in
 The time per token is taken in this process, which holds a peer and its client, on a tiny random model so that
 little hides Python's share. It is the process's processor time less that inside the kernel's forward pass,
 whose attention must grow with the context. The two lengths take turns, with penalties, a stop string and
-guessing all on.
+guessing all on. The long context's attention also pushes Python out of the processor's caches, as a real
+model's weights do at any length. So it is taken twice: as it is, and with 8 MB read after every pass.
 """
 
 import random
@@ -21,6 +22,7 @@ from typing import Any
 from unittest.mock import patch
 
 import httpx
+import numpy as np
 import psutil
 import trio
 
@@ -40,6 +42,7 @@ _CHAT = "/v1/chat/completions"
 _HELLO = {"messages": [{"role": "user", "content": "Tell me a story."}], "max_tokens": 8}
 _SHORT, _LONG = 100, 8000
 _TIMED_TOKENS = 64
+_SWEEPS = {"as it is": 0, "with caches swept": 8_000_000}
 _OPTIONS: Json = {
     "temperature": 1.0,
     "repetition_penalty": 1.1,
@@ -51,7 +54,8 @@ _OPTIONS: Json = {
 
 def costly_schema(patterns: int) -> Json:
     """The compiler proves each pair of patterns disjoint."""
-    return {"type": "object", "patternProperties": {f"^p{n}_.*$": {"type": "null"} for n in range(patterns)}}
+    properties = {f"^p{n}_.*$": {"type": "integer"} for n in range(patterns)}
+    return {"type": "object", "patternProperties": properties}
 
 
 def with_schema(schema: Json) -> Json:
@@ -178,12 +182,13 @@ class PythonClock:
         return time.process_time() - self._in_kernel
 
     @contextmanager
-    def leaving_out_the_kernel(self) -> Iterator[None]:
-        forward = extension.kernel.forward
+    def leaving_out_the_kernel(self, swept_bytes: int) -> Iterator[None]:
+        forward, weights = extension.kernel.forward, np.ones(swept_bytes // 8)
 
         def timed(*arguments: Any) -> None:
             began = time.thread_time()
             forward(*arguments)
+            weights.sum()
             self._in_kernel += time.thread_time() - began
 
         with patch.object(extension.kernel, "forward", timed):
@@ -197,32 +202,32 @@ async def seconds_per_token(swarm: Swarm, prompt: list[int], seed: int, clock: P
     return (times[_TIMED_TOKENS] - times[0]) / _TIMED_TOKENS
 
 
-async def time_per_token(folder: Path, rounds: int) -> list[Row]:
-    model = save_tiny_llama(folder, blocks=1, num_attention_heads=4, max_position_embeddings=2 * _LONG)
+async def compare_lengths(swarm: Swarm, rounds: int, manner: str) -> Row:
     prompts = {n: random.Random(n).choices(range(2, TINY_VOCABULARY), k=n) for n in (_SHORT, _LONG)}
     costs: dict[int, list[float]] = {length: [] for length in prompts}
     clock = PythonClock()
+    with clock.leaving_out_the_kernel(_SWEEPS[manner]):
+        for number in range(rounds):
+            for length in sorted(prompts, reverse=bool(number % 2)):
+                costs[length].append(await seconds_per_token(swarm, prompts[length], number, clock))
+    growth = statistics.median(long / short for short, long in zip(*costs.values(), strict=True)) - 1
+    medians = " and ".join(duration(statistics.median(each)) for each in costs.values())
+    subject = f"Python's time per token at {_SHORT} and {_LONG:,} tokens, {manner}"
+    return [subject, f"{medians}; round by round {growth:+.1%}", verdict("Within 10%", growth < 0.1)]
+
+
+async def time_per_token(folder: Path, rounds: int) -> list[Row]:
+    model = save_tiny_llama(folder, blocks=1, num_attention_heads=4, max_position_embeddings=2 * _LONG)
     async with (
         run_peer(model, state_dir=folder / "state", blocks="0:1", listen="127.0.0.1:0", threads=1) as peer,
         connect(peer.invite) as swarm,
     ):
-        with clock.leaving_out_the_kernel():
-            for number in range(rounds):
-                for length in sorted(prompts, reverse=bool(number % 2)):
-                    costs[length].append(await seconds_per_token(swarm, prompts[length], number, clock))
-    growth = statistics.median(long / short for short, long in zip(*costs.values(), strict=True)) - 1
-    return [
-        *(
-            [f"Python's time per token at {n:,} tokens", duration(statistics.median(costs[n])), ""]
-            for n in costs
-        ),
-        ["… the difference, median of the rounds", f"{growth:+.1%}", verdict("Within 10%", growth < 0.1)],
-    ]
+        return [await compare_lengths(swarm, rounds, manner) for manner in _SWEEPS]
 
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--rounds", type=positive, default=200)
+    parser.add_argument("--rounds", type=positive, default=100)
     options, conditions = parser.parse_args(), Conditions()
     print_heading(f"{MODEL} on one peer")
     with local_swarm(MODEL) as local:

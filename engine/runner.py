@@ -1,7 +1,6 @@
 """The engine over either backend: checks inputs, batches them, keeps outputs and samples."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -16,7 +15,6 @@ from peerd.engine.sampler import Ids, sample, score
 from peerd.engine.tally import Tallies
 from peerd.engine.weights import STORAGE, from_float32, to_float32
 from peerd.protocol.engine import Outcome, Work
-from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.model import Adapters, Blocks, ModelInfo, Tensor
 
 if TYPE_CHECKING:
@@ -77,10 +75,6 @@ class Engine:
         self._backend.truncate(cache.state, length)
         cache.outputs.truncate(length)
         cache.follower, cache.tallies = None, Tallies()
-
-    def prepare(self, grammar: str) -> None:
-        with suppress(ValueError, InvalidRequest):
-            self._follow(grammar)
 
     def run(self, batch: Sequence[Work]) -> list[Outcome]:
         if len(batch) > 1 and len({id(work.cache) for work in batch}) < len(batch):

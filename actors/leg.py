@@ -24,6 +24,7 @@ class Leg:
     steps: deque[Step] = field(default_factory=deque)
     halted: bool = False
     closed: bool = False  # only its reservation is kept
+    compiling: bool = False  # its steps wait for its grammar
     running: bool = False  # an engine call holds its step
     due: float = 0  # until when its next step is worth waiting for
     deferred: list[Message] = field(default_factory=list)  # what must wait for that call
@@ -79,7 +80,7 @@ class Leg:
 
     def need(self) -> int | None:
         """How many tokens of its first step the leg lacks. None if it has no step that it can run."""
-        if not self.steps:
+        if not self.steps or self.compiling:
             return None
         step, held = self.steps[0], self.slot.ids
         if step.position > len(held):

@@ -72,6 +72,8 @@ class SpanActor:
         self._dht = world.link_to_dht(self._mailbox)
         self._legs: dict[Link, Leg] = {}  # by control link
         self._chores: list[Chore] = []
+        self._compiling: set[str] = set()
+        self._compilers = trio.CapacityLimiter(limits.COMPILING_SCHEMAS)
         self._backward: deque[BackwardLeg] = deque()  # those that have all their rows
         self._idle = trio.lowlevel.ParkingLot()
         self._schedule = Schedule(
@@ -83,6 +85,7 @@ class SpanActor:
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         async with trio.open_nursery() as nursery:
+            self._nursery = nursery
             try:
                 with self._world.network.serve(self.info.service, lambda _: self._mailbox):
                     nursery.start_soon(self._take_turns, nursery)
@@ -172,9 +175,24 @@ class SpanActor:
             link.send(LegFailed("busy", f"no room for {opening.reserve} tokens"))
             return
         self._legs[link] = self._schedule.legs[opening.leg] = leg
+        if opening.next is None and (grammar := opening.sampling.grammar) is not None:
+            leg.compiling = True
+            if grammar not in self._compiling:
+                self._compiling.add(grammar)
+                self._nursery.start_soon(self._compile, grammar)
         self._report()
         link.send(LegOpened(len(leg.slot.ids), self._load))
         log.info("leg opened", reserved_tokens=opening.reserve, cached_tokens=len(leg.slot.ids))
+
+    async def _compile(self, grammar: str) -> None:
+        """Beside the turns, so that only the legs that follow it wait."""
+        prepare = partial(self._engine.prepare, grammar)
+        await trio.to_thread.run_sync(prepare, abandon_on_cancel=True, limiter=self._compilers)
+        self._compiling.remove(grammar)
+        for leg in self._schedule.legs.values():
+            if leg.opening.sampling.grammar == grammar:
+                leg.compiling = False
+        self._idle.unpark()
 
     def _forward_leg(
         self, link: Link, opening: OpenLeg, kept: Leg | None, log: FilteringBoundLogger

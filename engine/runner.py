@@ -1,6 +1,7 @@
 """The engine over either backend: checks inputs, batches them, keeps outputs and samples."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -75,6 +76,10 @@ class Engine:
         self._backend.truncate(cache.state, length)
         cache.outputs.truncate(length)
         cache.follower, cache.tallies = None, Tallies()
+
+    def prepare(self, grammar: str) -> None:
+        with suppress(Exception):  # `run` meets the same error, and keeps it to that request
+            self._follow(grammar)
 
     def run(self, batch: Sequence[Work]) -> list[Outcome]:
         if len(batch) > 1 and len({id(work.cache) for work in batch}) < len(batch):

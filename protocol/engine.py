@@ -74,6 +74,9 @@ class Engine(Protocol):
     def truncate(self, cache: Cache, length: int) -> None:
         """Keep the first `length` positions and give back the memory of the rest."""
 
+    def prepare(self, grammar: str) -> None:
+        """Compiles it on any other thread, so that `run` need not. Only `run` reports a bad one."""
+
     def run(self, batch: Sequence[Work]) -> list[Outcome]:
         """One outcome for each work. Raises on malformed inputs and on values that are not finite."""
 

@@ -12,6 +12,7 @@ import pytest
 
 from bench.greedy import costly_schema, many_messages, with_schema
 from peerd.engine import compiler_process
+from peerd.engine.grammar import Vocabulary
 from peerd.engine.text import Text
 from peerd.protocol import limits
 from tests.dialects import WEATHER
@@ -140,6 +141,25 @@ def test_costly_schemas_hold_up_no_other_and_end_when_their_clients_leave(peer, 
         assert peer.http.post(PATH, json=CHAT | with_schema({"const": "small"})).status_code == 200
         assert len(compilers()) == 2
     wait_until(lambda: not compilers())
+
+
+def test_the_last_leg_compiles_a_schema_while_its_engine_serves_others(peer, monkeypatch):
+    gate, compiling, compile_now = threading.Event(), [], Vocabulary._compile
+
+    def held(self, grammar):
+        compiling.append(grammar)
+        assert gate.wait(PATIENCE_SECONDS)
+        return compile_now(self, grammar)
+
+    monkeypatch.setattr(Vocabulary, "_compile", held)
+    with ThreadPoolExecutor() as pool, ExitStack() as stack:
+        stack.callback(gate.set)
+        slow = pool.submit(peer.http.post, PATH, json=CHAT | with_schema({"const": "held"}) | {"n": 4})
+        wait_until(lambda: compiling)
+        assert peer.http.post(PATH, json=CHAT).status_code == 200
+        assert not slow.done()
+    assert slow.result().status_code == 200
+    assert len(compiling) == 1
 
 
 def test_only_a_streamed_reply_may_have_any_number_of_log_probabilities(peer, monkeypatch):

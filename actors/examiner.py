@@ -6,11 +6,7 @@ import trio
 
 from peerd.actors.world import World
 from peerd.protocol import limits
-from peerd.protocol.contact import Contact
-from peerd.protocol.dialling import dial_all
-from peerd.protocol.errors import Busy, SwarmError
-from peerd.protocol.events import Error
-from peerd.protocol.examination import (
+from peerd.protocol.doctor.examination import (
     EXAMINER_SERVICE,
     DialPeers,
     DialReport,
@@ -19,8 +15,12 @@ from peerd.protocol.examination import (
     contact_of,
     neighbours,
 )
-from peerd.protocol.links import Link, Mailbox, ask
-from peerd.protocol.messages import DHT_SERVICE, GetStatus, LinkLost, StatusReport, View, Watch
+from peerd.protocol.errors import Busy, SwarmError
+from peerd.protocol.membership.contact import Contact
+from peerd.protocol.requests.events import Error
+from peerd.protocol.wire.dialling import dial_all
+from peerd.protocol.wire.links import Link, Mailbox, ask
+from peerd.protocol.wire.messages import DHT_SERVICE, GetStatus, LinkLost, StatusReport, View, Watch
 
 
 class Examiner:

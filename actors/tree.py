@@ -3,13 +3,13 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from peerd.actors.entry import EntrySettings
 from peerd.actors.examiner import Examiner
-from peerd.actors.session import SessionActor
+from peerd.actors.session.actor import SessionActor
+from peerd.actors.session.entry import EntrySettings
 from peerd.actors.world import World
 from peerd.protocol.lifetime import running
-from peerd.protocol.links import ask
-from peerd.protocol.messages import DHT_SERVICE, Announce, Confirmed
+from peerd.protocol.wire.links import ask
+from peerd.protocol.wire.messages import DHT_SERVICE, Announce, Confirmed
 
 
 @asynccontextmanager

@@ -7,10 +7,10 @@ from typing import Protocol, TypeVar
 
 from structlog.typing import FilteringBoundLogger
 
-from peerd.protocol.contact import Contact
-from peerd.protocol.links import Link, Mailbox, Network
-from peerd.protocol.messages import DHT_SERVICE
+from peerd.protocol.membership.contact import Contact
 from peerd.protocol.model import ModelInfo
+from peerd.protocol.wire.links import Link, Mailbox, Network
+from peerd.protocol.wire.messages import DHT_SERVICE
 
 Result = TypeVar("Result")
 

@@ -27,7 +27,7 @@ from bench.streams import Prompts, Trace, follow, request, wait_until_idle
 from bench.swarm import LocalSwarm, PeerProcess, local_swarm
 from peerd.client import SwarmError, connect
 from peerd.protocol.model import Blocks
-from peerd.protocol.routing import missing_blocks
+from peerd.protocol.routes.routing import missing_blocks
 
 BLOCKS = 30
 SPANS = (None, Blocks(0, 15), Blocks(15, 30), Blocks(0, 10), Blocks(10, 20), Blocks(20, 30))

@@ -15,9 +15,9 @@ import trio
 
 from bench.swarm import LocalSwarm, PeerProcess, local_swarm
 from peerd.client import Swarm, connect
-from peerd.daemon.admin import Handover, ask_peer
+from peerd.daemon.admin.commands import Handover, ask_peer
+from peerd.protocol.doctor.status import Status
 from peerd.protocol.model import Blocks
-from peerd.protocol.status import Status
 from tests.models import save_tiny_llama
 
 _HALF_OF_THE_MODEL = ("--memory=1.02MB", "--max-length=64", "--threads=1")

@@ -13,8 +13,8 @@ import trio
 from bench.report import duration, parser_for, print_heading, print_table, verdict
 from bench.swarm import LocalSwarm, PeerProcess, local_swarm
 from peerd.client import connect
-from peerd.daemon.admin import ask_peer
-from peerd.protocol.status import Status
+from peerd.daemon.admin.commands import ask_peer
+from peerd.protocol.doctor.status import Status
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPTIONS = ("--memory", "195MB", "--listen", "127.0.0.1")

@@ -20,8 +20,8 @@ from typing import get_args
 import numpy as np
 
 from peerd.engine import native
-from peerd.engine.backend import Backend, Rows, State
-from peerd.engine.checkpoint import open_checkpoint
+from peerd.engine.backend import Backend, Segment, SequenceState
+from peerd.engine.files.checkpoint import open_checkpoint
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
 
@@ -95,11 +95,11 @@ def bandwidth_meter(size: int, threads: int) -> Iterator[Callable[[], float]]:
         yield lambda: max(speed(streams, ahead) for streams in (1, 2, 4, 8, 16) for ahead in (0, 16, 64))
 
 
-def prefill(backend: Backend, tokens: int) -> State:
+def prefill(backend: Backend, tokens: int) -> SequenceState:
     state = backend.new_state(backend.info.blocks)
     for position in range(0, tokens, CHUNK):
         ids = [index % 256 for index in range(position, min(position + CHUNK, tokens))]
-        [hidden] = backend.forward([Rows(state, position, ids, None)])
+        [hidden] = backend.forward([Segment(state, position, ids, None)])
     backend.logits(hidden[-1:])
     return state
 
@@ -110,7 +110,7 @@ def prefill_speed(backend: Backend, tokens: int) -> float:
     return tokens / (time.perf_counter() - began)
 
 
-def decode_speed(backend: Backend, prompt: State, context: int, sessions: int = 1) -> float:
+def decode_speed(backend: Backend, prompt: SequenceState, context: int, sessions: int = 1) -> float:
     """Decodes greedily, each session from its own copy of the first `context` positions of `prompt`."""
     states = [backend.new_state(backend.info.blocks) for _ in range(sessions)]
     for state in states:
@@ -118,7 +118,7 @@ def decode_speed(backend: Backend, prompt: State, context: int, sessions: int = 
     ids = list(range(sessions))
     began = time.perf_counter()
     for position in range(context, context + DECODE_STEPS):
-        batch = [Rows(state, position, [token], None) for state, token in zip(states, ids, strict=True)]
+        batch = [Segment(state, position, [token], None) for state, token in zip(states, ids, strict=True)]
         ids = backend.logits(np.concatenate(backend.forward(batch))).argmax(axis=1).tolist()
     return sessions * DECODE_STEPS / (time.perf_counter() - began)
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from bench.report import Conditions, note, parser_for, print_heading, print_table, verdict
 from bench.swarm import PeerProcess, clean_environment, local_swarm, program
-from peerd.daemon.admin import ask_peer
-from peerd.engine.checkpoint import Checkpoint, open_checkpoint
-from peerd.engine.loading import EngineOptions, footprint
+from peerd.daemon.admin.commands import ask_peer
+from peerd.engine.engines import EngineOptions, footprint
+from peerd.engine.files.checkpoint import Checkpoint, open_checkpoint
 from peerd.engine.native import Quantization
+from peerd.protocol.doctor.status import Status
 from peerd.protocol.model import Blocks
-from peerd.protocol.status import Status
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B"
 WEIGHTS_FACTOR = 1.15

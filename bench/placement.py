@@ -14,11 +14,19 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from peerd.protocol.contact import Contact
+from peerd.protocol.membership.contact import Contact
+from peerd.protocol.membership.records import (
+    Claim,
+    DeviceOffer,
+    Intent,
+    Offer,
+    PeerRecord,
+    SpanInfo,
+    SpanLoad,
+)
 from peerd.protocol.model import Blocks, CacheShape, Footprint
-from peerd.protocol.moves import Move, next_move
-from peerd.protocol.placement import cache_budget, spans_in
-from peerd.protocol.records import Claim, Intent, Offer, PeerRecord, Room, SpanInfo, SpanLoad
+from peerd.protocol.placing.moves import Move, next_move
+from peerd.protocol.placing.placement import cache_budget, spans_in
 
 HOP_SECONDS = 0.001
 CONTEXTS = (8192, 4096, 2048)
@@ -108,7 +116,7 @@ def _loaded(blocks: Blocks, offer: Offer) -> tuple[SpanLoad, ...]:
 Legs = dict[int, list[tuple[int, float]]]  # by start: each end, and the leg's seconds
 
 
-def _legs(room: Room, runs: Iterable[Blocks]) -> Legs:
+def _legs(room: DeviceOffer, runs: Iterable[Blocks]) -> Legs:
     sizes, legs = room.footprint, Legs()
     for run in runs:
         read = (
@@ -177,7 +185,7 @@ def _fastest(peers: Sequence[Legs], total: int) -> float:
 def random_offer(sizes: Footprint, chance: random.Random, least: float = 0.15, most: float = 0.9) -> Offer:
     """Memory is a share of the model's weights, and speed runs from a small laptop's to a GPU's."""
     memory = sizes.weights(Blocks(0, len(sizes.block_bytes))) * least * (most / least) ** chance.random()
-    return Offer((Room(sizes, int(memory), 1e10 * 30 ** chance.random()),), None, 32768, movable=True)
+    return Offer((DeviceOffer(sizes, int(memory), 1e10 * 30 ** chance.random()),), None, 32768, movable=True)
 
 
 def random_offers(chance: random.Random) -> list[Offer]:

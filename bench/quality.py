@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 from bench.kernel import MODEL
 from bench.llama.build import gguf, tool
 from peerd.engine import native
-from peerd.engine.backend import Floats, Rows
-from peerd.engine.checkpoint import Checkpoint, open_checkpoint
+from peerd.engine.backend import Floats, Segment
+from peerd.engine.files.checkpoint import Checkpoint, open_checkpoint
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
 
@@ -83,7 +83,7 @@ def llama_logits(weights: Path, contexts: int, threads: int) -> tuple[Ids, Float
 def kernel_logits(checkpoint: Checkpoint, formats: native.Formats, ids: Ids, threads: int) -> Floats:
     weights, blocks = checkpoint.weights(lambda *_: None), Blocks(0, checkpoint.info.blocks)
     backend = native.load(weights, blocks, threads=threads, progress=lambda *_: None, formats=formats)
-    hidden = [backend.forward([Rows(backend.new_state(blocks), 0, row.tolist(), None)])[0] for row in ids]
+    hidden = [backend.forward([Segment(backend.new_state(blocks), 0, row.tolist(), None)])[0] for row in ids]
     return backend.logits(np.concatenate([rows[SCORED] for rows in hidden]))
 
 

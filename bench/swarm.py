@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from peerd.protocol.invite import parse_invite
+from peerd.protocol.membership.invite import parse_invite
 
 _READY_SECONDS = 600
 

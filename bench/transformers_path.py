@@ -20,9 +20,9 @@ from bench.speed.contenders import model_spans, on_swarm
 from bench.streams import Prompts, Trace, follow, joint_rate, request
 from bench.swarm import local_swarm
 from peerd.client import Swarm
-from peerd.engine.checkpoint import open_checkpoint
-from peerd.engine.devices import choose_devices
-from peerd.engine.loading import EngineOptions
+from peerd.engine.engines import EngineOptions
+from peerd.engine.files.checkpoint import open_checkpoint
+from peerd.engine.hardware.devices import choose_devices
 
 TARGET = 0.85
 
@@ -32,7 +32,7 @@ def _load(model: str, device: str, threads: int) -> Any:
     import torch
     import transformers
 
-    from peerd.engine.family import Numerics
+    from peerd.engine.torch import Numerics
 
     torch.set_num_threads(threads)
     transformers.logging.set_verbosity_error()

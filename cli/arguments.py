@@ -11,13 +11,13 @@ from typing import Any, TypeVar, cast
 
 import click
 
-from peerd.daemon.admin import ask_peer
-from peerd.daemon.settings import default_state_dir
-from peerd.daemon.values import at_revision, split_invites
+from peerd.daemon.admin.commands import ask_peer
+from peerd.daemon.settings.decoding import decode_text
+from peerd.daemon.settings.peer_settings import default_state_dir
+from peerd.daemon.settings.values import at_revision, split_invites
 from peerd.protocol import limits
-from peerd.protocol.decoding import decode_text
 from peerd.protocol.errors import InvalidRequest, TooLong
-from peerd.protocol.options import OptionArguments, check_options
+from peerd.protocol.requests.options import OptionArguments, check_options
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -13,7 +13,7 @@ import trio
 from peerd.cli.signals import at_first_signal, soon
 from peerd.cli.terminal import complain, progress_bars
 from peerd.daemon.open_files import raise_file_limit
-from peerd.daemon.settings import OPTIONS, Settings, flag_of, load_settings
+from peerd.daemon.settings.peer_settings import OPTIONS, Settings, flag_of, load_settings
 from peerd.daemon.spool import Spool
 from peerd.protocol import limits
 from peerd.protocol.errors import SetupError

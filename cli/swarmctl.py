@@ -10,7 +10,7 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model writes characters that not every locale has
     try:
-        from peerd.cli.commands import run_command
+        from peerd.cli.commands.group import run_command
 
         status = run_command(sys.argv[1:])
         sys.stdout.flush()

@@ -8,11 +8,11 @@ from rich.table import Table
 from rich.text import Text
 
 from peerd.cli.terminal import console, harmless
-from peerd.protocol.diagnosis import coverage, spares
-from peerd.protocol.findings import named, short_id
-from peerd.protocol.messages import SessionInfo
+from peerd.protocol.doctor.diagnosis import coverage, spares
+from peerd.protocol.doctor.findings import named, short_id
+from peerd.protocol.doctor.status import PeerStatus, Status
 from peerd.protocol.model import Blocks
-from peerd.protocol.status import PeerStatus, Status
+from peerd.protocol.wire.messages import SessionInfo
 
 _HEADINGS = ("peer", "blocks", "state", "path", "tok/s", "load", "cache", "version")
 _LEGEND = "* answered. load: sessions entered/legs run. cache: share reserved, of its size."

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from peerd.protocol.engine import Progress
+from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import Cancelled, ClosedLeg
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ class _Bars:
 
 
 @contextmanager
-def progress_bars(*, in_bytes: bool = True) -> Iterator[Progress]:
+def progress_bars(*, in_bytes: bool = True) -> Iterator[OnProgress]:
     bars = _Bars(in_bytes)
     try:
         yield bars.report

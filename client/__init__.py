@@ -2,16 +2,7 @@
 
 from peerd.client.stream import Stream
 from peerd.client.swarm import Session, Swarm, connect
-from peerd.protocol.chat import (
-    CallArguments,
-    CallStarted,
-    ChatMessage,
-    Content,
-    Part,
-    Reasoning,
-    Tool,
-    ToolCall,
-)
+from peerd.protocol.doctor.status import Status
 from peerd.protocol.errors import (
     Busy,
     Cancelled,
@@ -24,8 +15,17 @@ from peerd.protocol.errors import (
     TooLong,
     Unreachable,
 )
-from peerd.protocol.events import Done, Progress, Route, Token, Waiting
-from peerd.protocol.status import Status
+from peerd.protocol.requests.chat import (
+    CallArguments,
+    CallStarted,
+    ChatMessage,
+    Content,
+    Part,
+    Reasoning,
+    Tool,
+    ToolCall,
+)
+from peerd.protocol.requests.events import Done, Progress, Route, Token, Waiting
 
 __all__ = [
     "Busy",

@@ -12,11 +12,9 @@ from peerd.client.dialogue import Dialogue
 from peerd.client.entries import Entries
 from peerd.protocol import limits
 from peerd.protocol.errors import Cancelled, ClosedLeg, NoRoute, SwarmError
-from peerd.protocol.events import Done, Error, Waiting
-from peerd.protocol.messages import Cancel, Message, WireMessage
 from peerd.protocol.model import AdapterId, Blocks, Tensor
-from peerd.protocol.options import check_number
-from peerd.protocol.tensors import (
+from peerd.protocol.requests.events import Done, Error, Waiting
+from peerd.protocol.requests.hidden_states import (
     Backward,
     Compute,
     Fetch,
@@ -28,6 +26,8 @@ from peerd.protocol.tensors import (
     rows_of,
     stand_in_ids,
 )
+from peerd.protocol.requests.options import check_number
+from peerd.protocol.wire.messages import Cancel, Message, WireMessage
 
 # Tensors of [rows, width], by the block that they enter. Those after the last block have its number plus one.
 States = dict[int, Tensor]

@@ -11,22 +11,22 @@ from peerd.client.entries import Entries
 from peerd.client.transcript import Transcript
 from peerd.protocol import limits
 from peerd.protocol.errors import Cancelled, ClosedLeg, DeadlineExceeded, SwarmError, Unreachable
-from peerd.protocol.events import Done, Error, FinishReason, Progress, Route, Token, Waiting
-from peerd.protocol.links import Link, Mailbox
-from peerd.protocol.messages import (
+from peerd.protocol.requests.events import Done, Error, FinishReason, Progress, Route, Token, Waiting
+from peerd.protocol.requests.hidden_states import Compute
+from peerd.protocol.wire.links import Link, Mailbox
+from peerd.protocol.wire.messages import (
     SESSION_SERVICE,
     Accepted,
     Cancel,
     Confirmed,
-    Cut,
     Generate,
     LinkLost,
     Message,
+    RehearsedFailure,
     Release,
     SwarmInfo,
     WireMessage,
 )
-from peerd.protocol.tensors import Compute
 
 Update = Accepted | Waiting | Route | Progress | Token
 
@@ -83,7 +83,7 @@ class _Call:
             if (limit := getattr(options, name)) is not None:
                 options = msgspec.structs.replace(options, **{name: limit - len(self._pieces)})
         cut, received = self._request.cut, len(self._pieces)
-        cut = Cut(cut.block, cut.after - received) if cut and cut.after > received else None
+        cut = RehearsedFailure(cut.block, cut.after - received) if cut and cut.after > received else None
         request = msgspec.structs.replace(
             self._request, options=options, resumed=self._route is not None, cut=cut
         )

@@ -6,10 +6,10 @@ from typing import TypeVar
 import trio
 
 from peerd.protocol import limits
-from peerd.protocol.contact import Contact
 from peerd.protocol.errors import Unreachable
-from peerd.protocol.links import Network, ask
-from peerd.protocol.messages import WireMessage
+from peerd.protocol.membership.contact import Contact
+from peerd.protocol.wire.links import Network, ask
+from peerd.protocol.wire.messages import WireMessage
 
 Reply = TypeVar("Reply")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import platformdirs
 
-from peerd.protocol.contact import Contact
+from peerd.protocol.membership.contact import Contact
 
 # Each one that does not answer costs a dial.
 _KEPT = 4

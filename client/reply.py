@@ -2,11 +2,11 @@
 
 import msgspec
 
-from peerd.protocol.chat import ChatMessage, Part, ReplyForm
-from peerd.protocol.events import FinishReason, Token
-from peerd.protocol.messages import Accepted
-from peerd.protocol.options import Options
-from peerd.protocol.replies import ReplyParser, message_of
+from peerd.protocol.requests.chat import ChatMessage, Part, ReplyForm
+from peerd.protocol.requests.events import FinishReason, Token
+from peerd.protocol.requests.options import Options
+from peerd.protocol.text.replies import ReplyParser, message_of
+from peerd.protocol.wire.messages import Accepted
 
 _SHAPING = ("json_schema", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
 

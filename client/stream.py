@@ -13,10 +13,10 @@ from peerd.client.dialogue import Dialogue, Update
 from peerd.client.reply import Reply
 from peerd.client.transcript import Transcript
 from peerd.network.loop import Loop, threadsafe, wait_through_cancellation
-from peerd.protocol.chat import ChatMessage, Part
 from peerd.protocol.errors import Cancelled, SwarmError
-from peerd.protocol.events import Done, Error, Progress, Route, Token, Waiting
-from peerd.protocol.messages import Accepted, Generate
+from peerd.protocol.requests.chat import ChatMessage, Part
+from peerd.protocol.requests.events import Done, Error, Progress, Route, Token, Waiting
+from peerd.protocol.wire.messages import Accepted, Generate
 
 Item = TypeVar("Item")
 OnWaiting = Callable[[Waiting], None]

@@ -9,34 +9,21 @@ from typing import Any, Unpack
 import msgspec
 import trio
 
-from peerd.client.blocks import RemoteBlocks
 from peerd.client.dialogue import Dialogue
 from peerd.client.entries import Entries
 from peerd.client.known_entries import recall_entries, remember_entries
+from peerd.client.remote_blocks import RemoteBlocks
 from peerd.client.reply import Reply
 from peerd.client.stream import OnWaiting, Stream, open_stream
 from peerd.client.transcript import Transcript
 from peerd.network.loop import Loop, open_loop, wait_through_cancellation
 from peerd.network.switchboard import open_switchboard
-from peerd.protocol.chat import ChatMessage
+from peerd.protocol.doctor.status import Status
 from peerd.protocol.errors import InvalidRequest, Unreachable
-from peerd.protocol.invite import Invite, explain_unreachable, parse_invites
-from peerd.protocol.links import Network
-from peerd.protocol.messages import (
-    DHT_SERVICE,
-    SESSION_SERVICE,
-    Cut,
-    Generate,
-    GetStatus,
-    GetSwarm,
-    ListSessions,
-    SessionInfo,
-    Sessions,
-    StatusReport,
-    SwarmInfo,
-)
+from peerd.protocol.membership.invite import Invite, explain_unreachable, parse_invites
 from peerd.protocol.model import Manifest
-from peerd.protocol.options import (
+from peerd.protocol.requests.chat import ChatMessage
+from peerd.protocol.requests.options import (
     OptionArguments,
     Options,
     check_messages,
@@ -44,7 +31,20 @@ from peerd.protocol.options import (
     check_options,
     check_prompt,
 )
-from peerd.protocol.status import Status
+from peerd.protocol.wire.links import Network
+from peerd.protocol.wire.messages import (
+    DHT_SERVICE,
+    SESSION_SERVICE,
+    Generate,
+    GetStatus,
+    GetSwarm,
+    ListSessions,
+    RehearsedFailure,
+    SessionInfo,
+    Sessions,
+    StatusReport,
+    SwarmInfo,
+)
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any] | ChatMessage]
@@ -160,7 +160,7 @@ class Swarm:
     def rehearse(
         self,
         prompt: Prompt,
-        cut: Cut | None,
+        cut: RehearsedFailure | None,
         on_waiting: OnWaiting | None = None,
         **options: Unpack[OptionArguments],
     ) -> AbstractAsyncContextManager[Stream]:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from peerd.protocol.events import Token
-from peerd.protocol.messages import Generate
+from peerd.protocol.requests.events import Token
+from peerd.protocol.wire.messages import Generate
 
 
 @dataclass

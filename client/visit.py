@@ -6,13 +6,13 @@ from msgspec.structs import replace
 
 from peerd.client.entries import Entries
 from peerd.protocol import limits
-from peerd.protocol.contact import Contact
-from peerd.protocol.dialling import dial_all
+from peerd.protocol.doctor.examination import EXAMINER_SERVICE, Examination, Examine, contact_of
+from peerd.protocol.doctor.findings import Visit
 from peerd.protocol.errors import SwarmError
-from peerd.protocol.examination import EXAMINER_SERVICE, Examination, Examine, contact_of
-from peerd.protocol.findings import Visit
-from peerd.protocol.links import Network
-from peerd.protocol.messages import DHT_SERVICE, GetStatus, GetSwarm, StatusReport, SwarmInfo
+from peerd.protocol.membership.contact import Contact
+from peerd.protocol.wire.dialling import dial_all
+from peerd.protocol.wire.links import Network
+from peerd.protocol.wire.messages import DHT_SERVICE, GetStatus, GetSwarm, StatusReport, SwarmInfo
 
 
 async def visit_swarm(network: Network, contacts: Sequence[Contact]) -> Visit:

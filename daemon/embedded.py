@@ -14,7 +14,7 @@ import trio
 
 from peerd.daemon.logs import make_logger, spool_for
 from peerd.daemon.peer import Ready, serve_peer
-from peerd.daemon.settings import load_settings
+from peerd.daemon.settings.peer_settings import load_settings
 from peerd.network.loop import open_loop, wait_for
 from peerd.protocol.errors import SetupError
 

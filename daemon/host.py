@@ -10,15 +10,12 @@ import msgspec
 import trio
 from humanfriendly import format_size
 
-from peerd.actors.span import SpanActor
+from peerd.actors.span.actor import SpanActor
 from peerd.actors.world import Offload, World
 from peerd.daemon.compute import open_compute_thread
-from peerd.daemon.loading import Loader
+from peerd.daemon.preparing import Loader
 from peerd.engine.adapters import Adapter
-from peerd.engine.bandwidth import bytes_per_second
-from peerd.engine.checkpoint import Checkpoint
-from peerd.engine.devices import Device, choose_devices
-from peerd.engine.loading import (
+from peerd.engine.engines import (
     EngineOptions,
     choose_path,
     footprint,
@@ -26,23 +23,26 @@ from peerd.engine.loading import (
     open_adapters,
     stored_footprint,
 )
+from peerd.engine.files.checkpoint import Checkpoint
+from peerd.engine.hardware.bandwidth import bytes_per_second
+from peerd.engine.hardware.devices import Device, choose_devices
+from peerd.engine.hardware.reclaim import reclaim_memory
+from peerd.engine.hardware.resources import usable_memory
 from peerd.engine.native import Quantization
-from peerd.engine.reclaim import reclaim_memory
-from peerd.engine.resources import usable_memory
-from peerd.protocol.adapters import check_announceable
-from peerd.protocol.engine import Engine, Progress
+from peerd.protocol.engine import Engine, OnProgress
 from peerd.protocol.errors import DoesNotFit, SetupError
+from peerd.protocol.membership.records import DeviceOffer, Offer
 from peerd.protocol.model import Blocks
-from peerd.protocol.placement import cache_budget, check_cache_size, spans_in
-from peerd.protocol.records import Offer, Room
+from peerd.protocol.placing.placement import cache_budget, check_cache_size, spans_in
+from peerd.protocol.routes.adapter_names import check_announceable
 
 
 class _Place(NamedTuple):
     options: EngineOptions
-    room: Room
+    room: DeviceOffer
 
 
-class Host:
+class ThisMachine:
     def __init__(
         self,
         world: World,
@@ -71,8 +71,8 @@ class Host:
         on_disk = self._checkpoint.blocks_on_disk(tied=self.offer.rooms[0].footprint.shared_bytes > 0)
         self.offer = msgspec.structs.replace(self.offer, on_disk=tuple(on_disk))
 
-    async def load(self, blocks: Blocks, progress: Progress) -> list[SpanActor]:
-        def load(show: Progress) -> dict[int, tuple[Engine, int]]:
+    async def load(self, blocks: Blocks, progress: OnProgress) -> list[SpanActor]:
+        def load(show: OnProgress) -> dict[int, tuple[Engine, int]]:
             def report(label: str, done: int, total: int) -> None:
                 show(label, done, total)
                 progress(label, done, total)
@@ -100,7 +100,7 @@ class Host:
 
         await trio.to_thread.run_sync(reclaim, abandon_on_cancel=True)
 
-    def _load_all(self, blocks: Blocks, report: Progress) -> dict[int, tuple[Engine, int]]:
+    def _load_all(self, blocks: Blocks, report: OnProgress) -> dict[int, tuple[Engine, int]]:
         spans = spans_in(blocks, self.offer)
         for index, part in spans.items():  # a refusal should come before any download
             self._cache_bytes(part, self._places[index].room)
@@ -109,10 +109,10 @@ class Host:
         trio.from_thread.check_cancelled()
         return loaded
 
-    def _cache_bytes(self, blocks: Blocks, room: Room) -> int:
+    def _cache_bytes(self, blocks: Blocks, room: DeviceOffer) -> int:
         return cache_budget(blocks, room.footprint, room.memory, self.offer.cache, self.offer.max_length)
 
-    def _load(self, blocks: Blocks, place: _Place, report: Progress) -> tuple[Engine, int]:
+    def _load(self, blocks: Blocks, place: _Place, report: OnProgress) -> tuple[Engine, int]:
         checkpoint, options, log = self._checkpoint, place.options, self._world.log
         path, declined = choose_path(checkpoint, options)
         if declined:
@@ -156,14 +156,14 @@ def _survey(
         options = dataclasses.replace(common, device=device.name, adapters=adapters)
         sizes, memory = footprint(checkpoint, options), memory_on(device)
         speed = bytes_per_second(device.name, options.threads) if memory else 1
-        places.append(_Place(options, Room(sizes, memory, speed)))
+        places.append(_Place(options, DeviceOffer(sizes, memory, speed)))
     return places
 
 
 @asynccontextmanager
 async def open_host(
     world: World, loader: Loader, checkpoint: Checkpoint, quantization: str, spent: int
-) -> AsyncIterator[Host]:
+) -> AsyncIterator[ThisMachine]:
     """`spent` is the RAM that the draft took."""
     named = loader.settings.adapter
     adapters = await loader.off_loop(lambda report: open_adapters(checkpoint, named, report)) if named else ()
@@ -177,7 +177,7 @@ async def open_host(
     check_cache_size(loader.settings.attn_cache_size, places[0].room.footprint, 1)
     with ExitStack() as stack:
         threads = [stack.enter_context(open_compute_thread()) for _ in places]
-        host = Host(world, loader, checkpoint, places, threads)
+        host = ThisMachine(world, loader, checkpoint, places, threads)
         await loader.off_loop(lambda _: host.look_at_disk())
         try:
             yield host

@@ -8,13 +8,13 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 import trio
 
 from peerd.daemon.open_files import affordable
-from peerd.daemon.settings import Settings
-from peerd.daemon.state import State
+from peerd.daemon.settings.peer_settings import Settings
+from peerd.daemon.state.folder import State
 from peerd.network.p2p import Node, open_transport
 from peerd.network.transport import PortInUse
 from peerd.protocol import limits
-from peerd.protocol.contact import Address, Contact
 from peerd.protocol.errors import SetupError
+from peerd.protocol.membership.contact import Address, Contact
 
 DEFAULT_PORT = 7433
 _LOOPBACK = "127.0.0.1"

@@ -12,34 +12,34 @@ import msgspec
 import trio
 from structlog.typing import FilteringBoundLogger
 
-from peerd.actors.claims import Claims
-from peerd.actors.dht import DhtActor
-from peerd.actors.draft import Draft
-from peerd.actors.entry import EntrySettings
-from peerd.actors.keeper import Keeper
+from peerd.actors.dht.actor import DhtActor
+from peerd.actors.placing.claims import Claims
+from peerd.actors.placing.keeper import Keeper
+from peerd.actors.session.draft import Draft
+from peerd.actors.session.entry import EntrySettings
 from peerd.actors.tree import taking_requests
 from peerd.actors.world import World
-from peerd.daemon.admin_server import AdminServer
+from peerd.daemon.admin.server import AdminServer
+from peerd.daemon.admin.upkeep import Serving, Upkeep
 from peerd.daemon.compute import open_compute_thread
 from peerd.daemon.host import open_host
 from peerd.daemon.listening import listening
-from peerd.daemon.loading import Loader
-from peerd.daemon.settings import Settings, default_state_dir
-from peerd.daemon.state import Membership, StateFolder, open_state_folder
-from peerd.daemon.twins import part_from_twin, yield_to_twin
-from peerd.daemon.upkeep import Serving, Upkeep
-from peerd.engine.checkpoint import Checkpoint
-from peerd.engine.text import load_text
+from peerd.daemon.preparing import Loader
+from peerd.daemon.settings.peer_settings import Settings, default_state_dir
+from peerd.daemon.state.folder import Membership, StateFolder, open_state_folder
+from peerd.daemon.state.twins import part_from_twin, yield_to_twin
+from peerd.engine.chat.model_text import load_text
+from peerd.engine.files.checkpoint import Checkpoint
 from peerd.network.switchboard import open_switchboard
 from peerd.protocol import limits
-from peerd.protocol.contact import Address
-from peerd.protocol.engine import Progress
+from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import OtherModel, SetupError, SwarmError
-from peerd.protocol.invite import Invite, explain_unreachable
 from peerd.protocol.lifetime import running, ungrouped
-from peerd.protocol.links import Mailbox, Network, ask
-from peerd.protocol.messages import DHT_SERVICE, GetSwarm, SwarmInfo, View, Watch
+from peerd.protocol.membership.contact import Address
+from peerd.protocol.membership.invite import Invite, explain_unreachable
 from peerd.protocol.model import Blocks, Manifest
+from peerd.protocol.wire.links import Mailbox, Network, ask
+from peerd.protocol.wire.messages import DHT_SERVICE, GetSwarm, SwarmInfo, View, Watch
 
 _REMEMBERED_CONTACTS = 32
 _QUANTIZATIONS = ("none", "int8", "int4")
@@ -55,7 +55,7 @@ class Ready:
 
 async def serve_peer(
     settings: Settings,
-    progress: Progress,
+    progress: OnProgress,
     log: FilteringBoundLogger,
     ready: Callable[[Ready], None],
     drain: trio.Event,

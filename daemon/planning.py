@@ -6,21 +6,21 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from peerd.engine.checkpoint import WEIGHTS, Checkpoint, outline_checkpoint
-from peerd.engine.hub_requests import HubUnreachable
-from peerd.engine.loading import EngineOptions, choose_path, footprint
-from peerd.engine.shards import files_of_span
-from peerd.protocol import planning
-from peerd.protocol.engine import Progress
+from peerd.engine.engines import EngineOptions, choose_path, footprint
+from peerd.engine.files.checkpoint import WEIGHTS, Checkpoint, outline_checkpoint
+from peerd.engine.files.hub_requests import HubUnreachable
+from peerd.engine.files.shards import files_of_span
+from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import InvalidRequest, SetupError, Unreachable
 from peerd.protocol.model import Blocks, Footprint
+from peerd.protocol.placing import sharing
 
 Quantization = Literal["none", "int8", "int4"]
 
 _MOST_EXACT_FIRST: tuple[Quantization, ...] = ("none", "int8", "int4")
 
 
-class Memory(NamedTuple):
+class MachineMemory(NamedTuple):
     size: int
     written: str
 
@@ -62,11 +62,11 @@ class Plan(msgspec.Struct, frozen=True):
 
 def make_plan(
     model: str,
-    memories: Sequence[Memory],
+    memories: Sequence[MachineMemory],
     quantize: Quantization | None,
     max_length: int | None,
     device: str,
-    progress: Progress,
+    progress: OnProgress,
 ) -> Plan:
     try:
         checkpoint = outline_checkpoint(model, progress)
@@ -82,7 +82,7 @@ class _Planner(NamedTuple):
     model: str
     checkpoint: Checkpoint
     file_sizes: Mapping[str, int]
-    memories: Sequence[Memory]
+    memories: Sequence[MachineMemory]
     max_length: int | None
     device: str
 
@@ -90,7 +90,7 @@ class _Planner(NamedTuple):
         info = self.checkpoint.info
         if self.max_length and self.max_length > info.context:
             raise SetupError(f"--max-length cannot be above {info.context}, the context of {self.model}.")
-        tokens = self.max_length or planning.least_tokens(info.context)
+        tokens = self.max_length or sharing.least_tokens(info.context)
         layouts: list[Layout] = []
         unsupported: dict[str, str] = {}
         for quantization in (quantize,) if quantize else _MOST_EXACT_FIRST:
@@ -118,9 +118,9 @@ class _Planner(NamedTuple):
         path, sizes = choose_path(self.checkpoint, options)[0], footprint(self.checkpoint, options)
         weights = sizes.weights(Blocks(0, self.checkpoint.info.blocks))
         memories = [memory.size for memory in self.memories]
-        split = planning.split_blocks(sizes, memories, tokens)
+        split = sharing.split_blocks(sizes, memories, tokens)
         if split is None:
-            missing = planning.missing_memory(sizes, memories, tokens)
+            missing = sharing.missing_memory(sizes, memories, tokens)
             return Layout(quantization, path, False, weights, 0, missing, [])
         founder, *joiners = [machine for machine, blocks in enumerate(split) if blocks]
         flags = ["--device", self.device]  # always named, since a peer's own choice could change the sizes
@@ -135,11 +135,11 @@ class _Planner(NamedTuple):
         return Layout(quantization, path, True, weights, room, 0, machines)
 
     def _machine(
-        self, sizes: Footprint, blocks: Blocks | None, memory: Memory, flags: list[str]
+        self, sizes: Footprint, blocks: Blocks | None, memory: MachineMemory, flags: list[str]
     ) -> MachinePlan:
         if blocks is None:
             return MachinePlan(memory.size)
-        share = planning.share_of(sizes, blocks, memory.size, self.max_length or self.checkpoint.info.context)
+        share = sharing.share_of(sizes, blocks, memory.size, self.max_length or self.checkpoint.info.context)
         model = f"./{self.model}" if self.model.startswith("-") else self.model
         return MachinePlan(
             memory.size,

@@ -14,7 +14,7 @@ from peerd.protocol.model import Blocks
 Floats = NDArray[np.float32]
 
 # One leg's attention cache. Only its backend looks inside; dropping it frees it.
-State = Any
+SequenceState = Any
 
 
 class Weights(Protocol):
@@ -34,10 +34,10 @@ class Weights(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
+class Segment:
     """Consecutive positions of one sequence. They replace all that `state` held from `position` on."""
 
-    state: State
+    state: SequenceState
     position: int
     ids: Sequence[int]
     hidden: Floats | None  # [len(ids), width]; None if block 0 is to embed the ids
@@ -66,14 +66,14 @@ class Backend(Protocol):
     def add_adapter(self, digest: str, factors: Mapping[str, Factors]) -> None:
         """`factors` are by the layer's full name."""
 
-    def new_state(self, blocks: Blocks, adapter: str | None = None) -> State:
+    def new_state(self, blocks: Blocks, adapter: str | None = None) -> SequenceState:
         """An empty cache for any contiguous part of the span. It takes memory only as it fills."""
 
-    def copy_prefix(self, source: State, target: State, length: int) -> None: ...
+    def copy_prefix(self, source: SequenceState, target: SequenceState, length: int) -> None: ...
 
-    def truncate(self, state: State, length: int) -> None: ...
+    def truncate(self, state: SequenceState, length: int) -> None: ...
 
-    def forward(self, batch: Sequence[Rows]) -> list[Floats]:
+    def forward(self, batch: Sequence[Segment]) -> list[Floats]:
         """Each sequence's hidden states after its state's last block, before the final norm."""
 
     def logits(self, hidden: Floats) -> Floats:

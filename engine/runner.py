@@ -7,29 +7,29 @@ from typing import TYPE_CHECKING
 import msgspec
 import numpy as np
 
-from peerd.engine.backend import Backend, Floats, Rows, State
+from peerd.engine.backend import Backend, Floats, Segment, SequenceState
+from peerd.engine.files.weights import STORAGE, from_float32, to_float32
 from peerd.engine.finite import all_finite
 from peerd.engine.gradients import Gradients, Sliced, in_slices, through_blocks
 from peerd.engine.outputs import Outputs
 from peerd.engine.sampler import Ids, sample, score
-from peerd.engine.weights import STORAGE, from_float32, to_float32
 from peerd.protocol.engine import Outcome, Work
 from peerd.protocol.model import Adapters, Blocks, ModelInfo, Tensor
 
 if TYPE_CHECKING:
-    from peerd.engine.grammar import Follower
+    from peerd.engine.chat.grammar import Follower
 
 
 @dataclass(slots=True)
 class LegCache:
     blocks: Blocks
-    state: State
+    state: SequenceState
     outputs: Outputs
     adapter: str | None
     follower: "Follower | None" = None
 
 
-class Engine:
+class Runner:
     """Raises ValueError for a malformed work, before any cache changes, and FloatingPointError for
     results that are not finite. After any error, each cache still holds what came before its work.
     """
@@ -149,16 +149,16 @@ class Engine:
                 raise FloatingPointError(f"blocks {work.cache.blocks} gave values that are not finite")
             work.cache.outputs.append(hidden)
 
-    def _rows(self, work: Work) -> Rows:
+    def _rows(self, work: Work) -> Segment:
         ids = work.tokens[work.position :]
         if max(ids) < 0 and work.hidden is not None:
-            return Rows(
+            return Segment(
                 work.cache.state, work.position, [0] * len(ids), self._inputs(work, len(ids)), work.room
             )
         if min(ids) < 0 or max(ids) >= self._model.vocabulary:
             raise ValueError(f"a token id is outside the vocabulary of {self._model.vocabulary}")
         hidden = self._inputs(work, len(ids)) if work.cache.blocks.start else None
-        return Rows(work.cache.state, work.position, ids, hidden, work.room)
+        return Segment(work.cache.state, work.position, ids, hidden, work.room)
 
     def _inputs(self, work: Work, count: int) -> Floats:
         tensor = work.hidden

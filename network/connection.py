@@ -8,8 +8,8 @@ from peerd.network.multiplex import Accept, LinkTable
 from peerd.network.outbox import Outbox
 from peerd.network.transport import Pipe, PipeBroken
 from peerd.protocol import limits, version
-from peerd.protocol.frames import Frame, FrameReader, Greeting, Kind, Malformed
 from peerd.protocol.lifetime import next_beat
+from peerd.protocol.wire.frames import Frame, FrameReader, Greeting, Kind, Malformed
 
 
 class Connection:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Protocol
 
 from peerd.protocol import limits
-from peerd.protocol.flow import Lane, lane_of
-from peerd.protocol.frames import Frame, Kind, Malformed, PartReader, decode_message, encode_message
-from peerd.protocol.links import Mailbox
-from peerd.protocol.messages import LinkLost, WireMessage
+from peerd.protocol.wire.flow import Lane, lane_of
+from peerd.protocol.wire.frames import Frame, Kind, Malformed, PartReader, decode_message, encode_message
+from peerd.protocol.wire.links import Mailbox
+from peerd.protocol.wire.messages import LinkLost, WireMessage
 
 _REASON_BYTES = 1024
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import trio
 
 from peerd.protocol import limits
-from peerd.protocol.flow import CreditWindow, Lane
-from peerd.protocol.frames import Frame, Kind, part_of
+from peerd.protocol.wire.flow import CreditWindow, Lane
+from peerd.protocol.wire.frames import Frame, Kind, part_of
 
 _PARTS_PER_ROUND = 4  # of which the last lane gets one, so that no crowd of decoding steps starves it
 

@@ -11,13 +11,13 @@ from peerd.network.connection import Connection
 from peerd.network.multiplex import LinkTable, MultiplexedLink
 from peerd.network.transport import Pipe, PipeBroken, Transport
 from peerd.protocol import limits
-from peerd.protocol.contact import Contact
+from peerd.protocol.doctor.examination import Refusal
 from peerd.protocol.errors import Unreachable
-from peerd.protocol.examination import Refusal
-from peerd.protocol.flow import Lane
-from peerd.protocol.frames import Frame
 from peerd.protocol.lifetime import running
-from peerd.protocol.links import Link, Mailbox
+from peerd.protocol.membership.contact import Contact
+from peerd.protocol.wire.flow import Lane
+from peerd.protocol.wire.frames import Frame
+from peerd.protocol.wire.links import Link, Mailbox
 
 
 class _InProcess:

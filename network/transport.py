@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from peerd.protocol.contact import Address, Contact
+from peerd.protocol.doctor.examination import Refusal
 from peerd.protocol.errors import SetupError
-from peerd.protocol.examination import Refusal
+from peerd.protocol.membership.contact import Address, Contact
 
 
 class PortInUse(SetupError):

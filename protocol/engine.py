@@ -5,15 +5,15 @@ from typing import Any, Protocol
 
 import msgspec
 
-from peerd.protocol.chat import ChatMessage, Prepared, Thinking
 from peerd.protocol.model import Adapters, Blocks, CacheShape, Sampling, Scores, Tensor
-from peerd.protocol.options import Options
+from peerd.protocol.requests.chat import ChatMessage, Prepared, Thinking
+from peerd.protocol.requests.options import Options
 
 # One leg's attention cache and outputs. Only its engine looks inside; dropping it frees it.
 Cache = Any
 
 # Called with a label, the amount done and the total, in bytes. It may raise to abandon the work.
-Progress = Callable[[str, int, int], None]
+OnProgress = Callable[[str, int, int], None]
 
 
 class Work(msgspec.Struct, frozen=True):

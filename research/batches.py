@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from peerd.engine.weights import STORAGE, to_float32
+from peerd.engine.files.weights import STORAGE, to_float32
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.model import Tensor
 

@@ -9,8 +9,9 @@ from torch import nn
 from peerd.protocol import limits
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.model import Blocks
-from peerd.protocol.options import check_number
-from peerd.protocol.tensors import Taps
+from peerd.protocol.requests.hidden_states import Taps
+from peerd.protocol.requests.options import check_number
+from peerd.research.autograd import States, ThroughBlocks
 from peerd.research.batches import (
     FLOATS,
     check_finite,
@@ -20,15 +21,14 @@ from peerd.research.batches import (
     to_wire,
     unpadded,
 )
-from peerd.research.connection import Connection, pipelined
-from peerd.research.gradients import States, ThroughBlocks
+from peerd.research.blocking_client import BlockingClient, pipelined
 from peerd.research.session import InferenceSession, active_session
 
 
 class SwarmBlocks(nn.Module):
     """Maps hidden states of [batch, positions, width] to those after its last block. It has no parameters."""
 
-    def __init__(self, connection: Connection, span: Blocks, width: int) -> None:
+    def __init__(self, connection: BlockingClient, span: Blocks, width: int) -> None:
         super().__init__()
         self.connection = connection
         self.span = span

@@ -10,11 +10,12 @@ from typing import Any, Self
 import torch
 from transformers.cache_utils import Cache
 
-from peerd.client.blocks import CachedSequence, check_cached_batch
+from peerd.client.remote_blocks import CachedSequence, check_cached_batch
 from peerd.protocol.errors import InvalidRequest, TooLong
-from peerd.protocol.ledger import common_prefix
 from peerd.protocol.model import Blocks
-from peerd.protocol.tensors import stand_in_ids
+from peerd.protocol.requests.hidden_states import stand_in_ids
+from peerd.protocol.span.ledger import common_prefix
+from peerd.research.autograd import States, ThroughSession
 from peerd.research.batches import (
     FLOATS,
     check_finite,
@@ -25,13 +26,12 @@ from peerd.research.batches import (
     to_wire,
     unpadded,
 )
-from peerd.research.connection import Connection, together
-from peerd.research.gradients import States, ThroughSession
+from peerd.research.blocking_client import BlockingClient, together
 
 _entered: ContextVar[tuple["InferenceSession", ...]] = ContextVar("entered", default=())
 
 
-def active_session(connection: Connection, span: Blocks) -> "InferenceSession | None":
+def active_session(connection: BlockingClient, span: Blocks) -> "InferenceSession | None":
     """The innermost one for these blocks whose `with` block the caller is in."""
     return next((each for each in reversed(_entered.get()) if each.serves(connection, span)), None)
 
@@ -39,7 +39,7 @@ def active_session(connection: Connection, span: Blocks) -> "InferenceSession | 
 class InferenceSession(Cache):
     """To transformers it is a cache. Its first call fixes the batch's size, and reserves the room."""
 
-    def __init__(self, connection: Connection, span: Blocks, width: int, max_length: int | None) -> None:
+    def __init__(self, connection: BlockingClient, span: Blocks, width: int, max_length: int | None) -> None:
         super().__init__(layers=[])
         self.max_length = max_length
         self.new_tokens: int | None = None  # without a max_length, room for these is reserved
@@ -74,7 +74,7 @@ class InferenceSession(Cache):
         self._closed = True
         self._release()
 
-    def serves(self, connection: Connection, span: Blocks) -> bool:
+    def serves(self, connection: BlockingClient, span: Blocks) -> bool:
         return connection is self._connection and span == self._span
 
     @property

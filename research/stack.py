@@ -13,9 +13,9 @@ from torch import nn
 from transformers.cache_utils import Cache, DynamicCache
 from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
-from peerd.engine.family import Family
-from peerd.engine.family.cache import BatchCache
-from peerd.engine.family.state import FamilyState
+from peerd.engine.torch import SplitModel
+from peerd.engine.torch.cache import BatchCache
+from peerd.engine.torch.state import FamilyState
 from peerd.protocol.errors import InvalidRequest
 from peerd.research.batches import FLOATS, INTEGERS, check_form, check_gaps, check_positions, checked_mask
 from peerd.research.blocks import SwarmBlocks
@@ -47,7 +47,7 @@ _pass: ContextVar[_Pass] = ContextVar("pass")
 class RemoteStack:
     """The first block's gate runs all of them on the peers, and each gate then returns its own output."""
 
-    def __init__(self, model: Any, family: Family, blocks: SwarmBlocks) -> None:
+    def __init__(self, model: Any, family: SplitModel, blocks: SwarmBlocks) -> None:
         self._family = family
         self._blocks = blocks
         self._config = model.config
@@ -169,7 +169,7 @@ class RemoteStack:
         raise InvalidRequest(f"a {self._family.name} model cannot run without its blocks; use another family")
 
 
-def _gap_reach(family: Family) -> float:
+def _gap_reach(family: SplitModel) -> float:
     """Up to how many columns only `position_ids` say where a token is. Windows and states go by column."""
     if not family.takes_positions or any(kind.recurrent_states for kind in family.kinds):
         return 0

@@ -3,7 +3,7 @@
 import peft
 import torch
 
-from tests.engine.family.checkpoints import whole_model
+from tests.engine.torch.checkpoints import whole_model
 
 
 def save_adapter(folder, model, **settings):

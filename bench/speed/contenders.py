@@ -18,7 +18,7 @@ from bench.proxy import HOST, delaying_proxy, free_port
 from bench.streams import Prompts, Trace
 from bench.swarm import local_swarm
 from peerd.client import Swarm, connect
-from peerd.engine.checkpoint import open_checkpoint
+from peerd.engine.files.checkpoint import open_checkpoint
 
 Result = TypeVar("Result")
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from peerd.daemon.gateway.errors import ApiError
-from peerd.protocol.options import show
+from peerd.daemon.gateway.error_bodies import ApiError
+from peerd.protocol.requests.options import show
 
 _LOOPBACK_NAME = re.compile(r"(.+\.)?localhost|127(\.[0-9]{1,3}){3}|\[::1\]|0\.0\.0\.0")
 

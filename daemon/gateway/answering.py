@@ -9,13 +9,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from structlog.typing import FilteringBoundLogger
 
-from peerd.daemon.gateway.errors import ApiError, json_response
-from peerd.daemon.gateway.generation import Choice, Generation
+from peerd.daemon.gateway.choices import Choice, Choices
+from peerd.daemon.gateway.error_bodies import ApiError, json_response
 from peerd.protocol import limits
-from peerd.protocol.chat import Part
-from peerd.protocol.events import Done, Error, Route, Token, Waiting
-from peerd.protocol.messages import Accepted, LinkLost
-from peerd.protocol.replies import ReplyParser
+from peerd.protocol.requests.chat import Part
+from peerd.protocol.requests.events import Done, Error, Route, Token, Waiting
+from peerd.protocol.text.replies import ReplyParser
+from peerd.protocol.wire.messages import Accepted, LinkLost
 
 Json = dict[str, Any]
 
@@ -28,7 +28,7 @@ _EVENTS_PER_WRITE = 64
 _encode = msgspec.json.Encoder().encode
 
 
-class Reply(Protocol):
+class ReplyShape(Protocol):
     """One endpoint's shapes. All but `whole` give the events of a stream, and are called in either case."""
 
     last_line: bytes
@@ -49,7 +49,9 @@ class Reply(Protocol):
 class Answering:
     """Raises `ApiError` for as long as a status can still be sent."""
 
-    def __init__(self, generation: Generation, reply: Reply, log: FilteringBoundLogger, stream: bool) -> None:
+    def __init__(
+        self, generation: Choices, reply: ReplyShape, log: FilteringBoundLogger, stream: bool
+    ) -> None:
         self._generation = generation
         self._reply = reply
         self._log = log

@@ -15,22 +15,22 @@ from structlog.typing import FilteringBoundLogger
 
 from peerd.actors.world import World
 from peerd.daemon.gateway.access import Access
-from peerd.daemon.gateway.api import api_routes
-from peerd.daemon.gateway.errors import ApiError, json_response
-from peerd.daemon.gateway.generation import Generations
+from peerd.daemon.gateway.choices import Generations
+from peerd.daemon.gateway.error_bodies import ApiError, json_response
 from peerd.daemon.gateway.intake import Checked, Intake
 from peerd.daemon.gateway.metrics import Metrics
 from peerd.daemon.gateway.models import Live
+from peerd.daemon.gateway.openai.api import api_routes
 from peerd.daemon.gateway.operations import operations_routes
 from peerd.daemon.gateway.page import file_routes, survey_route
 from peerd.daemon.gateway.server import Place, Server
 from peerd.daemon.gateway.survey import Survey
-from peerd.daemon.settings import Settings
-from peerd.protocol.contact import Address
+from peerd.daemon.settings.peer_settings import Settings
 from peerd.protocol.engine import Text
 from peerd.protocol.errors import SetupError
 from peerd.protocol.lifetime import running
-from peerd.protocol.options import show
+from peerd.protocol.membership.contact import Address
+from peerd.protocol.requests.options import show
 
 _REACHED_AT = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 

@@ -7,7 +7,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from peerd.daemon.gateway.access import needs_key
-from peerd.daemon.gateway.errors import ApiError, busy
+from peerd.daemon.gateway.error_bodies import ApiError, busy
 from peerd.protocol import limits
 from peerd.protocol.lifetime import ungrouped
 

@@ -5,17 +5,17 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from peerd.protocol.doctor.status import PeerState, peer_status
 from peerd.protocol.errors import SwarmError
-from peerd.protocol.messages import SessionInfo
+from peerd.protocol.membership.records import PeerRecord
 from peerd.protocol.model import Blocks
-from peerd.protocol.records import PeerRecord
-from peerd.protocol.reports import CallReport
-from peerd.protocol.status import State, peer_status
+from peerd.protocol.requests.reports import CallReport
+from peerd.protocol.wire.messages import SessionInfo
 
 _WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _TOKEN_BUCKETS = (0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.35, 0.5, 1, 2.5, 5)
 _ENDINGS = ("done", *(kind.code for kind in SwarmError.__subclasses__()))
-_LIVE_STATES = [state for state in get_args(State) if state not in ("silent", "left")]
+_LIVE_STATES = [state for state in get_args(PeerState) if state not in ("silent", "left")]
 
 
 class Metrics:

@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from peerd.daemon.gateway.errors import ApiError
-from peerd.protocol.adapters import adapters_among
+from peerd.daemon.gateway.error_bodies import ApiError
+from peerd.protocol.membership.records import PeerRecord
 from peerd.protocol.model import ModelInfo
-from peerd.protocol.options import show
-from peerd.protocol.records import PeerRecord
+from peerd.protocol.requests.options import show
+from peerd.protocol.routes.adapter_names import adapters_among
 
 Live = Callable[[], Sequence[PeerRecord]]
 

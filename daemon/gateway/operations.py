@@ -7,10 +7,13 @@ from starlette.routing import Route
 
 from peerd.actors.world import World
 from peerd.daemon.gateway.metrics import Metrics
+from peerd.protocol.doctor.health import taking_sessions
 from peerd.protocol.errors import Unreachable
-from peerd.protocol.health import taking_sessions
-from peerd.protocol.links import ask
-from peerd.protocol.messages import (
+from peerd.protocol.membership.records import PeerRecord
+from peerd.protocol.model import Blocks
+from peerd.protocol.routes.routing import missing_blocks
+from peerd.protocol.wire.links import ask
+from peerd.protocol.wire.messages import (
     DHT_SERVICE,
     SESSION_SERVICE,
     GetRecord,
@@ -20,9 +23,6 @@ from peerd.protocol.messages import (
     View,
     Watch,
 )
-from peerd.protocol.model import Blocks
-from peerd.protocol.records import PeerRecord
-from peerd.protocol.routing import missing_blocks
 
 
 def operations_routes(world: World, metrics: Metrics) -> list[Route]:

@@ -23,8 +23,8 @@ from structlog.typing import FilteringBoundLogger
 
 from peerd.daemon.open_files import affordable
 from peerd.protocol import limits
-from peerd.protocol.contact import Address
 from peerd.protocol.errors import SetupError
+from peerd.protocol.membership.contact import Address
 
 _WRITE_BYTES = 2**16
 _ACCEPT_RETRY_SECONDS = 0.1

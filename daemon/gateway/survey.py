@@ -8,10 +8,11 @@ import trio
 
 from peerd.actors.world import World
 from peerd.protocol import limits
-from peerd.protocol.contact import Contact
+from peerd.protocol.doctor.status import Status, status_of
 from peerd.protocol.errors import SwarmError
-from peerd.protocol.links import ask
-from peerd.protocol.messages import (
+from peerd.protocol.membership.contact import Contact
+from peerd.protocol.wire.links import ask
+from peerd.protocol.wire.messages import (
     DHT_SERVICE,
     SESSION_SERVICE,
     GetStatus,
@@ -22,7 +23,6 @@ from peerd.protocol.messages import (
     View,
     Watch,
 )
-from peerd.protocol.status import Status, status_of
 
 _PATIENCE_SECONDS = 0.3  # of a viewer, who then gets what was known before
 _ENTRY_SECONDS = 0.5

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from peerd.engine.backend import Factors
-from peerd.engine.weights import Safetensors, to_float32
-from peerd.protocol.engine import Progress
+from peerd.engine.files.weights import Safetensors, to_float32
+from peerd.protocol.engine import OnProgress
 from peerd.protocol.model import AdapterId, Blocks
 
 
@@ -33,9 +33,9 @@ class Change(NamedTuple):
 class Adapter:
     id: AdapterId
     changes: Mapping[Layer, Change]
-    open_weights: Callable[[Progress], Safetensors]  # refuses a file that has changed
+    open_weights: Callable[[OnProgress], Safetensors]  # refuses a file that has changed
 
-    def read(self, blocks: Blocks, progress: Progress) -> dict[str, Factors]:
+    def read(self, blocks: Blocks, progress: OnProgress) -> dict[str, Factors]:
         """By the layer's name, with the scale in `up`."""
         weights = self.open_weights(progress)
         layers = [layer for layer in self.changes if blocks.start <= layer.block < blocks.end]

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from peerd.engine.adapters.adapter import Adapter, Change, Layer
-from peerd.engine.adapters.config import LoraConfig, Unusable, unsupported
-from peerd.engine.checkpoint import open_source, read_json, readable
-from peerd.engine.facts import file_hash
-from peerd.engine.hub import HubModel
-from peerd.engine.sources import Source
-from peerd.engine.stamps import HashedFiles, changed
-from peerd.engine.weights import STORAGE, Safetensors, read_header
+from peerd.engine.adapters.peft_config import LoraConfig, Unusable, unsupported
+from peerd.engine.files.checkpoint import open_source, read_json, readable
+from peerd.engine.files.hub import HubModel
+from peerd.engine.files.memo import file_hash
+from peerd.engine.files.sources import Source
+from peerd.engine.files.stamps import HashedFiles, changed
+from peerd.engine.files.weights import STORAGE, Safetensors, read_header
 from peerd.protocol import limits
-from peerd.protocol.engine import Progress
+from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import AdapterId, Blocks, Manifest
-from peerd.protocol.options import show
+from peerd.protocol.requests.options import show
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -29,7 +29,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/(?:meta-)?([\w.-]+?)(?:(?:-unsloth)?-bnb-[48]
 
 
 def open_adapter(
-    name: str, location: str, model: Manifest, layers: Sequence[Layer], progress: Progress
+    name: str, location: str, model: Manifest, layers: Sequence[Layer], progress: OnProgress
 ) -> Adapter:
     """`layers` are all the linear layers in the blocks of `model`."""
     try:
@@ -41,7 +41,9 @@ def open_adapter(
         raise SetupError(f"The adapter {name} ({location}) has a bad pattern in {CONFIG}: {error}.") from None
 
 
-def _open(name: str, source: Source, model: Manifest, layers: Sequence[Layer], progress: Progress) -> Adapter:
+def _open(
+    name: str, source: Source, model: Manifest, layers: Sequence[Layer], progress: OnProgress
+) -> Adapter:
     if CONFIG not in source.files:
         raise Unusable(f"has no {CONFIG}. Give what peft's save_pretrained wrote")
     files = HashedFiles({CONFIG: source.fetch(CONFIG, progress)})
@@ -56,7 +58,7 @@ def _open(name: str, source: Source, model: Manifest, layers: Sequence[Layer], p
     hashes = files.hashes | {WEIGHTS: file_hash(path, progress)}
     manifest = Manifest(source.name, source.revision, hashes)
 
-    def open_weights(report: Progress) -> Safetensors:
+    def open_weights(report: OnProgress) -> Safetensors:
         with readable():
             header = read_header(path)
             if file_hash(path, report) != hashes[WEIGHTS]:
@@ -121,7 +123,7 @@ def _check_shapes(weights: Safetensors, layer: Layer, rank: int, model: Manifest
             raise _made_for_another(model, f"{tensor} has the shape {found}, where rank {rank} needs {shape}")
 
 
-def _check_values(adapter: Adapter, progress: Progress) -> None:
+def _check_values(adapter: Adapter, progress: OnProgress) -> None:
     """Of every block, since a peer may move. One block is in memory at a time."""
     blocks = sorted({layer.block for layer in adapter.changes})
     for done, block in enumerate(blocks, 1):

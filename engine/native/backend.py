@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from peerd.engine.backend import Factors, Floats, Rows
+from peerd.engine.backend import Factors, Floats, Segment
 from peerd.engine.native import extension
 from peerd.engine.native.adapters import pack_adapter
 from peerd.engine.native.architecture import Architecture
@@ -57,7 +57,7 @@ class NativeBackend:
     def truncate(self, state: NativeState, length: int) -> None:
         extension.kernel.truncate(self._model, state.cache, length)
 
-    def forward(self, batch: Sequence[Rows]) -> list[Floats]:
+    def forward(self, batch: Sequence[Segment]) -> list[Floats]:
         hidden = np.empty((sum(len(rows.ids) for rows in batch), self.width), np.float32)
         parts: list[Floats] = []
         start = 0
@@ -76,7 +76,7 @@ class NativeBackend:
         extension.kernel.logits(self._model, np.require(hidden, np.float32, ("C", "A")), logits)
         return logits
 
-    def _write_inputs(self, rows: Rows, target: Floats) -> None:
+    def _write_inputs(self, rows: Segment, target: Floats) -> None:
         if rows.hidden is not None:
             if rows.hidden.shape != target.shape:
                 raise ValueError(f"expected hidden states of shape {target.shape}, not {rows.hidden.shape}")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from peerd.engine.backend import Backend, Weights
+from peerd.engine.files.weights import to_float32
 from peerd.engine.native import extension
 from peerd.engine.native.architecture import NORMS, Architecture, declines
 from peerd.engine.native.backend import NativeBackend
@@ -17,8 +18,7 @@ from peerd.engine.native.formats import EXACT, Formats
 from peerd.engine.native.layout import VALUE_BYTES
 from peerd.engine.native.packing import fill, same_values
 from peerd.engine.native.store import Store, packed_bytes
-from peerd.engine.weights import to_float32
-from peerd.protocol.engine import Progress
+from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
 
@@ -48,7 +48,7 @@ def load(
     blocks: Blocks,
     *,
     threads: int,
-    progress: Progress,
+    progress: OnProgress,
     variant: str | None = None,
     formats: Formats = EXACT,
 ) -> Backend:
@@ -65,7 +65,7 @@ def load_kept(
     blocks: Blocks,
     *,
     threads: int,
-    progress: Progress,
+    progress: OnProgress,
     formats: Formats,
 ) -> Backend:
     """Like `load`, for quantised formats. It quantises only what is not on disk, and keeps that."""
@@ -98,7 +98,7 @@ class _Span:
     def missing(self) -> Parts:
         return {part: shapes for part, shapes in self._parts.items() if shapes.keys() - self._tensors.keys()}
 
-    def restore(self, store: Store, progress: Progress) -> None:
+    def restore(self, store: Store, progress: OnProgress) -> None:
         """Takes each part that the store holds intact."""
         shared = self._may_share and store.same("embedding", "head")
         parts = {part: shapes for part, shapes in self._parts.items() if not (shared and part == "head")}
@@ -119,7 +119,7 @@ class _Span:
         if shared and _EMBEDDING in self._tensors:
             self._tensors[_HEAD] = self._tensors[_EMBEDDING]
 
-    def read(self, weights: Weights, progress: Progress) -> None:
+    def read(self, weights: Weights, progress: OnProgress) -> None:
         """Takes all that is missing from the checkpoint."""
         shapes = _shapes(self.missing())
         if reason := _declines_tensors(weights, self._model, shapes):
@@ -146,7 +146,7 @@ class _Span:
         if shared:
             self._tensors[twin] = self._tensors[table]
 
-    def keep(self, store: Store, parts: Parts, progress: Progress) -> None:
+    def keep(self, store: Store, parts: Parts, progress: OnProgress) -> None:
         done, total = 0, sum(packed_bytes(self._tensors[name]) for name in _shapes(parts))
         for part, shapes in parts.items():
             tensors = [self._tensors[name] for name in shapes]

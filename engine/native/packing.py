@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from peerd.engine.backend import Weights
 from peerd.engine.native import extension
 from peerd.engine.native.layout import VALUE_BYTES
-from peerd.protocol.engine import Progress
+from peerd.protocol.engine import OnProgress
 
 # Small enough to be still in the processor's cache when it is repacked.
 SLICE_BYTES = 1 << 20
@@ -43,7 +43,7 @@ def fill(
     weights: Weights,
     variant: str,
     threads: int,
-    progress: Progress,
+    progress: OnProgress,
 ) -> None:
     """Reads slices on this thread while others pack them, with a few in memory at a time."""
     described = {name: weights.describe(name) for name in matrices}

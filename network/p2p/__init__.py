@@ -1,8 +1,8 @@
 """`Transport` on py-libp2p: TCP, the swarm's key, Noise, yamux and Kademlia. See `docs/libp2p.md`."""
 
-from peerd.network.p2p import loading
+from peerd.network.p2p import importing
 
-loading.prepare_libp2p()
+importing.prepare_libp2p()
 
 from peerd.network.p2p.node import Node, open_transport  # noqa: E402
 

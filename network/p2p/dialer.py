@@ -8,19 +8,19 @@ import trio
 from libp2p.peer.id import ID
 from libp2p.security.noise.exceptions import PeerIDMismatchesPubkey
 
-from peerd.network.p2p.connection import Connection
 from peerd.network.p2p.handshake import HANDSHAKE_SECONDS, Secured, WrongKey
+from peerd.network.p2p.pipe import YamuxPipe
 from peerd.network.p2p.pool import Pool
-from peerd.network.p2p.wire import Wire
+from peerd.network.p2p.tcp import Wire
 from peerd.network.transport import PipeBroken
 from peerd.protocol import limits
-from peerd.protocol.contact import Address, Contact
+from peerd.protocol.membership.contact import Address, Contact
 
 # An address has this long to itself before the next is tried as well. A failure ends the wait.
 _HEAD_START_SECONDS = 0.05
 
 
-async def dial(pool: Pool, contact: Contact, protocol: str) -> Connection:
+async def dial(pool: Pool, contact: Contact, protocol: str) -> YamuxPipe:
     await trio.lowlevel.checkpoint()
     try:
         expected = ID.from_base58(contact.peer)

@@ -21,13 +21,13 @@ from libp2p.utils.varint import read_varint_prefixed_bytes_limited
 from multiaddr import Multiaddr
 
 from peerd.network.p2p import dialer
-from peerd.network.p2p.connection import Connection
 from peerd.network.p2p.keys import Identity
 from peerd.network.p2p.multiaddrs import from_multiaddrs, to_multiaddrs
+from peerd.network.p2p.pipe import YamuxPipe
 from peerd.network.p2p.pool import Pool
 from peerd.network.transport import PipeBroken
 from peerd.protocol import limits
-from peerd.protocol.contact import Address, Contact
+from peerd.protocol.membership.contact import Address, Contact
 
 _LOOKUP_SECONDS = 10.0
 _EXCHANGE_SECONDS = 6.0
@@ -41,7 +41,7 @@ class _Query:
 
     metric_send_channel = None
 
-    def __init__(self, connection: Connection, silence_seconds: float) -> None:
+    def __init__(self, connection: YamuxPipe, silence_seconds: float) -> None:
         self.connection = connection
         self.muxed_conn = SimpleNamespace(peer_id=connection.remote_id)
         self._silence_seconds = silence_seconds
@@ -168,7 +168,7 @@ class Discovery:
             del acquaintances[oldest]
             self._newly_met.discard(oldest)
 
-    async def answer(self, connection: Connection) -> None:
+    async def answer(self, connection: YamuxPipe) -> None:
         with contextlib.closing(connection):
             with trio.move_on_after(_LOOKUP_SECONDS + _EXCHANGE_SECONDS):
                 await self._dht.handle_stream(cast(Any, _Query(connection, math.inf)))

@@ -19,7 +19,7 @@ from libp2p.stream_muxer.yamux.yamux import PROTOCOL_ID as YAMUX
 from libp2p.utils.varint import encode_delim
 
 from peerd.network.p2p.keys import Identity
-from peerd.network.p2p.wire import Wire
+from peerd.network.p2p.tcp import Wire
 
 # A whole handshake is seven round trips. This ends one that is kept alive a byte at a time.
 HANDSHAKE_SECONDS = 20
@@ -33,7 +33,7 @@ class WrongKey(Exception):
     """The remote's first bytes make no sense under the swarm's key."""
 
 
-class Layer(Protocol):
+class ByteLayer(Protocol):
     async def read(self, n: int | None = None) -> bytes: ...
 
     async def write(self, data: bytes) -> None: ...
@@ -42,7 +42,7 @@ class Layer(Protocol):
 class Buffered:
     """Serves the library's many small reads from a few large ones, so each layer deciphers in bulk."""
 
-    def __init__(self, below: Layer, greeting: bytes = b"") -> None:
+    def __init__(self, below: ByteLayer, greeting: bytes = b"") -> None:
         self._below = below
         self._buffer = bytearray()
         self._awaited = greeting

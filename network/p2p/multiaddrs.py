@@ -9,7 +9,7 @@ from multiaddr import Multiaddr
 from multiaddr.exceptions import Error as MultiaddrError
 
 from peerd.protocol import limits
-from peerd.protocol.contact import Address
+from peerd.protocol.membership.contact import Address
 
 
 def to_multiaddrs(addresses: Iterable[Address]) -> list[Multiaddr]:

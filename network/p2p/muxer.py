@@ -7,7 +7,7 @@ import trio
 from libp2p.stream_muxer.yamux import yamux
 
 from peerd.network.p2p.handshake import Secured
-from peerd.network.p2p.wire import Signal
+from peerd.network.p2p.tcp import Signal
 from peerd.network.transport import PipeBroken
 
 # What a remote may send ahead of our reading: four prompt chunks.
@@ -65,7 +65,7 @@ class Muxer(yamux.Yamux):
         return body
 
 
-class Stream:
+class YamuxStream:
     """One yamux stream. The library's own `read` and `write` poll, time out and drop unread bytes."""
 
     def __init__(self, stream: yamux.YamuxStream, muxer: Muxer) -> None:

@@ -10,17 +10,17 @@ import trio
 from libp2p.utils.varint import encode_varint_prefixed, read_varint_prefixed_bytes_limited
 
 from peerd.network.p2p import dialer, interfaces, keys
-from peerd.network.p2p.connection import Connection
 from peerd.network.p2p.handshake import HANDSHAKE_SECONDS, Buffered, Credentials, WrongKey
-from peerd.network.p2p.listening import ChooseHosts, Listener, bind
+from peerd.network.p2p.listeners import ChooseHosts, Listener, bind
+from peerd.network.p2p.pipe import YamuxPipe
 from peerd.network.p2p.pool import Pool
 from peerd.network.p2p.refusals import Refusals
-from peerd.network.p2p.wire import Wire
+from peerd.network.p2p.tcp import Wire
 from peerd.network.transport import Pipe, PipeBroken
 from peerd.protocol import limits
-from peerd.protocol.contact import Address, Contact
-from peerd.protocol.examination import Refusal
+from peerd.protocol.doctor.examination import Refusal
 from peerd.protocol.lifetime import next_beat
+from peerd.protocol.membership.contact import Address, Contact
 
 if TYPE_CHECKING:
     from peerd.network.p2p.discovery import Discovery
@@ -149,7 +149,7 @@ class Node:
         self._pool.close()
 
 
-async def _read_introduction(connection: Connection) -> Contact:
+async def _read_introduction(connection: YamuxPipe) -> Contact:
     encoded = await read_varint_prefixed_bytes_limited(connection, _CONTACT_BYTES)  # type: ignore[arg-type]
     return Contact(connection.remote, msgspec.msgpack.decode(encoded, type=Contact).addresses)
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import trio
 
-from peerd.network.p2p.connection import Connection
 from peerd.network.p2p.handshake import Buffered, Credentials, Secured
-from peerd.network.p2p.wire import Wire
+from peerd.network.p2p.pipe import YamuxPipe
+from peerd.network.p2p.tcp import Wire
 from peerd.network.transport import PipeBroken
 from peerd.protocol import limits
 
@@ -27,7 +27,7 @@ class Pool:
         self._capacity = capacity
         self.credentials = credentials
         self._nursery = nursery
-        self._wires: dict[Wire, Connection | None] = {}
+        self._wires: dict[Wire, YamuxPipe | None] = {}
         self._arriving: dict[Wire, _Arrival] = {}  # Inbound handshakes, oldest first.
         self._closed = False
 
@@ -62,14 +62,14 @@ class Pool:
         counts = Counter(keyless.values())
         self.drop(max(keyless, key=lambda wire: counts[keyless[wire]], default=next(iter(self._arriving))))
 
-    def start(self, secured: Secured) -> Connection:
+    def start(self, secured: Secured) -> YamuxPipe:
         if secured.wire not in self._wires:
             raise EOFError
-        connection = self._wires[secured.wire] = Connection(secured)
+        connection = self._wires[secured.wire] = YamuxPipe(secured)
         self._nursery.start_soon(self._run, connection)
         return connection
 
-    async def _run(self, connection: Connection) -> None:
+    async def _run(self, connection: YamuxPipe) -> None:
         try:
             await connection.run()
         finally:

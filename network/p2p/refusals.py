@@ -3,7 +3,7 @@
 import trio
 
 from peerd.protocol import limits
-from peerd.protocol.examination import Refusal
+from peerd.protocol.doctor.examination import Refusal
 
 
 class Refusals:

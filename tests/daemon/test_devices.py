@@ -4,9 +4,9 @@ import pytest
 
 from peerd.client import Route, connect
 from peerd.daemon import SetupError, host, run_peer
-from peerd.engine.devices import Device
+from peerd.engine.hardware.devices import Device
 from peerd.protocol.model import Blocks
-from tests.engine.family.checkpoints import edit_tensors
+from tests.engine.torch.checkpoints import edit_tensors
 from tests.models import save_tiny_llama
 
 REQUEST = {"max_new_tokens": 20, "seed": 1, "ignore_eos": True}

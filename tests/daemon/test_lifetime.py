@@ -10,8 +10,8 @@ import pytest
 
 from peerd.client import connect
 from peerd.daemon.listening import DEFAULT_PORT
-from peerd.daemon.state import is_in_use
-from peerd.protocol.invite import parse_invite
+from peerd.daemon.state.folder import is_in_use
+from peerd.protocol.membership.invite import parse_invite
 from tests.models import save_tiny_llama
 from tests.product.harness import (
     GREEDY,

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from peerd.protocol.invite import parse_invite
+from peerd.protocol.membership.invite import parse_invite
 from tests.models import save_tiny_llama
 from tests.product.harness import run, status_at
 

@@ -11,11 +11,11 @@ import pytest
 
 from peerd.client import connect
 from peerd.daemon.open_files import WANTED_FILES
-from peerd.daemon.state import StateFolder
-from peerd.protocol.contact import Address, Contact
-from peerd.protocol.invite import Invite, parse_invite
+from peerd.daemon.state.folder import StateFolder
+from peerd.protocol.membership.contact import Address, Contact
+from peerd.protocol.membership.invite import Invite, parse_invite
+from tests.daemon.gateway.calling import url_of
 from tests.daemon.hosts import peer_after
-from tests.gateway.calling import url_of
 from tests.product.harness import GREEDY, PATIENCE_SECONDS, status_at, token_ids, wait_until
 
 

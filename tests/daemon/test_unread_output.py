@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from peerd.client import connect
-from peerd.daemon.admin import ask_peer
+from peerd.daemon.admin.commands import ask_peer
 from peerd.protocol.errors import Unreachable
 from tests.product.harness import GREEDY, PATIENCE_SECONDS, started, token_ids, wait_until
 

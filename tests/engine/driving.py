@@ -4,9 +4,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from peerd.engine.checkpoint import open_checkpoint
-from peerd.engine.loading import EngineOptions, load_engine
-from peerd.engine.weights import STORAGE, to_float32
+from peerd.engine.engines import EngineOptions, load_engine
+from peerd.engine.files.checkpoint import open_checkpoint
+from peerd.engine.files.weights import STORAGE, to_float32
 from peerd.protocol.engine import Work
 from peerd.protocol.model import Blocks, Sampling
 

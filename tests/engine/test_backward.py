@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from peerd.engine import gradients
-from peerd.engine.weights import from_float32, to_float32
+from peerd.engine.files.weights import from_float32, to_float32
 from peerd.protocol.model import Blocks, Tensor
 from tests.engine.differentiating import apart, backward, finish, forward, least_bytes, noise, tensor
 from tests.engine.driving import PATHS, load

@@ -5,8 +5,8 @@ from itertools import product
 
 import pytest
 
-from peerd.engine.loading import EngineOptions, choose_path, footprint, load_engine
-from peerd.engine.weights import Safetensors
+from peerd.engine.engines import EngineOptions, choose_path, footprint, load_engine
+from peerd.engine.files.weights import Safetensors
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
 from tests.engine.driving import PATHS, checkpoint_of, load
@@ -83,12 +83,12 @@ def test_transformers_refuses_the_kernels_formats(tiny, choice, complaint):
 def test_the_native_path_imports_neither_torch_nor_transformers():
     program = f"""
 import sys
-from peerd.engine.checkpoint import open_checkpoint
-from peerd.engine.loading import EngineOptions, footprint, load_engine
-from peerd.engine.text import load_text
+from peerd.engine.files.checkpoint import open_checkpoint
+from peerd.engine.engines import EngineOptions, footprint, load_engine
+from peerd.engine.chat.model_text import load_text
 from peerd.protocol.engine import Work
-from peerd.protocol.chat import ChatMessage
-from peerd.protocol.options import Options
+from peerd.protocol.requests.chat import ChatMessage
+from peerd.protocol.requests.options import Options
 from peerd.protocol.model import Blocks
 
 checkpoint = open_checkpoint({CHAT_MODEL!r}, progress=lambda *_: None)

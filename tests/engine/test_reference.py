@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 
-from peerd.engine.backend import Rows
-from peerd.engine.loading import EngineOptions, load_backend
+from peerd.engine.backend import Segment
+from peerd.engine.engines import EngineOptions, load_backend
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
 from tests.engine.driving import checkpoint_of, greedy, load, quiet, split
@@ -56,7 +56,7 @@ def assert_split_logits_match(folder, path):
         backend = load_backend(checkpoint_of(folder), blocks, EngineOptions(1, path), quiet)
         state = backend.new_state(blocks)
         chunks = [
-            Rows(state, part.start, ids[part], None if hidden is None else hidden[part])
+            Segment(state, part.start, ids[part], None if hidden is None else hidden[part])
             for part in (slice(0, 7), slice(7, 11), slice(11, 12))
         ]
         hidden = np.concatenate([backend.forward([chunk])[0] for chunk in chunks])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from peerd.engine.weights import to_float32
+from peerd.engine.files.weights import to_float32
 from peerd.protocol.engine import Work
 from peerd.protocol.model import Blocks, Sampling, Tensor
 from tests.engine.driving import PATHS, load, values

@@ -8,12 +8,19 @@ from typing import NamedTuple
 
 import msgspec
 
-from peerd.daemon.settings import parse_config
-from peerd.protocol import events, messages
-from peerd.protocol.chat import ChatMessage
-from peerd.protocol.contact import Address, Contact
+from peerd.daemon.settings.peer_settings import parse_config
+from peerd.protocol.doctor.status import peer_status
 from peerd.protocol.errors import ClosedLeg, InvalidRequest, SetupError
-from peerd.protocol.frames import (
+from peerd.protocol.membership.contact import Address, Contact
+from peerd.protocol.membership.invite import Invite, parse_invite
+from peerd.protocol.membership.records import PeerRecord, SignedRecord, SpanLoad
+from peerd.protocol.membership.signing import BadRecord, check_record
+from peerd.protocol.model import Blocks, Manifest, ModelInfo, Sampling, Tensor
+from peerd.protocol.requests import events
+from peerd.protocol.requests.chat import ChatMessage
+from peerd.protocol.requests.options import Options
+from peerd.protocol.wire import messages
+from peerd.protocol.wire.frames import (
     Frame,
     FrameReader,
     Greeting,
@@ -22,12 +29,6 @@ from peerd.protocol.frames import (
     decode_message,
     encode_message,
 )
-from peerd.protocol.invite import Invite, parse_invite
-from peerd.protocol.model import Blocks, Manifest, ModelInfo, Sampling, Tensor
-from peerd.protocol.options import Options
-from peerd.protocol.records import PeerRecord, SignedRecord, SpanLoad
-from peerd.protocol.signing import BadRecord, check_record
-from peerd.protocol.status import peer_status
 from tests.protocol.swarms import holder
 
 CONTACT = Contact("12D3Koo", (Address("192.0.2.7", 7433), Address("::1", 1)))

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from bench.swarm import local_swarm
-from peerd.actors.turn import run_turn
+from peerd.actors.span.turn import run_turn
 from peerd.client import connect
-from peerd.engine.loading import EngineOptions, device_declines, footprint, load_engine
+from peerd.engine.engines import EngineOptions, device_declines, footprint, load_engine
 from peerd.protocol.engine import Work
 from peerd.protocol.model import Blocks
 from tests.engine.driving import checkpoint_of, load, quiet
-from tests.engine.family.checkpoints import FAMILIES, RECURRENT, save_family, whole_model
-from tests.engine.family.routes import (
+from tests.engine.torch.checkpoints import FAMILIES, RECURRENT, save_family, whole_model
+from tests.engine.torch.routes import (
     OTHER,
     TOKENS,
     in_chunks,

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 from bench.swarm import program
-from peerd.daemon.admin import ask_peer
-from peerd.protocol.status import Status
+from peerd.daemon.admin.commands import ask_peer
+from peerd.protocol.doctor.status import Status
 
 PATIENCE_SECONDS = 90
 GREEDY = {"temperature": 0, "ignore_eos": True}

@@ -6,7 +6,7 @@ import trio
 
 from bench.swarm import local_swarm
 from peerd.client import Route, Token, connect
-from tests.engine.family.checkpoints import save_family, whole_model
+from tests.engine.torch.checkpoints import save_family, whole_model
 from tests.product.harness import GREEDY, launch_rigged, replace_held, rig, wait_held
 
 PROMPT = list(range(10, 20)) * 2  # Repeats invite guesses.

@@ -11,7 +11,7 @@ import pytest
 
 from bench.swarm import program
 from peerd.daemon.listening import DEFAULT_PORT
-from peerd.protocol.invite import parse_invite
+from peerd.protocol.membership.invite import parse_invite
 from tests.product.harness import events_of, is_idle, rig, status_at, wait_held, wait_until
 from tests.product.namespaces import open_lan
 
@@ -21,7 +21,7 @@ NO_INBOUND = ["iif lo accept", "ct state established accept", "drop"]
 _DIAL = """
 import sys, trio
 from peerd.network.p2p import open_transport
-from peerd.protocol.contact import Address, Contact
+from peerd.protocol.membership.contact import Address, Contact
 
 async def main():
     async with open_transport(bytes(32), bytes(32)) as transport:

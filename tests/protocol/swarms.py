@@ -1,9 +1,9 @@
 """Holders for the rules to choose among. A token costs a byte a block, and a byte a leg."""
 
-from peerd.protocol.contact import Contact
+from peerd.protocol.membership.contact import Contact
+from peerd.protocol.membership.records import SpanInfo
 from peerd.protocol.model import Blocks, CacheShape
-from peerd.protocol.records import SpanInfo
-from peerd.protocol.routing import Holder
+from peerd.protocol.routes.routing import Holder
 
 SHAPE = CacheShape(block_bytes=1, output_bytes=1)
 

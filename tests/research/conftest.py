@@ -2,7 +2,7 @@ import pytest
 
 from bench.swarm import local_swarm
 from peerd.research import swarm_model
-from tests.engine.family.checkpoints import save_family, whole_model
+from tests.engine.torch.checkpoints import save_family, whole_model
 from tests.product.harness import start_rigged
 from tests.research.support import peers_here
 

@@ -5,7 +5,7 @@ import torch
 
 from peerd.client import InvalidRequest
 from peerd.research import swarm_model
-from tests.engine.family.checkpoints import whole_model
+from tests.engine.torch.checkpoints import whole_model
 from tests.models import CHAT_MODEL
 from tests.research.support import assert_close, assert_same_pass, left_padded, peers_here, token_ids
 

@@ -5,7 +5,7 @@ import torch
 from transformers import DynamicCache
 
 from peerd.client import InvalidRequest, TooLong
-from peerd.client.blocks import CachedSequence
+from peerd.client.remote_blocks import CachedSequence
 from peerd.research import swarm_model
 from tests.models import save_tiny_llama
 from tests.research.support import assert_close, left_padded, peers_here, token_ids

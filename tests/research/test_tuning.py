@@ -9,7 +9,7 @@ import transformers
 from bench.swarm import local_swarm
 from peerd.client import InvalidRequest
 from peerd.research import swarm_model
-from tests.engine.family.checkpoints import whole_model
+from tests.engine.torch.checkpoints import whole_model
 from tests.research.support import assert_close, left_padded, peers_here, token_ids
 
 

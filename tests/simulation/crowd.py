@@ -7,23 +7,23 @@ from unittest import mock
 
 import trio
 
-from peerd.actors import members as members_module
-from peerd.actors.dht import DhtActor
+from peerd.actors.dht import members as members_module
+from peerd.actors.dht.actor import DhtActor
 from peerd.actors.world import World
-from peerd.protocol.contact import Address
 from peerd.protocol.lifetime import running
-from peerd.protocol.links import Mailbox, ask
-from peerd.protocol.messages import DHT_SERVICE, Announce, Confirmed, View, Watch
+from peerd.protocol.membership.contact import Address
+from peerd.protocol.membership.records import DeviceOffer, Intent, Offer, SpanInfo, SpanLoad
+from peerd.protocol.membership.signing import check_record
 from peerd.protocol.model import Blocks, Footprint
-from peerd.protocol.records import Intent, Offer, Room, SpanInfo, SpanLoad
-from peerd.protocol.signing import check_record
+from peerd.protocol.wire.links import Mailbox, ask
+from peerd.protocol.wire.messages import DHT_SERVICE, Announce, Confirmed, View, Watch
 from tests.simulation.fake_model import BLOCKS, MODEL, SHAPE
 from tests.simulation.observer import RecordingLog
 from tests.simulation.swarm import Machine, open_swarm
 from tests.simulation.virtual_time import run_seeded
 
 SETTLING_SECONDS = 10
-OFFER = Offer((Room(Footprint((10**9,) * BLOCKS, 10**9, 10**9, 0, SHAPE), 10**10),), None, 1000, True)
+OFFER = Offer((DeviceOffer(Footprint((10**9,) * BLOCKS, 10**9, 10**9, 0, SHAPE), 10**10),), None, 1000, True)
 
 
 def load_of(blocks, **figures):

@@ -8,7 +8,7 @@ import trio
 
 from peerd.network.transport import PipeBroken
 from peerd.protocol import limits
-from peerd.protocol.contact import Contact
+from peerd.protocol.membership.contact import Contact
 from tests.simulation.virtual_time import Alarm
 
 PACKET_BYTES = 82  # round each write: IP and TCP 52, Noise 18, yamux 12

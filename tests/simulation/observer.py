@@ -5,9 +5,9 @@ import traceback
 
 import trio
 
-from peerd.actors.span import SpanActor
-from peerd.protocol.flow import Lane
-from peerd.protocol.messages import CloseLeg
+from peerd.actors.span.actor import SpanActor
+from peerd.protocol.wire.flow import Lane
+from peerd.protocol.wire.messages import CloseLeg
 
 
 class Observer:

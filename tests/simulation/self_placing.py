@@ -4,18 +4,18 @@ import random
 
 import trio
 
-from peerd.actors.claims import Claims
-from peerd.actors.dht import DhtActor
-from peerd.actors.entry import EntrySettings
-from peerd.actors.keeper import Keeper
+from peerd.actors.dht.actor import DhtActor
+from peerd.actors.placing.claims import Claims
+from peerd.actors.placing.keeper import Keeper
+from peerd.actors.session.entry import EntrySettings
 from peerd.actors.tree import taking_requests
 from peerd.actors.world import World
-from peerd.protocol.contact import Contact
 from peerd.protocol.errors import SetupError
 from peerd.protocol.lifetime import running
+from peerd.protocol.membership.contact import Contact
+from peerd.protocol.membership.records import DeviceOffer, Offer
 from peerd.protocol.model import Blocks, Footprint
-from peerd.protocol.placement import cache_budget
-from peerd.protocol.records import Offer, Room
+from peerd.protocol.placing.placement import cache_budget
 from tests.simulation.fake_model import BLOCKS, MODEL, SHAPE, FakeEngine, FakeText
 from tests.simulation.observer import RecordingLog, WatchedSpan
 from tests.simulation.swarm import Peer
@@ -30,7 +30,7 @@ class SelfPlacing(Peer):
 
     def __init__(self, swarm, name, holds, *, speed=1.0, blocks=None, **options):
         super().__init__(swarm, name, None, seconds=0.01 / speed, **options)
-        room = Room(FOOTPRINT, holds * BLOCK_BYTES + 10**6, BLOCK_BYTES / self.seconds)
+        room = DeviceOffer(FOOTPRINT, holds * BLOCK_BYTES + 10**6, BLOCK_BYTES / self.seconds)
         self.offer = Offer((room,), None, self.max_length, blocks is None, (Blocks(0, BLOCKS),))
         self.loads = []
         self.loading_seconds = LOADING_SECONDS

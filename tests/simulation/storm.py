@@ -10,11 +10,12 @@ import trio
 
 from peerd.client.dialogue import Dialogue
 from peerd.client.transcript import Transcript
-from peerd.protocol import batching, limits
-from peerd.protocol.contact import Address
-from peerd.protocol.events import Done
-from peerd.protocol.messages import Accepted, Cut, Generate
-from peerd.protocol.options import Options
+from peerd.protocol import limits
+from peerd.protocol.membership.contact import Address
+from peerd.protocol.requests.events import Done
+from peerd.protocol.requests.options import Options
+from peerd.protocol.span import batching
+from peerd.protocol.wire.messages import Accepted, Generate, RehearsedFailure
 from tests.simulation.fake_model import BLOCKS, POISON, WORDS, reference
 from tests.simulation.self_placing import SelfPlacing, covered, start_together
 from tests.simulation.swarm import open_swarm
@@ -267,7 +268,11 @@ class Storm:
                 options["max_new_tokens"], excuses = MAX_LENGTH, {"too_long"}
             case "timeout":
                 options["timeout"] = random.choice([0.01, 0.1, 2])
-        cut = Cut(random.randrange(BLOCKS), random.randint(1, 8)) if random.random() < 0.1 else None
+        cut = (
+            RehearsedFailure(random.randrange(BLOCKS), random.randint(1, 8))
+            if random.random() < 0.1
+            else None
+        )
         request = await self.follow(client.generate(prompt, fields={"cut": cut}, **options), excuses)
         self.require(
             request.code != "done" or not excuses or not request.ending, f"no {excuses} where one is due"

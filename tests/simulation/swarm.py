@@ -9,20 +9,20 @@ from dataclasses import dataclass, field
 
 import trio
 
-from peerd.actors.dht import DhtActor
-from peerd.actors.draft import Draft
-from peerd.actors.entry import EntrySettings
+from peerd.actors.dht.actor import DhtActor
+from peerd.actors.session.draft import Draft
+from peerd.actors.session.entry import EntrySettings
 from peerd.actors.tree import taking_requests
 from peerd.actors.world import World
 from peerd.client.dialogue import Dialogue
 from peerd.client.entries import Entries
 from peerd.network.switchboard import open_switchboard
-from peerd.protocol.contact import Contact
-from peerd.protocol.events import Done, Error, Progress, Route, Token
 from peerd.protocol.lifetime import running, ungrouped
-from peerd.protocol.messages import DHT_SERVICE, Generate, GetStatus, GetSwarm, StatusReport, SwarmInfo
+from peerd.protocol.membership.contact import Contact
 from peerd.protocol.model import Blocks
-from peerd.protocol.options import Options
+from peerd.protocol.requests.events import Done, Error, Progress, Route, Token
+from peerd.protocol.requests.options import Options
+from peerd.protocol.wire.messages import DHT_SERVICE, Generate, GetStatus, GetSwarm, StatusReport, SwarmInfo
 from tests.simulation.fake_model import (
     BLOCKS,
     MODEL,

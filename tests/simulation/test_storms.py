@@ -4,14 +4,14 @@ from collections import Counter
 
 import pytest
 
-from peerd.actors.drive import decode
-from peerd.actors.generation import Generation
-from peerd.actors.leg import Leg
-from peerd.actors.route import Route
-from peerd.actors.span import SpanActor
+from peerd.actors.session.drive import decode
+from peerd.actors.session.generation import Generation
+from peerd.actors.session.route import CurrentRoute
+from peerd.actors.span.actor import SpanActor
+from peerd.actors.span.leg import Leg
 from peerd.client.transcript import Transcript
 from peerd.network.connection import Connection
-from peerd.protocol.ledger import Ledger
+from peerd.protocol.span.ledger import Ledger
 from tests.simulation.planting import plant
 from tests.simulation.storm import run_storm
 
@@ -37,15 +37,19 @@ def test_a_seed_replays_exactly():
 
 
 BUGS = {
-    "a replacement starts at the wrong position": (Route.known.fget, "min(", "max("),
+    "a replacement starts at the wrong position": (CurrentRoute.known.fget, "min(", "max("),
     "a lost entry leaks its reservations": (SpanActor._handle, "self._close(leg, keep=False)", "leg.halt()"),
     "legs close from first to last": (
-        Route.close,
+        CurrentRoute.close,
         "reversed(list(enumerate(self._legs)))",
         "enumerate(self._legs)",
     ),
-    "legs are not halted first": (Route.close, "leg.link.send(Halt())", "pass"),
-    "the ending does not wait for the legs": (Route.close, "while leg.unanswered and", "while False and"),
+    "legs are not halted first": (CurrentRoute.close, "leg.link.send(Halt())", "pass"),
+    "the ending does not wait for the legs": (
+        CurrentRoute.close,
+        "while leg.unanswered and",
+        "while False and",
+    ),
     "a cache is freed under the engine": (SpanActor._handle, "if leg and leg.running", "if False"),
     "a prefix is reused past a difference": (
         Ledger._usable,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from peerd.engine import native
-from peerd.engine.backend import Rows
+from peerd.engine.backend import Segment
 from peerd.protocol.model import Blocks
 
 CONFIG = {
@@ -112,7 +112,7 @@ def some_ids(count, seed=0):
 
 
 def step(backend, state, position, ids, hidden=None):
-    return backend.forward([Rows(state, position, ids, hidden)])[0]
+    return backend.forward([Segment(state, position, ids, hidden)])[0]
 
 
 def logits_of(backend, ids):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from peerd.engine.checkpoint import open_checkpoint
+from peerd.engine.files.checkpoint import open_checkpoint
 from tests.engine.native.models import RandomWeights, load, logits_of, some_ids
 from tests.models import CHAT_MODEL
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from peerd.engine.backend import Rows
+from peerd.engine.backend import Segment
 from peerd.engine.native.extension import kernel
 from peerd.protocol.model import Blocks
 from tests.engine.native.models import WHOLE, RandomWeights, assert_same_bits, load, step
@@ -16,11 +16,11 @@ def zeros(*shape):
 
 
 def after_a_rewind(backend, state, rows):
-    return backend.forward([Rows(state, 0, [9], None), rows])
+    return backend.forward([Segment(state, 0, [9], None), rows])
 
 
 def fresh(backend, position=0, ids=(1,), hidden=None, blocks=WHOLE):
-    return Rows(backend.new_state(blocks), position, ids, hidden)
+    return Segment(backend.new_state(blocks), position, ids, hidden)
 
 
 def pack(stored, first, dtype, rows):
@@ -33,7 +33,7 @@ MISTAKES = {
     "vocabulary": lambda b, s: after_a_rewind(b, s, fresh(b, ids=[131])),
     "token id": lambda b, s: after_a_rewind(b, s, fresh(b, ids=[-1])),
     "id is outside": lambda b, s: after_a_rewind(b, s, fresh(b, ids=[1 << 70])),
-    "twice": lambda b, s: after_a_rewind(b, s, Rows(s, 0, [1], None)),
+    "twice": lambda b, s: after_a_rewind(b, s, Segment(s, 0, [1], None)),
     "another model": lambda b, s: after_a_rewind(b, s, fresh(load(WEIGHTS))),
     "need hidden": lambda b, s: after_a_rewind(b, s, fresh(b, blocks=Blocks(1, 2))),
     "of shape": lambda b, s: after_a_rewind(b, s, fresh(b, ids=[1, 2], hidden=zeros(1, 78))),

@@ -11,7 +11,7 @@ import pytest
 
 from peerd.engine.native.architecture import NORMS, Architecture
 from peerd.engine.native.extension import kernel
-from peerd.engine.runner import Engine
+from peerd.engine.runner import Runner
 from peerd.protocol.model import Blocks
 from tests.engine.differentiating import backward, forward
 from tests.engine.native.models import (
@@ -126,7 +126,7 @@ def test_arm_gives_the_same_gradients(driver):
     result = emulate(driver, WITH_DOT_PRODUCT, "neon", weights, FORMATS["int4"], "back")
     assert result.returncode == 0, result.stderr
     backend, lengths = load(weights, formats=FORMATS["int4"]), [1, 2, 3, 4, 5, len(IDS) - 15]
-    engine = Engine(backend, SimpleNamespace(context=len(IDS)), follow=None)
+    engine = Runner(backend, SimpleNamespace(context=len(IDS)), follow=None)
     hidden = np.empty((len(IDS), 78), np.float32)
     kernel.embed(backend.gradients.model, tuple(IDS), hidden)
     expected = backward(engine, block, lengths, hidden, forward(engine, block, lengths, hidden))

@@ -11,10 +11,10 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from peerd.engine.files.weights import to_float32
 from peerd.engine.native import backward as native_backward
 from peerd.engine.native.extension import kernel
-from peerd.engine.runner import Engine
-from peerd.engine.weights import to_float32
+from peerd.engine.runner import Runner
 from peerd.protocol.model import Blocks
 from tests.engine.differentiating import apart, autograd, backward, error, forward, least_bytes, noise
 from tests.engine.native.models import (
@@ -46,7 +46,7 @@ CASES = {
 
 def engine_of(weights, **options):
     model = SimpleNamespace(blocks=weights.config["num_hidden_layers"], vocabulary=131, context=1 << 16)
-    return Engine(load(weights, **options), model, follow=None)
+    return Runner(load(weights, **options), model, follow=None)
 
 
 def reference(weights):

@@ -8,7 +8,7 @@ import pytest
 from peerd.engine import native
 from peerd.engine.native.extension import kernel
 from peerd.engine.native.layout import matrix_bytes
-from peerd.engine.runner import Engine
+from peerd.engine.runner import Runner
 from peerd.protocol.model import Blocks
 from tests.engine.differentiating import backward, error, noise
 from tests.engine.native.models import RandomWeights, assert_same_bits, load, logits_of, some_ids, step
@@ -64,7 +64,7 @@ def test_one_bfloat16_matrix_may_lie_among_float32_ones(name):
 def test_gradients_equal_those_of_the_same_weights_in_float32():
     model = SimpleNamespace(blocks=1, vocabulary=131, context=100)
     compact, plain = (
-        backward(Engine(load(weights), model, follow=None), BLOCK, [40], *noise([40], 78))
+        backward(Runner(load(weights), model, follow=None), BLOCK, [40], *noise([40], 78))
         for weights in (hard_weights(), widened(hard_weights()))
     )
     assert error(compact, plain) < 1e-5

@@ -8,7 +8,7 @@ import torch
 from safetensors.numpy import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from peerd.engine.checkpoint import open_checkpoint
+from peerd.engine.files.checkpoint import open_checkpoint
 from peerd.engine.native.architecture import Architecture
 from peerd.engine.native.config import LARGEST_SIZE
 from tests.engine.native.models import (

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from peerd.engine import native
-from peerd.engine.backend import Rows
+from peerd.engine.backend import Segment
 from peerd.protocol.model import Blocks
 from tests.engine.native.models import (
     FORMATS,
@@ -75,7 +75,7 @@ def test_sequences_of_unequal_length_share_threads_by_chunks(formats, expected):
     backend = load(WEIGHTS, threads=3, formats=formats)
     spans, batch = [(3, 4), (254, 259), (511, 530)], []
     for start, end in spans:
-        batch.append(Rows(backend.new_state(WHOLE), start, IDS[start:end], None))
+        batch.append(Segment(backend.new_state(WHOLE), start, IDS[start:end], None))
         step(backend, batch[-1].state, 0, IDS[:start])
     for hidden, (start, end) in zip(backend.forward(batch), spans, strict=True):
         assert_same_bits(backend.logits(hidden), expected[start:end])
@@ -89,7 +89,7 @@ def test_a_ragged_batch_of_different_legs(formats):
         ids, state = some_ids(position + count, seed), backend.new_state(Blocks(start, end))
         inputs = step(backend, backend.new_state(Blocks(0, start)), 0, ids) if start else None
         alone.append(step(backend, state, 0, ids, inputs)[position:])
-        batch.append(Rows(state, position, ids[position:], inputs[position:] if start else None))
+        batch.append(Segment(state, position, ids[position:], inputs[position:] if start else None))
     for together, separate in zip(backend.forward(batch), alone, strict=True):
         assert_same_bits(together, separate)
 
@@ -97,8 +97,8 @@ def test_a_ragged_batch_of_different_legs(formats):
 @each_variant
 def test_a_sequence_that_is_not_finite_harms_no_other(formats, expected, variant):
     backend = load(WEIGHTS, variant=variant, formats=formats)
-    broken = Rows(backend.new_state(WHOLE), 0, IDS[:5], np.full((5, backend.width), np.nan, np.float32))
-    bad, good = backend.forward([broken, Rows(backend.new_state(WHOLE), 0, IDS[:9], None)])
+    broken = Segment(backend.new_state(WHOLE), 0, IDS[:5], np.full((5, backend.width), np.nan, np.float32))
+    bad, good = backend.forward([broken, Segment(backend.new_state(WHOLE), 0, IDS[:9], None)])
     assert np.isnan(backend.logits(bad)).all()
     assert_same_bits(backend.logits(good), expected[:9])
     assert_same_bits(backend.logits(step(backend, broken.state, 0, IDS[:2])), expected[:2])

@@ -13,8 +13,8 @@ import pytest
 from structlog.testing import capture_logs
 
 from peerd.engine import native
-from peerd.engine.checkpoint import Checkpoint
-from peerd.engine.loading import EngineOptions, load_backend
+from peerd.engine.engines import EngineOptions, load_backend
+from peerd.engine.files.checkpoint import Checkpoint
 from peerd.engine.native.extension import kernel
 from peerd.engine.native.store import Store
 from peerd.protocol.model import Blocks

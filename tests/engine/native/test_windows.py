@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from peerd.engine import native
-from peerd.engine.backend import Rows
+from peerd.engine.backend import Segment
 from peerd.protocol.model import Blocks
 from tests.engine.native.models import (
     FORMATS,
@@ -63,7 +63,7 @@ def test_a_batch_of_copied_prefixes_whose_windows_cross_chunks(weights, formats,
     step(backend, source, 0, IDS)
     spans, batch = [(3, 4), (270, 282), (505, 521), (765, 775)], []
     for start, end in spans:
-        batch.append(Rows(backend.new_state(WHOLE), start, IDS[start:end], None))
+        batch.append(Segment(backend.new_state(WHOLE), start, IDS[start:end], None))
         backend.copy_prefix(source, batch[-1].state, start)
     for hidden, (start, end) in zip(backend.forward(batch), spans, strict=True):
         assert_same_bits(backend.logits(hidden), expected[start:end])

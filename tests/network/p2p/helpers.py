@@ -9,7 +9,7 @@ import trio
 
 from peerd.network.identity import new_secret, peer_id
 from peerd.network.p2p import open_transport
-from peerd.protocol.contact import Address, Contact
+from peerd.protocol.membership.contact import Address, Contact
 
 KEY = bytes(range(32))
 ANY_PORT = Address("127.0.0.1", 0)
@@ -18,7 +18,7 @@ many_loopback_addresses = pytest.mark.skipif(sys.platform != "linux", reason="ne
 _ECHO_PEER = """
 import sys, trio
 from peerd.network.p2p import open_transport
-from peerd.protocol.contact import Address
+from peerd.protocol.membership.contact import Address
 
 async def main():
     secret, key = map(bytes.fromhex, sys.argv[1:])

@@ -10,7 +10,7 @@ import trio
 from peerd.network.p2p.interfaces import dialable_hosts
 from peerd.network.transport import PipeBroken
 from peerd.protocol import limits
-from peerd.protocol.contact import Address
+from peerd.protocol.membership.contact import Address
 from tests.network.p2p.helpers import (
     assert_works,
     client,

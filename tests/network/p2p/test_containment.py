@@ -15,13 +15,13 @@ from libp2p.utils.varint import encode_uvarint
 
 from peerd.network.identity import new_secret
 from peerd.network.p2p import dialer, handshake, node
-from peerd.network.p2p.connection import Connection
 from peerd.network.p2p.keys import Identity
 from peerd.network.p2p.muxer import WINDOW_BYTES
-from peerd.network.p2p.wire import Wire
+from peerd.network.p2p.pipe import YamuxPipe
+from peerd.network.p2p.tcp import Wire
 from peerd.network.transport import PipeBroken
 from peerd.protocol import limits
-from peerd.protocol.examination import Refusal
+from peerd.protocol.doctor.examination import Refusal
 from tests.network.p2p.helpers import (
     KEY,
     assert_works,
@@ -113,7 +113,7 @@ async def test_more_than_250_connections_in_a_lifetime_leave_nothing():
         assert tasks_and_files()[1] <= before[1]
         gc.collect()
         # The accept loop's variables still hold the last wire.
-        assert sum(type(thing) in (Connection, Wire) for thing in gc.get_objects()) < 10
+        assert sum(type(thing) in (YamuxPipe, Wire) for thing in gc.get_objects()) < 10
 
 
 async def test_half_open_connections_cannot_lock_members_out(monkeypatch):

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from peerd.network.transport import PipeBroken
-from peerd.protocol.contact import Address, Contact
+from peerd.protocol.membership.contact import Address, Contact
 from tests.network.p2p.helpers import (
     assert_works,
     at,

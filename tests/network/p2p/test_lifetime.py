@@ -6,8 +6,8 @@ import trio
 
 from peerd.network.identity import new_secret, peer_id
 from peerd.network.transport import PipeBroken, PortInUse
-from peerd.protocol.contact import Address
 from peerd.protocol.errors import SetupError
+from peerd.protocol.membership.contact import Address
 from tests.network.p2p.helpers import assert_works, client, connect, contact, receive, server
 
 

@@ -7,7 +7,7 @@ from libp2p.utils.varint import encode_varint_prefixed
 
 from peerd.network.p2p.multiaddrs import to_multiaddrs
 from peerd.network.p2p.node import PIPE_PROTOCOL
-from peerd.protocol.contact import Contact
+from peerd.protocol.membership.contact import Contact
 from tests.network.p2p.helpers import KEY, receive, server
 
 

@@ -26,9 +26,9 @@ def wait_while(name, applies):
 
 
 def rig_engine():
-    from peerd.engine.runner import Engine
+    from peerd.engine.runner import Runner
 
-    make, run = Engine.__init__, Engine.run
+    make, run = Runner.__init__, Runner.run
 
     def rigged_make(self, *arguments):
         wait_while("hold", lambda length: length == 0)
@@ -43,7 +43,7 @@ def rig_engine():
             raise RuntimeError("rigged to fail")
         return run(self, batch)
 
-    Engine.__init__, Engine.run = rigged_make, rigged_run
+    Runner.__init__, Runner.run = rigged_make, rigged_run
 
 
 def record_longest_queue():

@@ -1,0 +1,101 @@
+"""A call that generates text: validate, tokenize, then drive tokens round each route."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import msgspec
+import trio
+
+from peerd.actors.dht.actor import entries_among
+from peerd.actors.session.answer import Answer
+from peerd.actors.session.call import Call
+from peerd.actors.session.drive import decode, read_tokens
+from peerd.actors.session.entry import Entry
+from peerd.actors.session.guessing import guessing
+from peerd.actors.session.prompt import check_request, prepare
+from peerd.actors.session.route import CurrentRoute
+from peerd.protocol.errors import ClosedLeg, SwarmError
+from peerd.protocol.model import AdapterId, Sampling
+from peerd.protocol.requests import events
+from peerd.protocol.routes.adapter_names import choose_adapter
+from peerd.protocol.routes.admission import Demand, check_length
+from peerd.protocol.routes.routing import Hop
+from peerd.protocol.wire.links import Link
+from peerd.protocol.wire.messages import Accepted, Generate
+
+
+class Generation(Call[Generate]):
+    def __init__(self, entry: Entry, client: Link, route: CurrentRoute, request: Generate) -> None:
+        super().__init__(entry, client, route, request, keeps=request.max_length is not None)
+        self._answer: Answer | None = None
+        self._adapter: AdapterId | None = None
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self._answer.prompt_tokens if self._answer else 0
+
+    def _done(self, closed: list[ClosedLeg]) -> events.Done:
+        assert self._answer is not None
+        return self._answer.done(closed, self._cached_tokens or 0)
+
+    async def _end(self, error: SwarmError | None) -> None:
+        if (answer := self._answer) and (error is None or answer.completion_tokens):
+            self._entry.prefixes.remember(answer.tokens, self._route.hops, self._adapter)
+            self._log = self._log.bind(accepted_guesses=answer.accepted) if answer.accepted else self._log
+        await super()._end(error)
+
+    async def _serve(self) -> None:
+        request, entry, model = self.request, self._entry, self._entry.world.model
+        check_request(request, model)
+        adapter = self._adapter = choose_adapter(request.options.adapter, request.adapter_digest, entry.live)
+        digest = adapter.digest if adapter else None
+        self._limit_time(request.options.timeout)
+        prepared, options = await prepare(request, entry), request.options
+        prompt = prepared.ids
+        demand = Demand(
+            len(request.history) + len(prompt),
+            options.max_new_tokens,
+            request.max_length,
+            options.token_ceiling,
+        )
+        check_length(demand, model.context, entry.settings.max_length)
+        answer = self._answer = Answer(request, prompt, entry.settings.text, model.end_tokens)
+        admission = self._admit(demand, new=not (request.resumed or request.history), adapter=adapter)
+        self._client.send(
+            Accepted(prompt, entries_among(entry.live), prepared.grammar, prepared.form, digest)
+        )
+        sampling = options.sampling(model.sampling, prepared.grammar, answer.start)
+
+        async def open_route(plan: list[Hop]) -> None:
+            amend = partial(msgspec.structs.replace, adapter=digest)
+            await self._route.open(plan, request.session, answer.tokens, admission.room, sampling, amend)
+
+        async def drive() -> bool:
+            answer.ceiling = admission.ceiling
+            await self._drive(answer, admission.room, sampling)
+            return answer.finish is not None
+
+        await self._see_through(admission, answer.tokens, open_route, drive)
+
+    async def _drive(self, answer: Answer, room: int, sampling: Sampling) -> None:
+        route, tokens = self._route, answer.tokens
+        first = await read_tokens(route, tokens, 0 if answer.finish else 1, self._note_reached)
+        allowed = self.request.options.speculate and all(hop.holder.span.rewinds for hop in route.hops)
+        draft = self._entry.settings.draft
+        with guessing(tokens, room, sampling, draft, self._log) if allowed else nullcontext() as guesser:
+            await decode(route, answer, first, room, guesser, self._emit)
+
+    def _note_reached(self, position: int) -> None:
+        if not self._watch.tokens and self._note_progress(position):
+            self._client.send(events.Progress(position, self.prompt_tokens))
+
+    def _emit(self, token: events.Token) -> None:
+        assert self._admission is not None and self._answer is not None
+        self._admission.note_success()
+        self._failures = 0
+        self._watch.note_token(trio.current_time())
+        self._client.send(token)
+        if (cut := self.request.cut) and cut.after == self._answer.completion_tokens and not token.finish:
+            failure = self._route.cut(cut.block)
+            self._admission.shun(failure.peer)
+            raise failure

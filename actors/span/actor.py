@@ -1,0 +1,336 @@
+"""The span actor. It owns some blocks, their cache budget and the steps that wait for them."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+import trio
+from structlog.typing import FilteringBoundLogger
+
+from peerd.actors.span.backward_leg import BackwardLeg
+from peerd.actors.span.leg import Leg
+from peerd.actors.span.schedule import Schedule
+from peerd.actors.span.turn import Failure, run_turn
+from peerd.actors.world import Offload, Result, World
+from peerd.protocol import limits
+from peerd.protocol.engine import Engine, Work
+from peerd.protocol.membership.records import SpanInfo, SpanLoad
+from peerd.protocol.requests.hidden_states import Rows
+from peerd.protocol.span.ledger import CacheEdit, CacheKey, Ledger, Slot
+from peerd.protocol.span.openings import objection_to
+from peerd.protocol.wire.links import Link, Mailbox
+from peerd.protocol.wire.messages import (
+    CloseLeg,
+    Halt,
+    LegClosed,
+    LegFailed,
+    LegOpened,
+    LinkLost,
+    Message,
+    OpenLeg,
+    Step,
+    Vacate,
+)
+
+_WATCH_SECONDS = 10
+_DEFERRED_MESSAGES = 8
+_VACATE_SECONDS = 0.5
+
+
+class SpanActor:
+    def __init__(
+        self,
+        world: World,
+        engine: Engine,
+        compute: Offload,
+        *,
+        cache_bytes: int,
+        max_length: int,
+        device: str = "cpu",
+    ) -> None:
+        info = engine.info
+        self.info = SpanInfo(
+            service=f"span/{info.blocks.start}-{info.blocks.end}",
+            blocks=info.blocks,
+            path=info.path,
+            quantization=info.quantization,
+            precision=info.precision,
+            rewinds=info.rewinds,
+            cache=info.cache,
+            cache_bytes=cache_bytes,
+            max_length=max_length,
+            device=device,
+            backward=info.backward,
+            adapters=info.adapters,
+        )
+        self.ledger = Ledger(cache_bytes, info.cache, engine.new_cache, rewinds=info.rewinds)
+        self._world = world
+        self._engine = engine
+        self._compute = compute
+        self._mailbox = Mailbox()
+        self._dht = world.link_to_dht(self._mailbox)
+        self._legs: dict[Link, Leg] = {}  # by control link
+        self._chores: list[CacheEdit] = []
+        self._backward: deque[BackwardLeg] = deque()  # those that have all their rows
+        self._idle = trio.lowlevel.ParkingLot()
+        self._schedule = Schedule(
+            info.blocks.count, world.model.blocks, info.cache.output_bytes, self._idle.unpark
+        )
+        self._turn_seconds: int | None = None  # of the running turn, counted by the watchdog
+        self._last_sessions: set[str] | None = None  # while it drains, the only ones that it serves
+        self._emptied = trio.lowlevel.ParkingLot()
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        async with trio.open_nursery() as nursery:
+            try:
+                with self._world.network.serve(self.info.service, lambda _: self._mailbox):
+                    nursery.start_soon(self._take_turns, nursery)
+                    nursery.start_soon(self._watch_engine)
+                    self._report()
+                    task_status.started()
+                    while True:
+                        self._handle(*await self._mailbox.receive())
+            finally:
+                self._dht.close()
+                for leg in self._schedule.legs.values():
+                    self._stop(leg)
+
+    async def drain(self, seconds: float) -> bool:
+        """Takes no new session until `reopen`, and asks its own to leave. False if some are still here."""
+        if self._last_sessions is None:
+            self._last_sessions = {leg.opening.session for leg in self._legs.values()}
+            self._report()
+        with trio.move_on_after(seconds):
+            while self._legs:
+                for link in self._legs:
+                    link.send(Vacate())  # again and again, as a spare may appear
+                with trio.move_on_after(_VACATE_SECONDS):
+                    await self._emptied.park()
+        return not self._legs
+
+    def reopen(self) -> None:
+        self._last_sessions = None
+        self._report()
+
+    def _handle(self, link: Link, message: Message) -> None:
+        leg = self._legs.get(link)
+        match message:
+            case Step():
+                # A step for any other id comes from a route that has ended.
+                if addressee := self._schedule.legs.get(message.leg):
+                    addressee.queue(message)
+                    self._idle.unpark()
+            case Rows() if isinstance(leg, BackwardLeg):
+                if leg.take(message):
+                    self._backward.append(leg)
+                    self._idle.unpark()
+            case Halt():
+                if leg:
+                    leg.halt()
+                    self._idle.unpark()
+            case _ if leg and leg.running:
+                self._defer(leg, message)
+            case OpenLeg():
+                self._open_leg(link, message, leg)
+            case CloseLeg(keep):
+                if leg:
+                    self._close(leg, keep=keep)
+                link.send(LegClosed())
+            case LinkLost() if leg:
+                self._close(leg, keep=False)
+            case LinkLost(reason):
+                for sender in self._schedule.legs.values():
+                    if sender.onward is link:
+                        sender.fail("link", reason)
+            case _:
+                link.fail(f"a span does not take {type(message).__name__}")
+
+    def _defer(self, leg: Leg, message: Message) -> None:
+        """A cache is released only after the engine call that uses it has returned."""
+        leg.halt()
+        if len(leg.deferred) < _DEFERRED_MESSAGES or isinstance(message, LinkLost):
+            leg.deferred.append(message)
+        else:
+            leg.control.fail("too many messages for a closing leg")
+
+    def _open_leg(self, link: Link, opening: OpenLeg, kept: Leg | None) -> None:
+        log = self._world.log.bind(session=opening.session, leg=opening.leg, blocks=str(opening.blocks))
+        if reason := self._objection(opening, kept):
+            link.send(LegFailed("peer", reason))
+            return
+        if self._last_sessions is not None and opening.session not in self._last_sessions:
+            link.send(LegFailed("draining", "it takes no new sessions"))
+            return
+        self._legs.pop(link, None)
+        leg = (self._backward_leg if opening.backward else self._forward_leg)(link, opening, kept, log)
+        if kept:
+            self.ledger.forget_private(kept.slot.key)
+            self._owe(self.ledger.trimming(kept.slot))
+        if leg is None:
+            self._report()
+            link.send(LegFailed("busy", f"no room for {opening.reserve} tokens"))
+            return
+        self._legs[link] = self._schedule.legs[opening.leg] = leg
+        self._report()
+        link.send(LegOpened(len(leg.slot.ids), self._load))
+        log.info("leg opened", reserved_tokens=opening.reserve, cached_tokens=len(leg.slot.ids))
+
+    def _forward_leg(
+        self, link: Link, opening: OpenLeg, kept: Leg | None, log: FilteringBoundLogger
+    ) -> Leg | None:
+        key = CacheKey(opening.blocks, opening.upstream, opening.scope, opening.adapter)
+        reservation = self.ledger.reserve(key, opening.tokens, opening.reserve, kept.slot if kept else None)
+        if reservation is None:
+            return None
+        slot, chore = reservation
+        self._owe(chore)
+        onward = None
+        if opening.next and opening.next.contact:
+            onward = self._world.network.open(opening.next.contact, opening.next.service, self._mailbox)
+        return Leg(link, onward, msgspec.structs.replace(opening, tokens=[]), slot, log)
+
+    def _backward_leg(
+        self, link: Link, opening: OpenLeg, kept: Leg | None, log: FilteringBoundLogger
+    ) -> Leg | None:
+        assert self.info.backward is not None
+        if kept:
+            self.ledger.release(kept.slot)
+        least = self.info.backward.size(opening.blocks.count, opening.reserve)
+        slot = self.ledger.reserve_bytes(CacheKey(opening.blocks, ""), least)
+        return BackwardLeg(link, None, opening, slot, log, width=self.info.cache.width) if slot else None
+
+    def _owe(self, chore: CacheEdit | None) -> None:
+        if chore is not None:
+            self._chores.append(chore)
+            self._idle.unpark()
+
+    def _objection(self, opening: OpenLeg, kept: Leg | None) -> str | None:
+        if reason := objection_to(opening, self.info, self._world.model):
+            return reason
+        if opening.leg in self._schedule.legs or (kept and not kept.closed):
+            return "that leg is already open"
+        if self._stalled:
+            return "its engine has stopped advancing"
+        return None
+
+    def _stop(self, leg: Leg) -> None:
+        leg.halt()
+        leg.closed = True
+        if leg.onward:
+            leg.onward.close()
+
+    def _close(self, leg: Leg, *, keep: bool) -> None:
+        if not leg.closed:
+            self._stop(leg)
+            del self._schedule.legs[leg.opening.leg]
+        if not keep:
+            del self._legs[leg.control]
+            self.ledger.release(leg.slot)
+            self.ledger.forget_private(leg.slot.key)
+            self._owe(self.ledger.trimming(leg.slot))
+        if not self._legs:
+            self._emptied.unpark_all()
+        self._report()
+        leg.log.info("leg closed", reservation="kept" if keep else "released")
+
+    @property
+    def _load(self) -> SpanLoad:
+        return SpanLoad(
+            self.info,
+            len(self._schedule.legs),
+            self.ledger.reserved_bytes,
+            self.ledger.cached_bytes,
+            self._schedule.pace.decoding,
+            draining=self._last_sessions is not None,
+        )
+
+    def _report(self) -> None:
+        self._dht.send(self._load)
+
+    async def _take_turns(self, nursery: trio.Nursery) -> None:
+        while True:
+            if (due := self._schedule.stragglers_due()) > trio.current_time():
+                with trio.move_on_at(due):
+                    await self._idle.park()
+                continue
+            batch = self._schedule.choose()
+            if batch or self._chores:
+                await self._run(batch)
+            elif not self._backward:
+                await self._idle.park()
+            if self._backward:  # a slice between two turns, so that neither kind starves the other
+                await self._run_backward(self._backward[0], nursery)
+
+    async def _run(self, batch: dict[Leg, Work]) -> None:
+        chores, self._chores = self._chores, []
+        works = {leg.slot: work for leg, work in batch.items()}
+        started = trio.current_time()
+        outcomes, failures = await self._watched(partial(run_turn, self._engine, chores, works))
+        seconds = trio.current_time() - started
+        if failures:
+            self._contain(failures)
+        elif not chores:
+            self._schedule.measure(batch, seconds)
+        for leg, work in batch.items():
+            leg.running = False
+            if leg.slot not in failures:
+                self._schedule.expect_back(leg, seconds)
+                leg.finish(work, outcomes[leg.slot])
+            self._catch_up(leg)
+
+    async def _run_backward(self, leg: BackwardLeg, nursery: trio.Nursery) -> None:
+        result = None
+        if not leg.halted:
+            if not leg.budget:  # only the one that runs gets more than it must have
+                ample = self._engine.ample_backward_bytes(leg.opening.blocks, leg.opening.reserve)
+                leg.budget = self.ledger.enlarge(leg.slot, ample)
+            leg.running = True
+            result = await self._watched(partial(leg.advance, self._engine))
+            leg.running = False
+        if result is not None or leg.halted:
+            self._backward.popleft()
+            leg.conclude(result or "it was halted", nursery)
+            self.ledger.shrink(leg.slot)
+        self._catch_up(leg)
+
+    async def _watched(self, function: Callable[[], Result]) -> Result:
+        self._turn_seconds = 0
+        result = await self._compute(function)
+        if self._stalled:
+            self._dht = self._world.link_to_dht(self._mailbox)
+            self._report()
+        self._turn_seconds = None
+        return result
+
+    def _catch_up(self, leg: Leg) -> None:
+        deferred, leg.deferred = leg.deferred, []
+        for message in deferred:
+            self._handle(leg.control, message)
+
+    def _contain(self, failures: dict[Slot, Failure]) -> None:
+        for slot in failures:
+            self.ledger.spoil(slot)
+        for leg in self._schedule.legs.values():
+            if leg.slot in failures:
+                fault, reason = failures[leg.slot]
+                leg.fail(fault, f"blocks {leg.opening.blocks} failed on it: {reason}")
+
+    @property
+    def _stalled(self) -> bool:
+        return (self._turn_seconds or 0) > limits.ENGINE_STALL_SECONDS
+
+    async def _watch_engine(self) -> None:
+        """Others hear only our heartbeats, so it is for us to notice that the engine hangs."""
+        reported = None
+        while True:
+            await trio.sleep(_WATCH_SECONDS)
+            if self._turn_seconds is not None:
+                self._turn_seconds += _WATCH_SECONDS
+            if self._stalled:
+                self._dht.close()  # which withdraws the span from the peer's record
+                for leg in self._schedule.legs.values():
+                    leg.fail("peer", f"its engine has not advanced for {self._turn_seconds} s")
+            if reported != self._schedule.pace.decoding:
+                reported = self._schedule.pace.decoding
+                self._report()

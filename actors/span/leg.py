@@ -1,0 +1,139 @@
+"""A leg as its span sees it: a cached function of the session's tokens."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+
+from structlog.typing import FilteringBoundLogger
+
+from peerd.protocol import limits
+from peerd.protocol.engine import Outcome, Work
+from peerd.protocol.span.joined_tokens import JoinedTokens
+from peerd.protocol.span.ledger import Slot, common_prefix
+from peerd.protocol.wire.links import Link
+from peerd.protocol.wire.messages import Fault, LegFailed, Message, OpenLeg, Step, StepDone
+
+
+@dataclass(eq=False)
+class Leg:
+    control: Link
+    onward: Link | None  # to the next leg, unless this is the last or the entry relays
+    opening: OpenLeg
+    slot: Slot
+    log: FilteringBoundLogger
+    steps: deque[Step] = field(default_factory=deque)
+    halted: bool = False
+    closed: bool = False  # only its reservation is kept
+    running: bool = False  # an engine call holds its step
+    due: float = 0  # until when its next step is worth waiting for
+    deferred: list[Message] = field(default_factory=list)  # what must wait for that call
+    has_sent: bool = False  # any activations
+    link_waited: float = 0  # seconds for which a full link has held it back
+
+    @property
+    def outlet(self) -> Link:
+        return self.onward or self.control
+
+    @property
+    def outputs(self) -> int:
+        """How many positions of its first step the next leg lacks."""
+        step = self.steps[0]
+        return max(0, step.position + len(step.ids) - max(step.position, step.known[0])) if step.known else 0
+
+    def halt(self) -> None:
+        self.halted = True
+        self.due = 0
+        self.steps.clear()
+        self.outlet.discard()
+
+    def note_full_link(self, seconds: float) -> None:
+        """A request that has not begun is turned away, so that those that have keep moving."""
+        self.link_waited += seconds
+        if not self.has_sent and self.link_waited > (self.opening.link_wait or math.inf):
+            self.fail("busy", f"its link to {self.outlet.remote} is full of other requests' prompts")
+
+    def fail(self, fault: Fault, reason: str) -> None:
+        if not self.halted:
+            self.halt()
+            self.log.warning("leg failed", fault=fault, reason=reason)
+            self.control.send(LegFailed(fault, reason))
+
+    def queue(self, step: Step) -> None:
+        if self.halted:
+            return
+        if len(self.steps) >= limits.WINDOW_STEPS:
+            self.fail("peer", f"more than {limits.WINDOW_STEPS} steps are waiting")
+        elif step.position + len(step.ids) > self.opening.reserve:
+            self.fail("peer", f"a step runs past the {self.opening.reserve} tokens reserved")
+        elif step.samples > len(step.ids) or bool(step.known) != (self.opening.next is not None):
+            self.fail("peer", "a step does not fit this leg's place in the route")
+        else:
+            self.steps.append(step)
+
+    @property
+    def awaits_token(self) -> bool:
+        """Whether the step that it is running leads straight to another, through peers on the same device."""
+        opening = self.opening
+        heads_shared_ring = opening.machines == 1 and opening.blocks.start == 0 and opening.next is not None
+        return heads_shared_ring and len(self.steps) == 1 and self.steps[0].samples > 0
+
+    def need(self) -> int | None:
+        """How many tokens of its first step the leg lacks. None if it has no step that it can run."""
+        if not self.steps:
+            return None
+        step, held = self.steps[0], self.slot.ids
+        if step.position > len(held):
+            self.fail("peer", f"a step starts at {step.position}, but the leg holds {len(held)} tokens")
+            return None
+        end = step.position + len(step.ids)
+        need = len(step.ids) - common_prefix(held[step.position : end], step.ids)
+        if need and self.opening.blocks.start and (step.hidden is None or step.hidden_position > end - need):
+            self.fail("peer", f"a step lacks the activations from position {end - need}")
+            return None
+        return need
+
+    def begin(self, need: int, share: int) -> Work:
+        """Takes `share` of the `need` tokens. A step yields its results with its last share."""
+        step = self.steps[0]
+        end = step.position + len(step.ids)
+        position = end - need
+        tokens = JoinedTokens(self.slot.ids, step.position, step.ids[: len(step.ids) - need + share])
+        if share:
+            del self.slot.ids[position:]
+        outputs = samples = 0
+        if share == need and step.known:
+            outputs = self.outputs
+        elif share == need:
+            samples = step.samples
+        self.running = True
+        return Work(
+            self.slot.cache,
+            tokens,
+            position,
+            step.hidden,
+            step.hidden_position,
+            outputs,
+            samples,
+            self.opening.sampling,
+            self.opening.reserve,
+        )
+
+    def finish(self, work: Work, outcome: Outcome) -> None:
+        self.slot.ids += work.tokens[work.position :]
+        if self.halted or len(work.tokens) < self.steps[0].position + len(self.steps[0].ids):
+            return
+        step, end = self.steps.popleft(), len(work.tokens)
+        if self.opening.next is None:
+            self.control.send(StepDone(end, list(outcome.sampled), list(outcome.scores)))
+            return
+        onward = Step(
+            leg=self.opening.next.leg,
+            position=step.position,
+            ids=step.ids,
+            known=step.known[1:],
+            samples=step.samples,
+            hidden=outcome.hidden,
+            hidden_position=end - work.outputs,
+        )
+        self.has_sent = self.has_sent or work.outputs > 0
+        self.outlet.send(onward)

@@ -1,0 +1,51 @@
+"""One turn on the compute thread, in which a failure stays with the request that caused it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from peerd.protocol.engine import Engine, Outcome, Work
+from peerd.protocol.requests.chat import SchemaTooComplex
+from peerd.protocol.span.ledger import CacheEdit, Slot
+from peerd.protocol.wire.messages import Fault
+
+
+class Failure(NamedTuple):
+    fault: Fault
+    reason: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        return cls("schema" if isinstance(error, SchemaTooComplex) else "request", describe_failure(error))
+
+
+def run_turn(
+    engine: Engine, chores: Sequence[CacheEdit], works: dict[Slot, Work]
+) -> tuple[dict[Slot, Outcome], dict[Slot, Failure]]:
+    """The outcomes, and why each other slot failed."""
+    failures: dict[Slot, Failure] = {}
+    for slot, length, source in chores:
+        try:
+            if source is None:
+                engine.truncate(slot.cache, length)
+            else:
+                engine.copy_prefix(source.cache, slot.cache, length)
+        except Exception as error:
+            failures[slot] = Failure.of(error)
+
+    outcomes: dict[Slot, Outcome] = {}
+    sound = [slot for slot in works if slot not in failures]
+    batches = [sound] if sound else []
+    for batch in batches:
+        try:
+            outcomes.update(zip(batch, engine.run([works[slot] for slot in batch]), strict=True))
+        except Exception as error:
+            if len(batch) == 1:
+                failures[batch[0]] = Failure.of(error)
+            else:
+                batches += [[slot] for slot in batch]
+    return outcomes, failures
+
+
+def describe_failure(error: Exception) -> str:
+    # Only the text is kept: a traceback would keep the caches in its frames alive.
+    return f"{type(error).__name__}: {error}"[:500]

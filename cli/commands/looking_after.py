@@ -1,0 +1,94 @@
+"""`swarmctl`'s commands that look after the peer on this machine."""
+
+import time
+from pathlib import Path
+
+import click
+
+from peerd.cli.arguments import Target, target_options
+from peerd.cli.terminal import note, print_json
+from peerd.daemon.admin.commands import Handover, ask_peer
+from peerd.daemon.state.folder import is_in_use
+from peerd.protocol.errors import InvalidRequest, Unreachable
+from peerd.protocol.model import Blocks
+
+Join = tuple[str, ...]
+
+_STOP_SECONDS = 60
+
+
+@click.command()
+@click.argument("session", metavar="ID")
+@target_options
+def cancel(session: str, join: Join, state_dir: str | None, as_json: bool) -> None:
+    """End a session of this machine's peer, and wait until its legs have closed."""
+    if not session.isprintable():
+        raise InvalidRequest("that is not a session's id; `swarmctl sessions` lists them")
+    ask_peer(Target.of(join, state_dir, local_only=True).folder, "cancel", str, session[:100])
+    print_json({"cancelled": session}) if as_json else print(f"cancelled {session}")
+
+
+@click.command()
+@target_options
+def invite(join: Join, state_dir: str | None, as_json: bool) -> None:
+    """Print the invite of this machine's peer. Whoever has it can join and use the swarm."""
+    word = ask_peer(Target.of(join, state_dir, local_only=True).folder, "invite", str)
+    print_json({"invite": word}) if as_json else print(word)
+
+
+@click.command()
+@target_options
+def stop(join: Join, state_dir: str | None, as_json: bool) -> None:
+    """Stop this machine's peer now, and wait until it has. `drain` is gentler."""
+    folder = Target.of(join, state_dir, local_only=True).folder
+    peer = ask_peer(folder, "stop", str)
+    _wait_until_stopped(folder)
+    print_json({"stopped": peer}) if as_json else print(f"stopped {peer}")
+
+
+@click.command()
+@target_options
+def drain(join: Join, state_dir: str | None, as_json: bool) -> None:
+    """Hand this machine's sessions to other peers, then stop its peer.
+
+    Sessions that nobody can take over get a short time to finish.
+    """
+    folder = Target.of(join, state_dir, local_only=True).folder
+    handover = ask_peer(folder, "drain", Handover, show=note)
+    _wait_until_stopped(folder)
+    _report("drained", handover, as_json)
+
+
+@click.command()
+@target_options
+def pause(join: Join, state_dir: str | None, as_json: bool) -> None:
+    """Hand sessions over, and give this machine's memory back until `resume`."""
+    folder = Target.of(join, state_dir, local_only=True).folder
+    _report("paused", ask_peer(folder, "pause", Handover, show=note), as_json)
+    note("`swarmctl resume` returns to the same blocks.")
+
+
+@click.command()
+@target_options
+def resume(join: Join, state_dir: str | None, as_json: bool) -> None:
+    """Load the blocks that this machine held before `pause`, and wait until it serves them."""
+    blocks = ask_peer(Target.of(join, state_dir, local_only=True).folder, "resume", Blocks, show=note)
+    print_json({"resumed": blocks}) if as_json else print(f"serving blocks {blocks}")
+
+
+def _wait_until_stopped(folder: Path) -> None:
+    give_up = time.monotonic() + _STOP_SECONDS
+    while is_in_use(folder):
+        if time.monotonic() > give_up:
+            raise Unreachable(f"the peer is still stopping after {_STOP_SECONDS} s; see its log")
+        time.sleep(0.02)
+
+
+def _report(verb: str, handover: Handover, as_json: bool) -> None:
+    if as_json:
+        print_json({verb: handover.peer, "complete": handover.complete})
+    else:
+        print(verb, handover.peer + ("" if handover.complete else "; some sessions had not finished"))
+
+
+COMMANDS = [cancel, invite, stop, drain, pause, resume]

@@ -1,0 +1,135 @@
+"""`swarmctl plan`: checks its options, and draws the answer."""
+
+from collections.abc import Mapping, Sequence
+
+from humanfriendly import format_size
+from humanfriendly.text import pluralize
+from rich.table import Table
+from rich.text import Text
+
+from peerd.cli.terminal import console, harmless, print_json, progress_bars
+from peerd.daemon.planning import Layout, MachineMemory, MachinePlan, Plan, make_plan
+from peerd.daemon.settings.peer_settings import flag_of, parse_values
+from peerd.protocol.errors import InvalidRequest, SetupError
+
+_LEAST_MEMORY = 1024  # below this, the unit was forgotten
+
+
+def show_plan(
+    model: str, memories: Sequence[str], device: str, options: Mapping[str, str | None], *, as_json: bool
+) -> bool:
+    """Returns whether the model fits. The options are parsed as `peerd` will parse them."""
+    given = {name: value for name, value in options.items() if value is not None}
+    try:
+        settings = parse_values({"model": model, **given}, flag_of)
+        machines = [_memory(written) for written in memories]
+    except SetupError as error:
+        raise InvalidRequest(str(error)) from None
+    device = "cuda:0" if device == "cuda" else device  # a bare cuda would spread over every GPU
+    with progress_bars() as progress:
+        plan = make_plan(
+            settings["model"],
+            machines,
+            settings.get("quantize"),
+            settings.get("max_length"),
+            device,
+            progress,
+        )
+    print_json(plan) if as_json else _print_plan(plan)
+    return plan.fits
+
+
+def _memory(written: str) -> MachineMemory:
+    size = parse_values({"memory": written}, flag_of)["memory"]
+    if size < _LEAST_MEMORY:
+        raise SetupError(f"--memory {written} is only {format_size(size)}. Add a unit, as in 16GB.")
+    return MachineMemory(size, "".join(written.split()))
+
+
+def _print_plan(plan: Plan) -> None:
+    best = next((layout for layout in plan.layouts if layout.fits), None)
+    if best is None:
+        verdict = Text("does not fit", "bold red")
+    else:
+        verdict = Text(
+            "fits" if best.quantization == "none" else f"fits as {best.quantization}", "bold green"
+        )
+    summary = f" ({pluralize(plan.blocks, 'block')}, context of {plan.context:,} tokens)"
+    _say(Text.assemble((harmless(plan.model), "bold"), " ", verdict, summary))
+    for layout in plan.layouts:
+        if layout.fits or layout is plan.layouts[0]:
+            _say()
+        _print_layout(layout)
+    _say()
+    if best is None:
+        _print_ways_out(plan)
+    else:
+        _print_commands(best, plan)
+    notes = list(plan.notes)
+    if missing := list(plan.unsupported):
+        notes.append(f"{' and '.join(missing)} cannot be used; --quantize {missing[0]} says why.")
+    notes.append(
+        "--memory is for weights and cache. Leave about 1 GB more for peerd, and some for the system."
+    )
+    _say()
+    for note in notes:
+        _say(Text(harmless(note), "dim"))
+
+
+def _say(text: Text | str = "") -> None:
+    console().print(text, soft_wrap=True)
+
+
+def _title(layout: Layout) -> str:
+    return "Exact" if layout.quantization == "none" else layout.quantization
+
+
+def _print_layout(layout: Layout) -> None:
+    outcome = (f"room for {layout.tokens:,} tokens", "green") if layout.fits else ("does not fit", "red")
+    _say(
+        Text.assemble(
+            (_title(layout), "bold"), f": {format_size(layout.weights_bytes)} of weights, ", outcome
+        )
+    )
+    if layout.fits:
+        table = Table(box=None, header_style="dim")
+        for heading in ("machine", "memory", "blocks", "weights", "cache", "tokens", "download"):
+            table.add_column(heading, justify="right", overflow="fold")
+        for number, machine in enumerate(layout.machines, 1):
+            table.add_row(str(number), format_size(machine.memory_bytes), *_cells(machine))
+        console().print(table)
+
+
+def _cells(machine: MachinePlan) -> list[str]:
+    if machine.command is None:
+        return ["none"]
+    weights, cache, download = (
+        "unknown" if size is None else format_size(size)
+        for size in (machine.weights_bytes, machine.cache_bytes, machine.download_bytes)
+    )
+    return [f"{machine.start}:{machine.end}", weights, cache, f"{machine.tokens:,}", download]
+
+
+def _print_commands(layout: Layout, plan: Plan) -> None:
+    commands = [(number, each.command) for number, each in enumerate(layout.machines, 1) if each.command]
+    for number, command in commands:
+        advice = ", which prints `ready INVITE`" if number == commands[0][0] and commands[1:] else ""
+        _say(Text(f"# On machine {number}{advice}", "dim"))
+        _say(Text(harmless(command), "bold"))
+    if others := [other.quantization for other in plan.layouts if other.fits and other is not layout]:
+        _say()
+        _say(
+            f"For the commands of another plan, add {' or '.join(f'--quantize {other}' for other in others)}."
+        )
+
+
+def _print_ways_out(plan: Plan) -> None:
+    _say(f"Choose a smaller model, or add one machine. For room for {plan.needed_tokens:,} tokens, it needs:")
+    for layout in plan.layouts:
+        _say(f"  {_title(layout) + ':':7}--memory {_rounded_up(layout.missing_bytes)}")
+
+
+def _rounded_up(size: int) -> str:
+    """To two digits, and never down, so that the advice can be typed as it stands."""
+    step = 10 ** max(len(str(size)) - 2, 0)
+    return str(format_size(-(-size // step) * step)).replace(" ", "")

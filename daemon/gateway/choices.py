@@ -1,0 +1,123 @@
+"""The sessions behind one HTTP request, one for each choice of its reply."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import trio
+
+from peerd.actors.world import World
+from peerd.daemon.gateway.error_bodies import ApiError, invalid
+from peerd.protocol import limits
+from peerd.protocol.requests.chat import CallStarted, ChatMessage, Part, Reasoning, ReplyForm
+from peerd.protocol.requests.events import Done, Token
+from peerd.protocol.requests.options import check_messages, check_options, check_prompt
+from peerd.protocol.text.replies import ReplyParser
+from peerd.protocol.wire.links import Link, Mailbox
+from peerd.protocol.wire.messages import SESSION_SERVICE, Generate
+
+_STOPPING = "this peer is stopping; try again later, or at another peer"
+
+
+def plan_calls(
+    options: dict[str, Any],
+    choices: int,
+    prompts: Sequence[str | list[int]] = (),
+    messages: list[ChatMessage] | None = None,
+) -> list[Generate]:
+    """A prompt's first choice has the request's seed, and each further one the next."""
+    if (total := choices * (len(prompts) or 1)) > limits.HTTP_CHOICES:
+        raise invalid("prompt", f"the request asks for {total} answers; the limit is {limits.HTTP_CHOICES}")
+    checked = check_options(options)
+    seed = secrets.randbits(63) if checked.seed is None else checked.seed
+    seeded = [msgspec.structs.replace(checked, seed=(seed + index) % 2**64) for index in range(choices)]
+    if messages is not None:
+        messages = check_messages(messages)
+        return [Generate(secrets.token_hex(6), each, messages=messages) for each in seeded]
+    return [Generate(secrets.token_hex(6), each, p) for p in map(check_prompt, prompts) for each in seeded]
+
+
+@dataclass
+class Choice:
+    index: int
+    unscored: frozenset[int]  # end tokens are no part of the text, so they get no log-probability
+    parser: ReplyParser = field(default_factory=lambda: ReplyParser(ReplyForm()))
+    parts: list[Part] = field(default_factory=list)
+    scored: list[Token] = field(default_factory=list)  # kept only for a whole reply
+    tokens: int = 0
+    reasoning_tokens: int = 0
+    done: Done | None = None
+
+    def add(self, token: Token, *, streamed: bool) -> tuple[list[Part], list[Token]]:
+        """What the token adds to `parts` and to `scored`."""
+        parts = self.parser.push(token)
+        scored = [token] if token.logprob and token.id not in self.unscored else []
+        self.parts += parts
+        if not streamed:
+            self.scored += scored
+        self.tokens += 1
+        if parts and isinstance(parts[0], Reasoning):
+            self.reasoning_tokens = self.tokens
+        return parts, scored
+
+    @property
+    def finish_reason(self) -> str:
+        assert self.done is not None
+        called = any(isinstance(part, CallStarted) for part in self.parts)
+        return "tool_calls" if called and self.done.finish_reason == "stop" else self.done.finish_reason
+
+
+@dataclass(eq=False)
+class Choices:
+    mailbox: Mailbox
+    choices: dict[Link, Choice]
+    over: trio.Event = field(default_factory=trio.Event)
+
+
+class Generations:
+    """Those that are running."""
+
+    def __init__(self, world: World, draining: trio.Event) -> None:
+        self._world = world
+        self._draining = draining
+        self._stopped = False
+        self._running: set[Choices] = set()
+
+    @contextmanager
+    def start(self, calls: Sequence[Generate]) -> Iterator[Choices]:
+        """Leaving the block cancels the sessions that have not ended."""
+        if self._stopped or self._draining.is_set():
+            raise ApiError(503, "unreachable", _STOPPING)
+        world, generation = self._world, Choices(Mailbox(), {})
+        self._running.add(generation)
+        try:
+            for index, call in enumerate(calls):
+                link = world.network.open(world.contact, SESSION_SERVICE, generation.mailbox)
+                unscored = frozenset() if call.options.ignore_eos else world.model.end_tokens
+                generation.choices[link] = Choice(index, unscored)
+                link.send(call)
+            yield generation
+        finally:
+            for link in generation.choices:
+                link.close()
+            self._running.remove(generation)
+            generation.over.set()
+
+    async def finish(self, deadline: float) -> bool:
+        """False if some were still running at the deadline."""
+        with trio.move_on_at(deadline):
+            for generation in list(self._running):
+                await generation.over.wait()
+        return not self._running
+
+    async def stop(self) -> None:
+        """Ends each with an error, and gives that a moment to reach its client."""
+        self._stopped = True
+        for generation in self._running:
+            for link in generation.choices:
+                link.fail(_STOPPING)
+        with trio.CancelScope(shield=True):
+            await self.finish(trio.current_time() + limits.FLUSH_SECONDS)

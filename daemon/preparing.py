@@ -1,0 +1,115 @@
+"""Loads off the loop what a peer needs besides its blocks: the model's description, and its draft."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import psutil
+import trio
+from humanfriendly import format_size
+from structlog.typing import FilteringBoundLogger
+
+from peerd.daemon.settings.peer_settings import Settings
+from peerd.daemon.settings.values import at_revision
+from peerd.engine.chat.model_text import load_text
+from peerd.engine.engines import EngineOptions, choose_path, footprint, load_engine
+from peerd.engine.files.checkpoint import Checkpoint, open_checkpoint
+from peerd.protocol.engine import Engine, OnProgress, Text
+from peerd.protocol.errors import SetupError
+from peerd.protocol.model import Blocks, Manifest
+
+Result = TypeVar("Result")
+
+_SHARE_OF_FREE_MEMORY = 0.8
+_DRAFT_CACHE_TOKENS = 16384
+_TOKENIZER_PROBE = "The 3 naïve foxes didn't jump.\n\tdef f(x): return x**2  # 你好, мир 🙂"
+
+
+class LoadedDraft(NamedTuple):
+    engine: Engine
+    cache_bytes: int
+    memory: int  # weights and cache
+
+
+def _cores() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(usable, psutil.cpu_count(logical=False) or usable)
+
+
+@dataclass(frozen=True)
+class Loader:
+    settings: Settings
+    progress: OnProgress
+    log: FilteringBoundLogger
+
+    async def off_loop(self, work: Callable[[OnProgress], Result]) -> Result:
+        """A cancelled load is not waited for: it gives up at its next report of progress."""
+
+        def report(label: str, done: int, total: int) -> None:
+            trio.from_thread.check_cancelled()
+            self.progress(label, done, total)
+
+        return await trio.to_thread.run_sync(work, report, abandon_on_cancel=True)
+
+    async def checkpoint(self, expected: Manifest | None) -> Checkpoint:
+        model, blocks = at_revision(self.settings.model, self.settings.revision), self.settings.blocks
+        checkpoint = await self.off_loop(
+            lambda report: open_checkpoint(model, expected=expected, progress=report)
+        )
+        whole = Blocks(0, checkpoint.info.blocks)
+        if isinstance(blocks, Blocks) and not whole.covers(blocks):
+            raise SetupError(
+                f"--blocks cannot be {blocks}: {model} has {whole.end} blocks. Choose within {whole}."
+            )
+        return checkpoint
+
+    def max_length(self, checkpoint: Checkpoint) -> int:
+        return min(self.settings.max_length or checkpoint.info.context, checkpoint.info.context)
+
+    @property
+    def threads(self) -> int:
+        return self.settings.threads or _cores()
+
+    @cached_property
+    def memory(self) -> int:
+        """Taken once, before anything is loaded."""
+        return self.settings.memory or int(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY)
+
+    async def draft(self, model: str, text: Text, max_length: int) -> LoadedDraft:
+        return await self.off_loop(lambda report: self._load_draft(model, text, max_length, report))
+
+    def _load_draft(self, model: str, text: Text, max_length: int, report: OnProgress) -> LoadedDraft:
+        checkpoint = open_checkpoint(model, progress=report)
+        if load_text(checkpoint).encode(_TOKENIZER_PROBE, first=False) != text.encode(
+            _TOKENIZER_PROBE, first=False
+        ):
+            raise SetupError(
+                f"--draft {model} has another tokenizer than {self.settings.model}, so its guesses would "
+                "never be right. Use a small model of the same family."
+            )
+        options = EngineOptions(self.threads)
+        if choose_path(checkpoint, options)[0] == "native":
+            options = dataclasses.replace(options, quantize="int8")  # a guess needs speed, not exactness
+        blocks, sizes = Blocks(0, checkpoint.info.blocks), footprint(checkpoint, options)
+        cache = sizes.cache.size(blocks.count, min(max_length, _DRAFT_CACHE_TOKENS))
+        if (memory := sizes.weights(blocks) + cache) > self.memory:
+            raise SetupError(
+                f"--draft {model} needs {format_size(memory)}, and this peer may use "
+                f"{format_size(self.memory)}. Use a smaller draft, or raise --memory."
+            )
+        left = format_size(self.memory - memory)
+        self.log.info("loading the draft", model=model, memory=format_size(memory), left_for_blocks=left)
+        engine = load_engine(checkpoint, blocks, options, report)
+        if not engine.info.rewinds:
+            raise SetupError(f"--draft {model} cannot take back a wrong guess. Use a plain transformer.")
+        return LoadedDraft(engine, cache, memory)
+
+
+def fetch_model(model: str, progress: OnProgress) -> int:
+    """Downloads all of a model's weights, for peers on one machine to share. Returns its number of blocks."""
+    checkpoint = open_checkpoint(model, progress=progress)
+    checkpoint.fetch_weights(progress)
+    return checkpoint.info.blocks

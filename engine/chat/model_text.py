@@ -1,0 +1,216 @@
+"""The tokenizer and chat template, giving the same ids as transformers' `AutoTokenizer`."""
+
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+import msgspec
+from tokenizers import Tokenizer, pre_tokenizers
+
+from peerd.engine.chat.chat_template import ChatTemplate
+from peerd.engine.chat.conversation import Conversation
+from peerd.engine.files.checkpoint import CONFIG, TOKENIZER, Checkpoint, read_json
+from peerd.engine.files.weights import damaged
+from peerd.protocol.errors import InvalidRequest, SetupError
+from peerd.protocol.model import ModelInfo
+from peerd.protocol.requests.chat import MARKERS, ChatMessage, Prepared, ReplyForm, Thinking
+from peerd.protocol.requests.options import Options
+
+if TYPE_CHECKING:
+    from peerd.engine.chat.grammar import Follower, Vocabulary
+
+# transformers runs tokenizer.json as it stands for these classes, and rebuilds it for most others.
+PLAIN_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
+GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+_QUICKLY_INDEXED_TOKENS = 2**16
+
+# Byte-level vocabularies write a printable byte as itself, and number the others from U+0100.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class ModelText:
+    def __init__(self, tokenizer: Tokenizer, conversation: Conversation | None, model: ModelInfo) -> None:
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self._tokenizer = tokenizer
+        self._conversation = conversation
+        self._model = model
+        self._vocabulary: Vocabulary | None = None
+        self._making_vocabulary = threading.Lock()
+        self._added = tokenizer.get_added_tokens_decoder()
+        self._markers = {added.content: id_ for id_, added in self._added.items() if added.content in MARKERS}
+        self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
+
+    def encode(self, text: str, *, first: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(f"prompt: character {error.start} is not valid Unicode") from error
+        # Only the batch calls release the GIL.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=first)[0].ids
+        return ids
+
+    def encode_chat(self, messages: Sequence[ChatMessage], options: Options) -> Prepared:
+        if self._conversation is None:
+            raise InvalidRequest(
+                "this model has no chat template (in tokenizer_config.json or chat_template.jinja), so it "
+                "takes no messages. Send a plain prompt, as `swarmctl generate` does, or serve a chat model."
+            )
+        if not messages:
+            raise InvalidRequest("messages: there must be at least one")
+        prompt, form = self._conversation.render(messages, options)
+        special = {token: marker for marker, token in self._markers.items() if self._added[token].special}
+        form = msgspec.structs.replace(form, special=special)
+        grammar = self._grammar(options, form) if options.needs_grammar else None
+        return Prepared(self.encode(prompt, first=False), grammar, form)  # It writes its own start token.
+
+    def thinking(self) -> Thinking:
+        return self._conversation.thinking() if self._conversation else Thinking()
+
+    def plain_grammar(self, options: Options) -> str:
+        return self._grammar(options, ReplyForm())
+
+    def check_answer(self, grammar: str, answer: Sequence[int]) -> None:
+        if objection := self._grammar_vocabulary().objection(grammar):
+            raise InvalidRequest(f"the grammar cannot be enforced: {objection}")
+        try:
+            self.follower(grammar).allowed(answer)
+        except ValueError:
+            raise InvalidRequest(
+                "json_schema does not fit what was generated since the last prompt; give a new prompt"
+            ) from None
+
+    def follower(self, grammar: str) -> "Follower":
+        from peerd.engine.chat.grammar import Follower
+
+        return Follower(self._grammar_vocabulary(), grammar)
+
+    def index_large_vocabulary(self) -> None:
+        """Indexing holds the GIL. Left to the first schema, a large one could silence a busy peer."""
+        if self._model.vocabulary > _QUICKLY_INDEXED_TOKENS:
+            with suppress(InvalidRequest):  # for a request with a schema to hear
+                self._grammar_vocabulary()
+
+    def _grammar(self, options: Options, form: ReplyForm) -> str:
+        from peerd.engine.chat.reply_grammar import write_grammar
+
+        return write_grammar(options, form, self._grammar_vocabulary(), self._markers)
+
+    def _grammar_vocabulary(self) -> "Vocabulary":
+        from peerd.engine.chat.grammar import Vocabulary
+
+        with self._making_vocabulary:
+            self._vocabulary = self._vocabulary or Vocabulary(self._tokenizer, self._model)
+            return self._vocabulary
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(list(ids), skip_special_tokens=True)
+        return text
+
+    def piece(self, token: int) -> bytes:
+        if added := self._added.get(token):
+            return str(added.content).encode()
+        written: str = self._tokenizer.id_to_token(token) or ""
+        if self._byte_level:
+            return bytes(_BYTE_OF.get(letter, 0) for letter in written)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", written):
+            return bytes.fromhex(byte[1])
+        return written.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+
+_in_use: WeakValueDictionary[str, ModelText] = WeakValueDictionary()
+
+
+def load_text(checkpoint: Checkpoint) -> ModelText:
+    """A peer's entry and its last span share one, since a large vocabulary is costly."""
+    digest = checkpoint.info.manifest.digest
+    return _in_use.get(digest) or _in_use.setdefault(digest, _read_text(checkpoint))
+
+
+def _read_text(checkpoint: Checkpoint) -> ModelText:
+    settings = read_json(checkpoint.files, "tokenizer_config.json", dict[str, Any])
+    if "added_tokens_decoder" not in settings:
+        settings |= read_json(checkpoint.files, "special_tokens_map.json", dict[str, Any])
+    tokenizer, special_tokens = _from_plain_files(checkpoint, settings) or _from_transformers(checkpoint)
+    sources = [_template_source(checkpoint, settings, name) for name in ("default", "tool_use")]
+    templates = [ChatTemplate(source, special_tokens) for source in sources if source]
+    return ModelText(
+        tokenizer, Conversation(templates[0], templates[-1]) if templates else None, checkpoint.info
+    )
+
+
+def _from_plain_files(
+    checkpoint: Checkpoint, settings: Mapping[str, Any]
+) -> tuple[Tokenizer, Mapping[str, Any]] | None:
+    """None wherever transformers might make something else of the files."""
+    kind = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    gpt2 = kind == "GPT2Tokenizer" or (kind == "None" and checkpoint.config.get("model_type") == "gpt2")
+    if TOKENIZER not in checkpoint.files or not (gpt2 or kind in PLAIN_CLASSES):
+        return None
+    try:
+        tokenizer = Tokenizer.from_file(str(checkpoint.files[TOKENIZER]))
+    except Exception as error:  # The library raises nothing narrower.
+        raise damaged(checkpoint.files[TOKENIZER], f"is not valid ({error})") from error
+    if gpt2:
+        if tokenizer.normalizer is not None:
+            return None
+        # This class ignores the file's own rule for splitting words.
+        prefix = bool(settings.get("add_prefix_space"))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
+
+    named = {
+        name: _content(token)
+        for name, token in ((GPT2_TOKENS if gpt2 else {}) | dict(settings)).items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+    listed = [
+        *(settings.get("additional_special_tokens") or ()),
+        *(settings.get("extra_special_tokens") or ()),
+    ]
+    added = {token.content: token.special for token in tokenizer.get_added_tokens_decoder().values()}
+    declared = (settings.get("added_tokens_decoder") or {}).values()
+    complete = (
+        all(added.get(_content(token)) for token in [*named.values(), *listed])
+        and all(added.get(_content(token)) == token.get("special", False) for token in declared)
+        and added.keys() >= read_json(checkpoint.files, "added_tokens.json", dict[str, int]).keys()
+        and not settings.get("split_special_tokens")
+    )
+    return (tokenizer, named) if complete else None
+
+
+def _from_transformers(checkpoint: Checkpoint) -> tuple[Tokenizer, Mapping[str, Any]]:
+    import transformers
+    from transformers.models.auto.tokenization_auto import AutoTokenizer
+
+    transformers.logging.set_verbosity_error()
+    try:
+        loaded: Any = AutoTokenizer.from_pretrained(
+            checkpoint.files[CONFIG].parent, trust_remote_code=False, local_files_only=True
+        )
+        return loaded.backend_tokenizer, loaded.special_tokens_map
+    except Exception as error:  # Each tokenizer class fails in its own way.
+        reason = " ".join(str(error).split())[:200]
+        raise SetupError(
+            f"Cannot load the tokenizer of {checkpoint.info.manifest.name} ({reason}). "
+            f"Use a copy of the model with a valid {TOKENIZER}: peerd never runs a model's own code."
+        ) from error
+
+
+def _template_source(checkpoint: Checkpoint, settings: Mapping[str, Any], name: str) -> str | None:
+    if path := checkpoint.files.get("chat_template.jinja"):
+        return path.read_text(encoding="utf-8", errors="replace")
+    source = settings.get("chat_template")
+    source = source or read_json(checkpoint.files, "chat_template.json", dict[str, Any]).get("chat_template")
+    if isinstance(source, list):
+        source = next((entry.get("template") for entry in source if entry.get("name") == name), None)
+    return source if isinstance(source, str) else None
+
+
+def _content(token: str | Mapping[str, Any]) -> str:
+    return token if isinstance(token, str) else str(token.get("content"))

@@ -1,0 +1,191 @@
+"""Chooses how to run a span, says what it will cost, and loads it."""
+
+import importlib.util
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Literal
+
+import msgspec
+import structlog
+
+from peerd.engine import native
+from peerd.engine.adapters import Adapter, open_adapter
+from peerd.engine.backend import Backend
+from peerd.engine.chat.model_text import load_text
+from peerd.engine.files.checkpoint import Checkpoint
+from peerd.engine.runner import Runner
+from peerd.protocol.engine import OnProgress
+from peerd.protocol.errors import SetupError
+from peerd.protocol.model import Blocks, Footprint
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    threads: int
+    path: Literal["auto", "native", "transformers"] = "auto"
+    quantize: native.Quantization = "none"
+    cache_dtype: native.CacheDtype = "auto"  # auto: float16 for quantised weights, else float32
+    device: str = "cpu"  # or "cuda:N" or "mps"
+    adapters: tuple[Adapter, ...] = ()
+
+    @property
+    def formats(self) -> native.Formats:
+        return native.Formats(self.quantize, self.cache_dtype)
+
+
+def device_declines(options: EngineOptions) -> str | None:
+    """Why the device cannot honour the other options, and what to do instead."""
+    if options.device == "cpu":
+        return None
+    if options.path == "native":
+        return "the native kernel runs only on the CPU. Use --device cpu, or --engine auto"
+    if options.cache_dtype == "float32":
+        return "a GPU keeps its cache in 16 bits. Use --device cpu, or leave --cache-dtype out"
+    if options.quantize != "none" and options.device == "mps":
+        return f"MPS cannot run {options.quantize} weights. Use --device cpu, or do not quantise"
+    if options.quantize != "none" and importlib.util.find_spec("torchao") is None:
+        return "quantising on a GPU needs torchao. Install it with: pip install torchao"
+    if options.quantize == "int4":
+        from peerd.engine.torch.numerics import has_bfloat16
+
+        if not has_bfloat16(options.device):
+            return "int4 needs a GPU of compute capability 8.0 or later. Use int8, or --device cpu"
+    return None
+
+
+def choose_path(checkpoint: Checkpoint, options: EngineOptions) -> tuple[str, str | None]:
+    """The path that the config allows, and why the native kernel declined, if it did."""
+    if options.device != "cpu":
+        if reason := device_declines(options):
+            raise SetupError(f"{options.device} cannot run {checkpoint.info.manifest.name}: {reason}.")
+        return "transformers", None
+    if options.path == "transformers":
+        _allow_fallback(checkpoint, options, "--engine transformers was given")
+        return "transformers", None
+    reason = native.declines(checkpoint.config)
+    if reason is None:
+        return "native", None
+    _allow_fallback(checkpoint, options, reason)
+    return "transformers", reason
+
+
+def open_adapters(
+    checkpoint: Checkpoint, named: Iterable[tuple[str, str]], progress: OnProgress
+) -> tuple[Adapter, ...]:
+    """From pairs of a name and a folder or Hub name. Both paths know a layer by the same name."""
+    if native.declines(checkpoint.config) is None:
+        layers = native.linear_layers(checkpoint.config)
+    else:
+        from peerd.engine import torch as torch_engine
+
+        layers = torch_engine.linear_layers(torch_engine.SplitModel(checkpoint.config))
+    return tuple(open_adapter(*pair, checkpoint.info.manifest, layers, progress) for pair in named)
+
+
+def footprint(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
+    """From the config alone."""
+    config = checkpoint.config
+    if choose_path(checkpoint, options)[0] == "native":
+        dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
+        return _with_adapters(native.footprint(config, dtype, options.formats), options, native.adapter_bytes)
+    from peerd.engine import torch as torch_engine
+
+    sizes = torch_engine.SplitModel(config).footprint(
+        torch_engine.Numerics.choose(options.device, options.quantize, config)
+    )
+    return _with_adapters(sizes, options, torch_engine.adapter_bytes)
+
+
+def _with_adapters(
+    sizes: Footprint, options: EngineOptions, cost: Callable[[Adapter, int], int]
+) -> Footprint:
+    block_bytes = tuple(
+        size + sum(cost(adapter, block) for adapter in options.adapters)
+        for block, size in enumerate(sizes.block_bytes)
+    )
+    return msgspec.structs.replace(sizes, block_bytes=block_bytes)
+
+
+def stored_footprint(
+    checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, progress: OnProgress
+) -> Footprint:
+    """Like `footprint`, but fetches a shard if the stored dtype matters, since a config may misstate it."""
+    if options.quantize != "none" or choose_path(checkpoint, options)[0] != "native":
+        return footprint(checkpoint, options)
+    weights = checkpoint.weights(progress)
+    if native.declines_weights(weights, blocks):
+        return footprint(checkpoint, replace(options, path="transformers"))
+    dtype, _ = weights.describe(f"model.layers.{blocks.start}.mlp.down_proj.weight")
+    sizes = native.footprint(checkpoint.config, dtype, options.formats)
+    return _with_adapters(sizes, options, native.adapter_bytes)
+
+
+def load_engine(
+    checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, progress: OnProgress
+) -> Runner:
+    model = checkpoint.info
+    if not Blocks(0, model.blocks).covers(blocks):
+        raise SetupError(
+            f"{model.manifest.name} has no blocks {blocks}. Choose a range within 0:{model.blocks}."
+        )
+    text = cache(partial(load_text, checkpoint))  # only a grammar needs it
+    backend = load_backend(checkpoint, blocks, options, progress)
+    for digest, adapter in {adapter.id.digest: adapter for adapter in options.adapters}.items():
+        backend.add_adapter(digest, adapter.read(blocks, progress))
+    return Runner(
+        backend,
+        model,
+        lambda grammar: text().follower(grammar),
+        tuple(adapter.id for adapter in options.adapters),
+    )
+
+
+def load_backend(
+    checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, progress: OnProgress
+) -> Backend:
+    if choose_path(checkpoint, options)[0] == "native":
+        if options.quantize != "none":
+            return native.load_kept(
+                checkpoint.config,
+                checkpoint.info.manifest.digest,
+                lambda: checkpoint.weights(progress),
+                blocks,
+                threads=options.threads,
+                progress=progress,
+                formats=options.formats,
+            )
+        weights = checkpoint.weights(progress)
+        reason = native.declines_weights(weights, blocks)
+        if reason is None:
+            return native.load(
+                weights, blocks, threads=options.threads, progress=progress, formats=options.formats
+            )
+        _allow_fallback(checkpoint, options, reason)
+        log.warning("the native kernel declined these weights, so transformers runs them", reason=reason)
+    from peerd.engine import torch as torch_engine
+
+    structure = torch_engine.SplitModel(
+        checkpoint.config
+    )  # Refuses what cannot be split, before any download.
+    numerics = torch_engine.Numerics.choose(options.device, options.quantize, checkpoint.config)
+    return torch_engine.load(
+        structure, checkpoint.weights(progress), blocks, numerics, options.threads, progress
+    )
+
+
+def _allow_fallback(checkpoint: Checkpoint, options: EngineOptions, reason: str) -> None:
+    if options.path == "native":
+        raise SetupError(
+            f"The native kernel cannot run {checkpoint.info.manifest.name}: {reason}. Use --engine auto."
+        )
+    formats = options.formats
+    if formats.quantize != "none" or formats.cache != "float32":
+        wanted = "A float16 cache" if formats.quantize == "none" else f"Quantising to {formats.quantize}"
+        flag = "--cache-dtype" if formats.quantize == "none" else "--quantize"
+        raise SetupError(
+            f"{wanted} needs the native kernel, but {checkpoint.info.manifest.name} runs through "
+            f"transformers: {reason}. Leave out {flag}."
+        )

@@ -1,0 +1,212 @@
+"""A model's files and identity, from a Hub name or a folder."""
+
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from peerd.engine.files.hub import HubModel, open_hub
+from peerd.engine.files.memo import file_hash
+from peerd.engine.files.model_config import GenerationConfig, describe_model
+from peerd.engine.files.shards import files_of_span
+from peerd.engine.files.sources import Folder, Source
+from peerd.engine.files.stamps import HashedFiles
+from peerd.engine.files.unusable import gguf_refusal, other_format
+from peerd.engine.files.weights import Header, Safetensors, damaged, read_header
+from peerd.protocol.engine import OnProgress
+from peerd.protocol.errors import OtherModel, SetupError
+from peerd.protocol.model import Blocks, Manifest, ModelInfo
+from peerd.protocol.routes.routing import missing_blocks
+
+T = TypeVar("T")
+
+CONFIG = "config.json"
+GENERATION = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+TEXT_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
+REVISION = r"\w[\w.+=-]*(/\w[\w.+=-]*)*"  # It becomes a path in the Hub's cache.
+
+
+class Index(msgspec.Struct, frozen=True):
+    # Plain names only, so that an index cannot point outside its model.
+    weight_map: dict[str, Annotated[str, msgspec.Meta(pattern=r"^[^/\\]+\.safetensors$")]]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    info: ModelInfo
+    config: Mapping[str, Any]
+    files: Mapping[str, Path]  # all but the weights
+    shards: Mapping[str, str] | None  # each tensor's file, unless there is only one
+    source: Source
+
+    @property
+    def weight_files(self) -> list[str]:
+        return _weight_files(self.shards)
+
+    def weights(self, progress: OnProgress) -> Safetensors:
+        """Each file is fetched, and checked against the manifest, when one of its tensors is first needed."""
+
+        @functools.cache
+        def open_file(file: str) -> Header:
+            with readable():
+                path = self.source.fetch(file, progress)
+                header = read_header(path)
+                if file_hash(path, progress) != self.info.manifest.files[file]:
+                    raise damaged(path, f"does not have the hash that {self.info.manifest} gives it")
+            return header
+
+        files = self.shards or dict.fromkeys(open_file(WEIGHTS).entries, WEIGHTS)
+        return Safetensors(self.config, files, open_file)
+
+    @property
+    def can_download(self) -> bool:
+        return isinstance(self.source, HubModel)
+
+    def blocks_on_disk(self, *, tied: bool) -> list[Blocks]:
+        """The runs of blocks that can be loaded without a download."""
+        total, present = self.info.blocks, set(filter(self.source.has, self.weight_files))
+        if len(present) == len(self.weight_files):
+            return [Blocks(0, total)]
+        singles = (Blocks(block, block + 1) for block in range(total))
+        absent = (
+            single
+            for single in singles
+            if not (self.shards and files_of_span(self.shards, single, total, tied=tied) <= present)
+        )
+        return missing_blocks(absent, total)
+
+    def fetch_weights(self, progress: OnProgress) -> None:
+        weights = self.weights(progress)
+        for name in weights:
+            weights.describe(name)
+
+
+def open_checkpoint(model: str, *, expected: Manifest | None = None, progress: OnProgress) -> Checkpoint:
+    """Fetches the small files but no weights. Refuses any model but the `expected` one."""
+    with readable():
+        source = open_source(model, expected, progress)
+        files = HashedFiles({file: source.fetch(file, progress) for file in _small_files(source)})
+        config = read_json(files, CONFIG, dict[str, Any])
+        generation = read_json(files, GENERATION, GenerationConfig)
+        shards = read_json(files, INDEX, Index).weight_map if INDEX in files else None
+        hashes = dict(files.hashes)
+        for file in _weight_files(shards):
+            hashes[file] = source.weights_hash(file, progress)
+    manifest = Manifest(source.name, source.revision, hashes)
+    info = describe_model(manifest, config, generation)
+    if isinstance(source, HubModel):
+        source.remember(manifest)
+    if expected and expected.digest != manifest.digest:
+        differing = sorted({file for file, _ in hashes.items() ^ expected.files.items()})
+        pinned = f" --revision {expected.revision}" if expected.revision and "@" in model else ""
+        raise OtherModel(
+            f"The swarm runs {expected}, but this peer was given {manifest}; they differ in "
+            f"{', '.join(differing[:3])}{' and more' if differing[3:] else ''}. "
+            f"Start it with {expected.name}{pinned} or an exact copy."
+        )
+    return Checkpoint(info, config, files, shards, source)
+
+
+def outline_checkpoint(model: str, progress: OnProgress) -> Checkpoint:
+    """Enough to size a model: its config and index. It has no hashes, so nothing can be loaded from it."""
+    with readable():
+        source = open_source(model, None, progress)
+        _check_format(source, needs_weights=isinstance(source, HubModel))
+        files = {file: source.fetch(file, progress) for file in (CONFIG, *_index(source.files))}
+        config = read_json(files, CONFIG, dict[str, Any])
+        shards = read_json(files, INDEX, Index).weight_map if INDEX in files else None
+    info = describe_model(Manifest(source.name, source.revision, {}), config, GenerationConfig())
+    return Checkpoint(info, config, files, shards, source)
+
+
+def read_json(files: Mapping[str, Path], file: str, kind: type[T]) -> T:
+    """An absent file reads as an empty object."""
+    try:
+        # The standard parser, since configs may hold Infinity or start with a byte order mark.
+        return msgspec.convert(json.loads(files[file].read_bytes()) if file in files else {}, kind)
+    except ValueError as error:
+        raise damaged(files[file], f"is not valid ({error})") from error
+
+
+def open_source(model: str, expected: Manifest | None, progress: OnProgress, config: str = CONFIG) -> Source:
+    """`model` is a folder, a Hub name, or NAME@REVISION."""
+    path = _path(model)
+    if model and path.is_dir():
+        return Folder(path.resolve(), str(path.resolve()), None, expected)
+    name, at, revision = model.partition("@")
+    if at and name and _path(name).is_dir():
+        raise SetupError(f"{name} is a folder, which has no revisions. Leave the revision out.")
+    if re.search(r"\.gguf$|gguf:\w+$", name, re.IGNORECASE):  # a file, or llama.cpp's REPO:QUANT
+        raise gguf_refusal(model)
+    if path.is_file():
+        raise SetupError(f"{model} is a file. Give the folder that holds {config} and safetensors weights.")
+    if path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1 or name.endswith("/"):
+        raise SetupError(f"There is no folder {model}. Check the path, or give a Hub name as OWNER/MODEL.")
+    if at and not re.fullmatch(REVISION, revision):
+        raise SetupError(f"{revision!r} is not a revision of {name}. Give one branch, tag or commit.")
+    return open_hub(name, revision or None, expected, progress, config)
+
+
+def _path(model: str) -> Path:
+    try:
+        return Path(model).expanduser()
+    except RuntimeError:  # an unknown user's home
+        return Path(model)
+
+
+def _check_format(source: Source, *, needs_weights: bool) -> None:
+    name, present = source.name, source.files
+    if WEIGHTS not in present and INDEX not in present:
+        if refusal := other_format(name, present, source.original):
+            raise refusal
+        if needs_weights:
+            raise SetupError(f"{name} has no {WEIGHTS} or {INDEX}. Use a model with safetensors weights.")
+    if CONFIG not in present:
+        raise SetupError(f"{name} has no {CONFIG}. Use a model in the transformers format.")
+
+
+def _index(present: Collection[str]) -> list[str]:
+    """As in transformers, a single file comes before shards."""
+    return [INDEX] if INDEX in present and WEIGHTS not in present else []
+
+
+def _weight_files(shards: Mapping[str, str] | None) -> list[str]:
+    return sorted(set(shards.values())) if shards else [WEIGHTS]
+
+
+def _small_files(source: Source) -> list[str]:
+    """The files beside the weights that shape a model's answers."""
+    _check_format(source, needs_weights=True)
+    name, present = source.name, source.files
+    tokenizer = [TOKENIZER] if TOKENIZER in present else OLDER_TOKENIZER_FILES
+    if not any(file in present for file in tokenizer):
+        raise SetupError(f"{name} has no {TOKENIZER}. Save the model's tokenizer beside its weights.")
+    return [
+        file for file in (CONFIG, GENERATION, *tokenizer, *TEXT_FILES, *_index(present)) if file in present
+    ]
+
+
+@contextlib.contextmanager
+def readable() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:  # not about a file, so perhaps raised by `progress`
+            raise
+        raise SetupError(f"Cannot read {error.filename}: {error.strerror}. Check that path.") from error

@@ -1,0 +1,9 @@
+"""The transformers path: any family's own layers, with no code for any one of them."""
+
+from peerd.engine.torch.adapters import adapter_bytes, linear_layers
+from peerd.engine.torch.backend import FamilyBackend
+from peerd.engine.torch.loader import load
+from peerd.engine.torch.numerics import Numerics
+from peerd.engine.torch.structure import SplitModel
+
+__all__ = ["SplitModel", "FamilyBackend", "Numerics", "adapter_bytes", "linear_layers", "load"]

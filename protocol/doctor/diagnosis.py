@@ -1,0 +1,177 @@
+"""From the facts that `swarmctl doctor` gathered to its findings, the gravest first."""
+
+from collections.abc import Iterator
+from typing import get_args
+
+from humanfriendly import format_size
+
+from peerd.protocol.doctor import reachability
+from peerd.protocol.doctor.examination import Examination
+from peerd.protocol.doctor.findings import Finding, Level, Machine, Observations, listed, named, short_id
+from peerd.protocol.doctor.health import lacking_memory, stages_of_route
+from peerd.protocol.doctor.status import Status
+from peerd.protocol.membership.records import Claim
+from peerd.protocol.model import Manifest
+from peerd.protocol.routes.routing import overlap
+from peerd.protocol.version import RELEASE
+
+_SHORT_CONTEXT = 0.25  # of the model's
+_SHORT_MEMORY = 0.05  # of the machine's
+_SWAPPING_BYTES_PER_SECOND = 2**20
+_JOIN = "peerd MODEL --join INVITE"
+
+
+def diagnose(facts: Observations) -> list[Finding]:
+    visit, status = facts.visit, facts.visit.status
+    findings = [*reachability.way_in(facts), *_models(facts)]
+    if status:
+        findings += [
+            *coverage(status),
+            *_adapters(status),
+            *_memory(status, visit.examination),
+            *reachability.between_peers(visit, status),
+            *reachability.refusals(visit),
+            *spares(status),
+            *_versions(status),
+            *_slow_paths(status),
+            *reachability.loopback(status),
+            *_slowest_hop(visit.examination),
+        ]
+    findings += _machine(facts.machine)
+    return sorted(findings, key=lambda finding: get_args(Level).index(finding.level))
+
+
+def _models(facts: Observations) -> Iterator[Finding]:
+    served = facts.visit.manifest or (None if facts.invited else facts.remembered)
+    if served and facts.given and facts.given.digest != served.digest:
+        yield _other_model("fault", "the model given is", facts.given, served)
+    if served and facts.remembered and facts.remembered.digest != served.digest:
+        yield _other_model("warning", "this machine's state folder remembers", facts.remembered, served)
+    elif facts.other_key:
+        message = "This machine's state folder holds the key of another swarm than the invite's."
+        yield Finding("warning", "wrong_key", message, f"To move its peer here, restart it as `{_JOIN}`.")
+
+
+def _other_model(level: Level, whose: str, other: Manifest, served: Manifest) -> Finding:
+    files = sorted({file for file, _ in other.files.items() ^ served.files.items()})
+    message = f"The swarm runs {served}, but {whose} {other}. They differ in {listed(files)}."
+    return Finding(level, "wrong_model", message, f"Join with {served.name} or an exact copy.")
+
+
+def _loading_words(peer: str, claim: Claim) -> str:
+    stage = claim.stage[:1].lower() + claim.stage[1:]
+    progress = f"{stage} {claim.done / claim.total:.0%}".strip() if claim.total else stage
+    return f"{short_id(peer)} is loading blocks {claim.blocks}" + (f" ({progress})." if progress else ".")
+
+
+def coverage(status: Status) -> Iterator[Finding]:
+    for peer in status.peers:
+        if claim := peer.loading:
+            message = _loading_words(peer.id, claim)
+            if any(overlap(gap, claim.blocks) for gap in status.missing):
+                yield Finding("fault", "loading", message, "Requests wait for it.", [peer.id])
+            else:
+                yield Finding("note", "loading", message, "The swarm need not wait.", [peer.id])
+    paused = [peer.id for peer in status.peers if peer.state == "paused"]
+    starting = [peer.id for peer in status.peers if peer.state == "starting"]
+    for gap in status.unclaimed:
+        ways = [f"wait for {named(starting)} to start"] if starting else []
+        ways += [f"run `swarmctl resume` at {named(paused, 'or')}"] if paused else []
+        if lost := [peer.id for peer in status.gone if peer.blocks and peer.blocks.covers(gap)]:
+            ways.append(f"bring back {named(lost, 'or')}")
+        fix = ", or ".join([*ways, f"add a peer: {_JOIN} --blocks {gap}"])
+        leaving = [peer.id for peer in status.peers if peer.blocks and overlap(peer.blocks, gap)]
+        message = f"Nobody holds blocks {gap}" + (f" once {named(leaving)} has drained." if leaving else ".")
+        yield Finding("fault", "missing_blocks", message, fix[0].upper() + fix[1:], leaving)
+
+
+def _adapters(status: Status) -> Iterator[Finding]:
+    for name in sorted({adapter.name for adapter in status.adapters}):
+        versions = [adapter for adapter in status.adapters if adapter.name == name]
+        peers = [peer for adapter in versions for peer in adapter.peers]
+        if versions[1:]:
+            message = f"Peers serve different files as adapter {name}, so its requests are refused."
+            fix = "Restart them with the same files, or with different names; `swarmctl status` lists them."
+            yield Finding("warning", "adapter", message, fix, peers)
+        elif status.ready and (missing := versions[0].missing):  # else the gap itself is the finding
+            message = f"Nobody holds blocks {listed([str(gap) for gap in missing])} with adapter {name}."
+            fix = f"Restart their holders with `--adapter {name}=ADAPTER`."
+            yield Finding("warning", "adapter", message, fix, peers)
+
+
+def spares(status: Status) -> Iterator[Finding]:
+    if status.single_losses:
+        message = f"Losing {named(status.single_losses, 'or')} would stop the swarm."
+        if status.peers[1:]:
+            message += " Peers that choose their own blocks would move into the gap, if they have the memory."
+        dialable = sum(peer.inbound for peer in status.peers) > 1 or len(status.peers) == 1
+        fix = f"Add a spare{'' if dialable else ' that others can dial'}: {_JOIN}"
+        yield Finding("warning", "single_loss", message, fix, status.single_losses)
+
+
+def _memory(status: Status, examination: Examination | None) -> Iterator[Finding]:
+    awaited = any(peer.state in ("paused", "starting") for peer in status.peers)  # their memory is unknown
+    live = examination.live if examination and status.unclaimed and not awaited else []
+    if lacking := lacking_memory(live, status.context):
+        step = 10 ** max(len(str(lacking)) - 2, 0)
+        size = format_size(-(-lacking // step) * step)  # never rounded down, so that it can be typed
+        fix = (
+            f"Add a peer with `--memory {size.replace(' ', '')}`, raise --memory on those that run, or "
+            "restart them with `--quantize int8` or `int4`. `swarmctl plan` shows what fits."
+        )
+        yield Finding("fault", "memory", f"The peers have too little memory, by about {size}.", fix)
+    if status.ready and status.usable_context < _SHORT_CONTEXT * status.context:
+        message = f"A session can hold {status.usable_context:,} tokens, of the model's {status.context:,}."
+        capped = [peer.id for peer in status.peers if peer.max_length == status.usable_context]
+        fix = "Raise --memory or --attn-cache-size on the peers, use --quantize, or add a peer."
+        fix = f"Raise --max-length on {named(capped)}." if capped else fix
+        yield Finding("warning" if status.usable_context else "fault", "context", message, fix, capped)
+
+
+def _versions(status: Status) -> Iterator[Finding]:
+    releases: dict[str, list[str]] = {}
+    for peer in status.peers:
+        releases.setdefault(peer.version, []).append(short_id(peer.id))
+    releases.setdefault(RELEASE, []).insert(0, "this machine")
+    if len(releases) > 1:
+        uses = "; ".join(f"{release} on {listed(names)}" for release, names in sorted(releases.items()))
+        fix = "Upgrade the older ones, one at a time: `swarmctl drain`, install, start."
+        yield Finding("warning", "version", f"Releases are mixed: {uses}.", fix)
+
+
+def _slow_paths(status: Status) -> Iterator[Finding]:
+    if slow := [peer.id for peer in status.peers if peer.path not in (None, "native")]:
+        message = f"The native kernel is not in use on {named(slow)}, so a failover may change an answer."
+        fix = "None on a GPU. On a CPU it is faster too, and the peer's log says why it was declined."
+        yield Finding("note", "kernel", message, fix, slow)
+
+
+def _slowest_hop(examination: Examination | None) -> Iterator[Finding]:
+    if not examination:
+        return
+    status = examination.status
+    stages = stages_of_route(examination.live, status.self, status.blocks)
+    if sum(stage.blocks.count for stage in stages if stage.blocks) == status.blocks:  # all are measured
+        seconds, peer, blocks, receiver = max(stages, key=lambda stage: stage.seconds)
+        times = f"{seconds * 1000:.1f} of a token's {sum(stage.seconds for stage in stages) * 1000:.1f} ms"
+        if receiver:
+            message = f"The slowest hop is the link from {short_id(peer)} to {short_id(receiver)}: {times}."
+            fix = "Put those two on one wired network, or hold the model on fewer peers."
+            yield Finding("note", "slowest_hop", message, fix, [peer, receiver])
+        else:
+            message = f"The slowest hop is blocks {blocks} on {short_id(peer)}: {times}."
+            fix = "For more speed, use --quantize there, or give those blocks to a faster machine."
+            yield Finding("note", "slowest_hop", message, fix, [peer])
+
+
+def _machine(machine: Machine) -> Iterator[Finding]:
+    fix = "Close other programs, or give this machine's peer a lower --memory."
+    if machine.swapped_in_per_second > _SWAPPING_BYTES_PER_SECOND:
+        message = f"This machine is swapping, at {format_size(int(machine.swapped_in_per_second))} a second."
+        yield Finding("warning", "memory", message, fix)
+    elif machine.available_bytes < _SHORT_MEMORY * machine.memory_bytes:
+        free, whole = format_size(machine.available_bytes), format_size(machine.memory_bytes)
+        yield Finding("warning", "memory", f"This machine has only {free} of its {whole} free.", fix)
+    if machine.kernel_problem:
+        problem, _, way_out = machine.kernel_problem.partition("; ")
+        yield Finding("warning", "kernel", f"On this machine, {problem}.", f"To use it, {way_out}.")

@@ -1,0 +1,68 @@
+"""The facts that `swarmctl doctor` gathers, and the form and words of what it finds in them."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+
+from peerd.protocol.doctor.examination import Dial, Examination
+from peerd.protocol.doctor.status import Status
+from peerd.protocol.model import Manifest
+
+Level = Literal["fault", "warning", "note"]
+
+_NAMED_PEERS = 6
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """Only a fault means that the swarm falls short."""
+
+    level: Level
+    check: str
+    message: str
+    fix: str
+    peers: list[str] = []
+
+
+class Machine(msgspec.Struct, frozen=True):
+    memory_bytes: int
+    available_bytes: int
+    swapped_in_per_second: float  # bytes
+    kernel_problem: str | None
+
+
+class Visit(msgspec.Struct, frozen=True):
+    """What this machine learned as a client. It stops at the first step that fails."""
+
+    knocks: list[Dial] = []  # at the peers that it knew of beforehand
+    manifest: Manifest | None = None
+    status: Status | None = None
+    examination: Examination | None = None
+    dials: list[Dial] = []  # to the other peers
+    failure: str | None = None
+
+
+class Observations(msgspec.Struct, frozen=True):
+    machine: Machine
+    visit: Visit
+    invited: bool  # False if the swarm is that of this machine's state folder
+    local_problem: str | None = None  # why this machine's peer gave no invite
+    local_starting: bool = False  # it gave none, though its process runs
+    remembered: Manifest | None = None  # by the state folder
+    other_key: bool = False  # the state folder's is not the invite's
+    given: Manifest | None = None  # the model that the user named
+
+
+def short_id(peer: str) -> str:
+    """Every id starts alike, so the end tells them apart."""
+    return "…" + peer[-6:]
+
+
+def listed(names: Sequence[str], joint: str = "and") -> str:
+    if len(names) > _NAMED_PEERS:
+        names = [*names[: _NAMED_PEERS - 1], f"{len(names) - _NAMED_PEERS + 1} more"]
+    return f"{', '.join(names[:-1])} {joint} {names[-1]}" if names[1:] else "".join(names)
+
+
+def named(peers: Sequence[str], joint: str = "and") -> str:
+    return listed([short_id(peer) for peer in peers], joint)

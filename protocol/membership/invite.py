@@ -1,0 +1,86 @@
+"""An invite: one shell-safe word that holds the swarm's key and a peer to dial."""
+
+import base64
+import re
+import zlib
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+
+from peerd.protocol.errors import InvalidRequest
+from peerd.protocol.membership.contact import Contact
+from peerd.protocol.wire.frames import DECODE_ERRORS
+
+FORMAT = 1
+_SHAPE = re.compile(r"peerd([1-9][0-9]{0,3})_([a-z2-7]{8,16384})")
+# What terminals, mail and chat programs put in and around a pasted word.
+_STRAY = re.compile(r"""[\s"'`<>\u2018\u2019\u201c\u201d\u200b\ufeff]""")
+_WAY_OUT = "Copy it again from the `ready` line of a peer, or run `swarmctl invite` on that machine."
+
+
+class Invite(msgspec.Struct, frozen=True, array_like=True):
+    key: Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
+    contact: Contact
+
+    def __repr__(self) -> str:
+        return f"Invite(contact={self.contact!r})"  # the key stays out of logs and tracebacks
+
+    @property
+    def is_loopback(self) -> bool:
+        return all(address.is_loopback for address in self.contact.addresses)
+
+    def encode(self) -> str:
+        body = msgspec.msgpack.encode(self)
+        word = base64.b32encode(body + _checksum(body)).decode().rstrip("=").lower()
+        return f"peerd{FORMAT}_{word}"
+
+
+def _checksum(body: bytes) -> bytes:
+    return zlib.crc32(body).to_bytes(4)
+
+
+def parse_invite(text: str) -> Invite:
+    """Messages never repeat the text, because a mistyped invite still gives away the key."""
+    if not isinstance(text, str):
+        raise InvalidRequest(f"an invite is text, not {type(text).__name__}. {_WAY_OUT}")
+    word = _STRAY.sub("", text).lower().removeprefix("ready")
+    if not word.startswith("peerd"):
+        raise InvalidRequest(f"that is not an invite, which starts with `peerd{FORMAT}_`. {_WAY_OUT}")
+    damaged = InvalidRequest(f"the invite is mistyped or cut short. {_WAY_OUT}")
+    shape = _SHAPE.fullmatch(word)
+    if shape is None:
+        raise damaged
+    if int(shape[1]) > FORMAT:
+        raise InvalidRequest(f"the invite has format {shape[1]}, from a newer peerd; upgrade this one")
+    try:
+        data = base64.b32decode(shape[2] + "=" * (-len(shape[2]) % 8), casefold=True)
+        invite = msgspec.msgpack.decode(data[:-4], type=Invite)
+    except (ValueError, *DECODE_ERRORS):
+        raise damaged from None
+    if data[-4:] != _checksum(data[:-4]) or not invite.contact.addresses:
+        raise damaged
+    return invite
+
+
+def parse_invites(texts: Sequence[Any]) -> list[Invite]:
+    invites = [parse_invite(text) for text in texts]
+    if not invites:
+        raise InvalidRequest(f"no invite was given. {_WAY_OUT}")
+    if any(invite.key != invites[0].key for invite in invites):
+        raise InvalidRequest("the invites belong to different swarms; give those of one only")
+    return invites
+
+
+def explain_unreachable(invite: Invite, reason: str) -> str:
+    message = f"cannot reach the peer that issued the invite: {reason.rstrip('.')}."
+    if "swarm's key" in reason:
+        return f"{message} Ask that peer's owner for its present invite."
+    message += " Any other peer's invite will do."
+    if invite.is_loopback:
+        message += (
+            " If the issuer is on another machine: its invite holds only a loopback address, so"
+            f" restart it with `--listen 0.0.0.0:{invite.contact.addresses[0].port}`"
+            " and use the new invite."
+        )
+    return message

@@ -1,0 +1,121 @@
+"""What peers tell each other about themselves."""
+
+from typing import Annotated
+
+import msgspec
+
+from peerd.protocol import limits
+from peerd.protocol.membership.contact import Contact, PeerId
+from peerd.protocol.model import Adapters, Blocks, CacheShape, Count, Footprint, Positive
+
+Name = Annotated[str, msgspec.Meta(pattern=r"^[\w./+-]{1,64}\Z")]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=86400)]
+
+
+class SpanInfo(msgspec.Struct, frozen=True):
+    """What a span offers. `service` is where its links are opened."""
+
+    service: Name
+    blocks: Blocks
+    path: Name
+    quantization: Name
+    precision: str
+    rewinds: bool
+    cache: CacheShape
+    cache_bytes: Count
+    max_length: Positive
+    device: Annotated[str, msgspec.Meta(max_length=64)] = "cpu"
+    backward: CacheShape | None = None  # the least that a backward leg reserves; None if it has none
+    adapters: Adapters = ()
+
+
+class SpanLoad(msgspec.Struct, frozen=True, tag="span_load"):
+    span: SpanInfo
+    legs: Count = 0
+    reserved_bytes: Count = 0
+    cached_bytes: Count = 0
+    seconds_per_block: Annotated[float, msgspec.Meta(gt=0, le=86400)] | None = (
+        None  # for one token; None until measured
+    )
+    draining: bool = False  # it takes no new sessions, and its own are to go elsewhere
+
+
+class DeviceOffer(msgspec.Struct, frozen=True):
+    """One device: what the model costs there, how much of it a peer may use, and how fast it is."""
+
+    footprint: Footprint
+    memory: Count
+    bytes_per_second: Annotated[float, msgspec.Meta(ge=1, le=1e16)] = 1e10  # a token reads each weight once
+
+
+class Offer(msgspec.Struct, frozen=True):
+    """What a peer could hold. Its `rooms` fill in order, with one span each."""
+
+    rooms: Annotated[tuple[DeviceOffer, ...], msgspec.Meta(min_length=1)]
+    cache: Positive | None  # bytes on each device, if its owner chose
+    max_length: Positive
+    movable: bool  # False if its owner chose the blocks
+    on_disk: tuple[Blocks, ...] = ()
+    only_on_disk: bool = False  # its model is a folder, so it can fetch nothing more
+    adapters: Adapters = ()
+
+
+class Claim(msgspec.Struct, frozen=True):
+    """The blocks that a peer is about to hold, in place of any that it holds."""
+
+    blocks: Blocks
+    stage: Annotated[str, msgspec.Meta(max_length=200)] = ""  # of the loading; empty before it has begun
+    done: Count = 0  # bytes of that stage
+    total: Count = 0
+
+
+class Intent(msgspec.Struct, frozen=True, tag="intent"):
+    offer: Offer | None = None  # None for a peer that is only an entry
+    claim: Claim | None = None
+    quantization: Name | None = None  # which joiners take, unless told otherwise
+    paused: bool = False  # by its owner; it offers nothing until it is resumed
+    stopping: bool = False  # it is handing its sessions over, and takes no new ones
+
+
+class Incarnation(msgspec.Struct, frozen=True, array_like=True):
+    """One start of a peer. It tells a restart from a twin: a second process with the same key."""
+
+    id: int
+    seconds: Annotated[float, msgspec.Meta(ge=0)] = 0.0  # since it began
+    displaced: int | None = None  # the other run whose record this one last outranked
+
+
+class PeerRecord(msgspec.Struct, frozen=True):
+    contact: Contact
+    sequence: Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+    model: str  # the manifest's digest
+    release: Name
+    lifetime: Annotated[float, msgspec.Meta(gt=0, le=86400)]
+    spans: tuple[SpanLoad, ...] = ()
+    sessions: Count | None = None  # None while the peer takes no requests
+    tasks: Count = 0
+    leaving: bool = False
+    wire: Positive = 1  # tells a later release which messages this peer understands
+    intent: Intent = Intent()
+    inbound: bool = True  # False if nobody can dial it, so that it keeps connections to those who can be
+    round_trips: Annotated[dict[PeerId, Seconds], msgspec.Meta(max_length=limits.ROUND_TRIPS)] = {}
+    run: Incarnation | None = None
+
+    @property
+    def peer(self) -> str:
+        return self.contact.peer
+
+
+class SignedRecord(msgspec.Struct, frozen=True, array_like=True):
+    """An encoded `PeerRecord`. Its age travels with it, so that no two clocks are ever compared."""
+
+    payload: bytes
+    signature: bytes
+    age: Annotated[float, msgspec.Meta(ge=0)] = 0.0
+
+
+class Rumour(msgspec.Struct, frozen=True, array_like=True):
+    """A record as it is passed on. Its peer answers a doubt by signing a newer one."""
+
+    signed: SignedRecord
+    doubted: bool = False  # somebody failed to reach its peer

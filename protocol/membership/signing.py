@@ -1,0 +1,66 @@
+"""Signing a peer record, and deciding whether to believe one."""
+
+from collections.abc import Callable, Iterator
+
+import msgspec
+
+from peerd.protocol import limits
+from peerd.protocol.membership.records import PeerRecord, SignedRecord
+from peerd.protocol.model import ModelInfo
+from peerd.protocol.wire.frames import DECODE_ERRORS
+
+_SIGNING_CONTEXT = b"peerd record\0"
+_LARGEST_NUMBER = 2**53  # more than any machine's memory, and exact as a float
+
+
+class BadRecord(Exception):
+    pass
+
+
+def sign_record(record: PeerRecord, sign: Callable[[bytes], bytes]) -> SignedRecord:
+    payload = msgspec.msgpack.encode(record)
+    return SignedRecord(payload, sign(_SIGNING_CONTEXT + payload))
+
+
+def check_record(
+    signed: SignedRecord, model: ModelInfo, verify: Callable[[str, bytes, bytes], bool]
+) -> PeerRecord:
+    if len(signed.payload) > limits.RECORD_BYTES:
+        raise BadRecord(f"the record has {len(signed.payload)} bytes; the limit is {limits.RECORD_BYTES}")
+    try:
+        record = msgspec.msgpack.decode(signed.payload, type=PeerRecord)
+    except DECODE_ERRORS as error:
+        raise BadRecord(f"the record is malformed: {str(error)[:200]}") from None
+    if not verify(record.peer, _SIGNING_CONTEXT + signed.payload, signed.signature):
+        raise BadRecord(f"the record of {record.peer} is not signed by it")
+    check_contents(record, model)
+    return record
+
+
+def check_contents(record: PeerRecord, model: ModelInfo) -> None:
+    if record.model != model.manifest.digest:
+        raise BadRecord(f"{record.peer} serves model {record.model[:12]!r}, not {model.manifest}")
+    claimed = [load.span.blocks for load in record.spans]
+    if claim := record.intent.claim:
+        claimed.append(claim.blocks)
+    if offer := record.intent.offer:
+        claimed += offer.on_disk
+        for room in offer.rooms:
+            if (count := len(room.footprint.block_bytes)) != model.blocks:
+                raise BadRecord(f"{record.peer} gives the sizes of {count} blocks, not {model.blocks}")
+    for blocks in claimed:
+        if not blocks.start < blocks.end <= model.blocks:
+            raise BadRecord(f"{record.peer} claims blocks {blocks} of {model.blocks}")
+    for number in _integers((record.spans, record.intent, record.sessions, record.tasks)):
+        if not 0 <= number <= _LARGEST_NUMBER:
+            raise BadRecord(f"{record.peer} gives the impossible amount {number}")
+
+
+def _integers(value: object) -> Iterator[int]:
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.astuple(value)
+    if isinstance(value, tuple):
+        for part in value:
+            yield from _integers(part)
+    elif isinstance(value, int):
+        yield value

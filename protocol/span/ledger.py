@@ -1,0 +1,183 @@
+"""A span's cache accounting: free plus reserved plus cached equals the budget."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from peerd.protocol import limits
+from peerd.protocol.engine import Cache
+from peerd.protocol.model import Blocks, CacheShape
+
+
+class CacheKey(NamedTuple):
+    """All that shapes a leg's numbers, besides its tokens."""
+
+    blocks: Blocks
+    upstream: str
+    scope: str | None = None  # of private caches
+    adapter: str | None = None  # its digest
+
+
+@dataclass(eq=False)
+class Slot:
+    """One cache, and the tokens that it holds once the chores handed out so far are done."""
+
+    key: CacheKey
+    cache: Cache
+    ids: list[int] = field(default_factory=list)
+
+
+class CacheEdit(NamedTuple):
+    """Engine work owed before `slot` is next used: copy `length` positions from `source`, or cut to them."""
+
+    slot: Slot
+    length: int
+    source: Slot | None = None
+
+
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    """Compares slices, doubling then halving, because a Python loop over a long prompt takes milliseconds."""
+    limit, matched, stride = min(len(first), len(second)), 0, 1
+    while stride:
+        end = matched + stride
+        if end <= limit and first[matched:end] == second[matched:end]:
+            matched, stride = end, stride * 2
+        else:
+            stride //= 2
+    return matched
+
+
+class Ledger:
+    def __init__(
+        self,
+        budget: int,
+        shape: CacheShape,
+        new_cache: Callable[[Blocks, str | None], Cache],
+        *,
+        rewinds: bool,
+    ) -> None:
+        self.budget = budget
+        self._shape = shape
+        self._new_cache = new_cache
+        self._rewinds = rewinds
+        self._reserved: dict[Slot, int] = {}
+        self._cached: dict[Slot, int] = {}  # least recently used first
+
+    @property
+    def reserved_bytes(self) -> int:
+        return sum(self._reserved.values())
+
+    @property
+    def cached_bytes(self) -> int:
+        return sum(self._cached.values())
+
+    @property
+    def free_bytes(self) -> int:
+        return self.budget - self.reserved_bytes - self.cached_bytes
+
+    def trimming(self, slot: Slot) -> CacheEdit | None:
+        """What a released slot owes: a cached prefix is accounted at its length, not at its reservation."""
+        return CacheEdit(slot, len(slot.ids)) if slot in self._cached else None
+
+    def reserve(
+        self, key: CacheKey, tokens: list[int], room: int, previous: Slot | None = None
+    ) -> tuple[Slot, CacheEdit | None] | None:
+        """A slot for `room` tokens that holds the longest known prefix of `tokens`, or None if busy.
+
+        `previous` is the same session's earlier reservation, which is given up either way.
+        """
+        if previous is not None:
+            self.release(previous)
+        size = self._shape.size(key.blocks.count, room)
+        spare = self.budget - self.reserved_bytes - size
+        if spare < 0:
+            return None
+        source, length = self._best_prefix(key, tokens, previous)
+        chore = None
+        if source in self._cached and (
+            length == len(source.ids) or source is previous or self._cached[source] > spare
+        ):
+            slot = source
+            del self._cached[slot]
+            if length < len(slot.ids):
+                chore = CacheEdit(slot, length)
+        else:
+            slot = Slot(key, self._new_cache(key.blocks, key.adapter))
+            if source is not None:
+                chore = CacheEdit(slot, length, source)
+                self._touch(source)
+        slot.ids = tokens[:length]
+        self._reserved[slot] = size
+        self._evict(spare)
+        return slot, chore
+
+    def reserve_bytes(self, key: CacheKey, size: int) -> Slot | None:
+        """Working memory, which holds no cache."""
+        if size > self.budget - self.reserved_bytes:
+            return None
+        self._reserved[slot := Slot(key, None)] = size
+        self._evict(self.budget - self.reserved_bytes)
+        return slot
+
+    def enlarge(self, slot: Slot, wanted: int) -> int:
+        """Towards `wanted` bytes, by at most half of what is unreserved. Returns the slot's size."""
+        size = self._reserved[slot]
+        self._reserved[slot] = max(size, min(wanted, size + (self.budget - self.reserved_bytes) // 2))
+        self._evict(self.budget - self.reserved_bytes)
+        return self._reserved[slot]
+
+    def shrink(self, slot: Slot) -> None:
+        """Its working memory is free, though its leg is not closed yet."""
+        if slot in self._reserved:
+            self._reserved[slot] = 0
+
+    def forget_private(self, key: CacheKey) -> None:
+        """Private caches last only while a reservation of their scope might copy from them."""
+        if key.scope is not None and all(slot.key != key for slot in self._reserved):
+            self._cached = {slot: size for slot, size in self._cached.items() if slot.key != key}
+
+    def release(self, slot: Slot) -> None:
+        """What the slot holds stays as a cached prefix until the room is needed."""
+        del self._reserved[slot]
+        if not slot.ids:
+            return
+        for other in [other for other in self._cached if other.key == slot.key]:
+            shared = self._usable(other, slot.ids)
+            if shared == len(other.ids) and (self._rewinds or shared == len(slot.ids)):
+                del self._cached[other]
+            elif shared == len(slot.ids):
+                self._touch(other)
+                return
+        self._cached[slot] = self._shape.size(slot.key.blocks.count, len(slot.ids))
+        self._evict(self.budget)
+
+    def spoil(self, slot: Slot) -> None:
+        """The engine failed on this cache, so nothing in it may be reused."""
+        slot.ids = []
+        self._cached.pop(slot, None)
+
+    def _best_prefix(
+        self, key: CacheKey, tokens: list[int], previous: Slot | None
+    ) -> tuple[Slot | None, int]:
+        # A running cache moves on before a copy is made, which only one that rewinds can undo.
+        slots = [*self._cached, *(self._reserved if self._rewinds else ())]
+        matches = [(slot, self._usable(slot, tokens)) for slot in slots if slot.key == key]
+        slot, length = max(
+            matches,
+            key=lambda match: (match[1], match[0] is previous, match[1] == len(match[0].ids)),
+            default=(None, 0),
+        )
+        return (slot, length) if length else (None, 0)
+
+    def _usable(self, slot: Slot, tokens: list[int]) -> int:
+        length = common_prefix(slot.ids, tokens)
+        return length if self._rewinds or length == len(slot.ids) else 0
+
+    def _touch(self, slot: Slot) -> None:
+        if slot in self._cached:
+            self._cached[slot] = self._cached.pop(slot)
+
+    def _evict(self, allowed: int) -> None:
+        held = self.cached_bytes
+        while held > allowed or len(self._cached) > limits.CACHED_PREFIXES:
+            held -= self._cached.pop(next(iter(self._cached)))

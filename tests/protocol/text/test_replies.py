@@ -1,0 +1,133 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from peerd.protocol.requests import chat
+from peerd.protocol.requests.chat import CallArguments, CallStarted, Content, ReplyForm
+from peerd.protocol.requests.events import Token
+from peerd.protocol.text.replies import ReplyParser, message_of
+from tests.protocol.seeded import seeded
+
+SPECIAL = dict(enumerate([chat.PYTHON_TAG, chat.CALLS, chat.CALL_ID, chat.ARGUMENTS], 1))
+TAG, CALLS, CALL_ID, ARGS = SPECIAL
+TRICKY = '{"a": "}\\"</tool_call>\\\\", "b": [{}]}'
+CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
+F, G = ("f", '{"a": 1}'), ("g", "{}")
+
+# The dialect, the reply (a number is a special token), its content and its calls.
+REPLIES = [
+    ("hermes", [f"Let me see.\n{CALL}\n{CALL}\n"], "Let me see.", [F, F]),
+    ("hermes", [f"{CALL}\nDone. "], "Done. ", [F]),
+    ("hermes", [f'<tool_call>{{"name":"f","arguments":{TRICKY}}}</tool_call>'], "", [("f", TRICKY)]),
+    ("hermes", ['<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>'], "", [F]),
+    (
+        "hermes",
+        ['<tool_call>{"name": "g", "arguments": "{}"}</tool_call><tool_call>{"name": "g"}'],
+        "",
+        [G, G],
+    ),
+    ("hermes", [f"Use <tool_call> so: {CALL}"], "Use <tool_call> so:", [F]),
+    ("hermes", ['<tool_call>{"name": "f", "arguments": {"a": "Pa'], "", [("f", '{"a": "Pa')]),
+    ("llama", [TAG, '{"name": "f", "parameters": {"a": 1}}; {"name": "g", "parameters": {}}'], "", [F, G]),
+    ("llama", [' {"type": "function", "name": "f", "parameters": {"a": 1}}'], "", [F]),
+    ("llama", [TAG, "print(1)"], "print(1)", []),
+    (
+        "mistral-list",
+        [CALLS, ' [{"name": "f", "arguments": {"a": 1}, "id": "x"}, {"name": "g"}]'],
+        "",
+        [F, G],
+    ),
+    (
+        "mistral-args",
+        ["So", CALLS, "f", ARGS, '{"a": 1}', CALLS, "g", CALL_ID, "x", ARGS, "{}"],
+        "So",
+        [F, G],
+    ),
+]
+LOOK_ALIKES = [
+    ("hermes", CALL.replace('"f"', '"unknown"')),
+    ("hermes", '  a <tool_call>\n{"name": "f", "argu'),
+    ("hermes", "1 <tool"),
+    ("hermes", '<tool_call>{"name": ["f"], "arguments": {}}'),
+    ("llama", '{"name": "f"}'),
+    ("llama", '{"name": "f", "age": 3}'),
+    ("llama", 'Like {"name": "f", "parameters": {}}'),
+    ("mistral-args", "[TOOL_CALLS]f[ARGS]{}"),
+    (None, f"a <think>b</think> {CALL}"),
+]
+
+
+def form(dialect, reasoning="possible"):
+    return ReplyForm(dialect, ("f", "g"), reasoning, SPECIAL)
+
+
+def parse(form, pieces):
+    parser = ReplyParser(form)
+    tokens = [Token(0, piece) if isinstance(piece, str) else Token(piece, "") for piece in pieces]
+    return [part for token in [*tokens, Token(0, "", finish="length")] for part in parser.push(token)]
+
+
+def letters(pieces):
+    return [each for piece in pieces for each in (piece if isinstance(piece, str) else [piece])]
+
+
+@pytest.mark.parametrize(("dialect", "reply", "content", "calls"), REPLIES)
+def test_calls_are_parted_from_content(dialect, reply, content, calls):
+    message = message_of(parse(form(dialect), reply))
+    assert (message.content, [(call.name, call.arguments) for call in message.tool_calls]) == (content, calls)
+    assert len({call.id for call in message.tool_calls}) == len(calls)
+
+
+@pytest.mark.parametrize(("dialect", "reply"), LOOK_ALIKES)
+def test_what_only_looks_like_a_call_stays_content_wherever_it_is_cut_off(dialect, reply):
+    for end in range(len(reply) + 1):
+        assert message_of(parse(form(dialect), reply[:end])) == chat.ChatMessage("assistant", reply[:end])
+
+
+@pytest.mark.parametrize(
+    ("state", "reply", "reasoning", "content"),
+    [
+        ("possible", "\n<think>\na < b\n</think>\n\nYes", "a < b", "Yes"),
+        ("opened", f"{CALL}</think>No", CALL, "No"),
+        ("opened", "Hm </thi", "Hm </thi", ""),
+        (None, "<think>a</think>", None, "<think>a</think>"),
+    ],
+)
+def test_reasoning_has_its_own_part(state, reply, reasoning, content):
+    assert message_of(parse(form("hermes", state), reply)) == chat.ChatMessage(
+        "assistant", content, reasoning=reasoning
+    )
+
+
+def test_parts_come_as_soon_as_they_are_certain():
+    parser = ReplyParser(form("hermes"))
+    assert parser.push(Token(0, "Hi <tool")) == [Content("Hi")]
+    started, arguments = parser.push(Token(0, '_call>{"name": "f", "arguments": {"a'))
+    assert (started, arguments) == (CallStarted(0, started.id, "f"), CallArguments(0, '{"a'))
+    assert parser.push(Token(0, '": 1}}')) == [CallArguments(0, '": 1}')]
+
+
+FRAGMENTS = [*SPECIAL, *chat.MARKERS, *'{}[]",:;\\ \nf<', '{"name": "f", "arguments": {', CALL]
+
+
+@seeded(150)
+@given(
+    st.sampled_from(REPLIES),
+    st.lists(st.sampled_from(FRAGMENTS), max_size=6),
+    st.randoms(use_true_random=True),
+)
+def test_any_splitting_into_tokens_gives_the_same_parts(case, noise, random):
+    dialect, reply = case[0], letters(case[1])
+    for fragment in noise:
+        at = random.randrange(len(reply) + 1)
+        reply[at:at] = letters([fragment])
+    split = []
+    for is_text, run in itertools.groupby(reply, lambda piece: isinstance(piece, str)):
+        for piece in run:
+            if is_text and split and isinstance(split[-1], str) and random.random() < 0.85:
+                split[-1] += piece
+            else:
+                split.append(piece)
+    assert message_of(parse(form(dialect), split)) == message_of(parse(form(dialect), reply))

@@ -35,6 +35,7 @@ def _load(model: str, device: str, threads: int) -> Any:
     from peerd.engine.family import Numerics
 
     torch.set_num_threads(threads)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as in the peers
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     dtype = Numerics.choose(device, "none", open_checkpoint(model, progress=lambda *_: None).config).dtype

@@ -10,7 +10,7 @@ from torch import nn
 CPU_PAGE = 32
 GPU_PAGE = 256
 
-INT8_ROW_BYTES = 5  # a scale and a zero point
+INT8_GROUP_BYTES = 5  # a scale and a zero point
 INT4_GROUP = 32
 INT4_ROW_PADDING = 1024  # the CUDA kernel's tiles
 INT4_TILE_ROWS = 8
@@ -49,12 +49,16 @@ class Numerics:
         return self.plain_bytes(set(block.parameters()) - set(packed)) + sum(map(self._packed_bytes, packed))
 
     def place_block(self, block: nn.Module) -> None:
+        # cuDNN's attention plans anew for each length, and every step of a session has a new one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         if self.quantize != "none":
             from torchao.quantization import quantize_
 
             # One matrix at a time, so that the device never holds a whole block unquantised.
             for module in filter(self._quantises, block.modules()):
-                quantize_(module.to(self.device), self._torchao_config())
+                quantize_(
+                    module.to(self.device), self._torchao_config(module.get_parameter("weight").shape[1])
+                )
         block.to(self.device)
 
     def _quantises(self, module: nn.Module) -> bool:
@@ -66,17 +70,23 @@ class Numerics:
     def _packed_bytes(self, weight: torch.Tensor) -> int:
         rows, columns = weight.shape
         if self.quantize == "int8":
-            return rows * (columns + INT8_ROW_BYTES)
+            return rows * (columns + self._int8_groups * INT8_GROUP_BYTES)
         count = (rows + -rows % INT4_TILE_ROWS) * (columns + -columns % INT4_ROW_PADDING)
         return count // 2 + count // INT4_GROUP * 2 * self.dtype.itemsize
 
-    def _torchao_config(self) -> Any:
-        from torchao.quantization import Int4WeightOnlyConfig, Int8WeightOnlyConfig
+    @property
+    def _int8_groups(self) -> int:
+        """In each row. With one, torchao scales only after the product, which by then overflows float16."""
+        return 2 if self.dtype == torch.float16 else 1
+
+    def _torchao_config(self, columns: int) -> Any:
+        from torchao.quantization import Int4WeightOnlyConfig, Int8WeightOnlyConfig, PerGroup
         from torchao.quantization.quantize_.workflows import Int4PackingFormat
 
         # Its inductor settings would lower the precision of float32 products for the whole process.
         if self.quantize == "int8":
-            return Int8WeightOnlyConfig(set_inductor_config=False)
+            groups = PerGroup(columns // self._int8_groups)
+            return Int8WeightOnlyConfig(granularity=groups, set_inductor_config=False)
         packing = Int4PackingFormat.TILE_PACKED_TO_4D
         return Int4WeightOnlyConfig(INT4_GROUP, set_inductor_config=False, int4_packing_format=packing)
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 import trio
 
@@ -34,6 +35,7 @@ class EntrySettings:
     draft: Draft | None = None
     report: Callable[[CallReport], None] = lambda _: None
     offload_schemas: Offload | None = None  # threads of their own, so that tokenizing never waits for them
+    offload_large: Offload | None = None  # few threads, since each takes much memory or holds the GIL
 
 
 class Entry:
@@ -50,6 +52,7 @@ class Entry:
         self._hidden: set[str] = set()
         self._avoid_until: dict[str, float] = {}
         self._relay_until: dict[tuple[str, str], float] = {}
+        self._relay_windows: WeakValueDictionary[tuple[str, ...], trio.Semaphore] = WeakValueDictionary()
         self._draining_until: dict[HolderName, float] = {}
         self._view_changed = trio.lowlevel.ParkingLot()
         self._queued: dict[Ticket, trio.lowlevel.ParkingLot] = {}
@@ -98,6 +101,10 @@ class Entry:
     def relays(self, sender: str, receiver: str) -> bool:
         unconnected = sender != receiver and {sender, receiver} <= self._hidden
         return unconnected or (sender, receiver) in _unexpired(self._relay_until)
+
+    def relay_window(self, receivers: tuple[str, ...]) -> trio.Semaphore:
+        """A leg cannot see our link to the next, so the sessions that we relay there share one window."""
+        return self._relay_windows.setdefault(receivers, trio.Semaphore(limits.WINDOW_STEPS))
 
     def penalties(self, busy: Container[str], shunned: str | None = None) -> dict[str, float]:
         avoided = _unexpired(self._avoid_until)

@@ -71,19 +71,24 @@ class SpanActor:
         self._mailbox = Mailbox()
         self._dht = world.link_to_dht(self._mailbox)
         self._legs: dict[Link, Leg] = {}  # by control link
-        self._schedule = Schedule(info.blocks.count, world.model.blocks)
         self._chores: list[Chore] = []
+        self._compiling: set[str] = set()
+        self._compilers = trio.CapacityLimiter(limits.COMPILING_SCHEMAS)
         self._backward: deque[BackwardLeg] = deque()  # those that have all their rows
         self._idle = trio.lowlevel.ParkingLot()
+        self._schedule = Schedule(
+            info.blocks.count, world.model.blocks, info.cache.output_bytes, self._idle.unpark
+        )
         self._turn_seconds: int | None = None  # of the running turn, counted by the watchdog
         self._last_sessions: set[str] | None = None  # while it drains, the only ones that it serves
         self._emptied = trio.lowlevel.ParkingLot()
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         async with trio.open_nursery() as nursery:
+            self._nursery = nursery
             try:
                 with self._world.network.serve(self.info.service, lambda _: self._mailbox):
-                    nursery.start_soon(self._take_turns)
+                    nursery.start_soon(self._take_turns, nursery)
                     nursery.start_soon(self._watch_engine)
                     self._report()
                     task_status.started()
@@ -170,9 +175,24 @@ class SpanActor:
             link.send(LegFailed("busy", f"no room for {opening.reserve} tokens"))
             return
         self._legs[link] = self._schedule.legs[opening.leg] = leg
+        if opening.next is None and (grammar := opening.sampling.grammar) is not None:
+            leg.compiling = True
+            if grammar not in self._compiling:
+                self._compiling.add(grammar)
+                self._nursery.start_soon(self._compile, grammar)
         self._report()
         link.send(LegOpened(len(leg.slot.ids), self._load))
         log.info("leg opened", reserved_tokens=opening.reserve, cached_tokens=len(leg.slot.ids))
+
+    async def _compile(self, grammar: str) -> None:
+        """Beside the turns, so that only the legs that follow it wait."""
+        prepare = partial(self._engine.prepare, grammar)
+        await trio.to_thread.run_sync(prepare, abandon_on_cancel=True, limiter=self._compilers)
+        self._compiling.remove(grammar)
+        for leg in self._schedule.legs.values():
+            if leg.opening.sampling.grammar == grammar:
+                leg.compiling = False
+        self._idle.unpark()
 
     def _forward_leg(
         self, link: Link, opening: OpenLeg, kept: Leg | None, log: FilteringBoundLogger
@@ -246,7 +266,7 @@ class SpanActor:
     def _report(self) -> None:
         self._dht.send(self._load)
 
-    async def _take_turns(self) -> None:
+    async def _take_turns(self, nursery: trio.Nursery) -> None:
         while True:
             if (due := self._schedule.stragglers_due()) > trio.current_time():
                 with trio.move_on_at(due):
@@ -258,7 +278,7 @@ class SpanActor:
             elif not self._backward:
                 await self._idle.park()
             if self._backward:  # a slice between two turns, so that neither kind starves the other
-                await self._run_backward(self._backward[0])
+                await self._run_backward(self._backward[0], nursery)
 
     async def _run(self, batch: dict[Leg, Work]) -> None:
         chores, self._chores = self._chores, []
@@ -277,7 +297,7 @@ class SpanActor:
                 leg.finish(work, outcomes[leg.slot])
             self._catch_up(leg)
 
-    async def _run_backward(self, leg: BackwardLeg) -> None:
+    async def _run_backward(self, leg: BackwardLeg, nursery: trio.Nursery) -> None:
         result = None
         if not leg.halted:
             if not leg.budget:  # only the one that runs gets more than it must have
@@ -288,7 +308,7 @@ class SpanActor:
             leg.running = False
         if result is not None or leg.halted:
             self._backward.popleft()
-            leg.conclude(result or "it was halted")
+            leg.conclude(result or "it was halted", nursery)
             self.ledger.shrink(leg.slot)
         self._catch_up(leg)
 

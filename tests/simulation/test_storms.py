@@ -1,8 +1,5 @@
 """Random faults from many seeds, and proof that the simulator would notice a bug."""
 
-import inspect
-import sys
-import textwrap
 from collections import Counter
 
 import pytest
@@ -15,6 +12,7 @@ from peerd.actors.span import SpanActor
 from peerd.client.transcript import Transcript
 from peerd.network.connection import Connection
 from peerd.protocol.ledger import Ledger
+from tests.simulation.planting import plant
 from tests.simulation.storm import run_storm
 
 SEEDS = 200
@@ -30,9 +28,8 @@ def test_storms_break_no_invariant():
             seen["unconfirmed"] += fields.get("confirmed") is False
     # Or the storms have grown too mild to prove anything.
     endings = ["done", "cancelled", "deadline_exceeded", "too_long", "no_route", "internal", "unreachable"]
-    assert all(
-        seen[what] for what in [*endings, "route failed", "link", "guessed", "resumed", "unconfirmed"]
-    ), seen
+    others = ["route failed", "link", "guessed", "resumed", "unconfirmed", "moving"]
+    assert all(seen[what] for what in [*endings, *others]), seen
 
 
 def test_a_seed_replays_exactly():
@@ -80,30 +77,11 @@ BUGS = {
     "silence is never judged": (Connection._tick, 'self.fail("it fell silent")', "pass"),
 }
 
-# Only a short cut: where its seed stops catching a bug, the others are tried.
-LIKELY_SEED = {
-    "a replacement starts at the wrong position": 2,
-    "a lost entry leaks its reservations": 10,
-    "a cache is freed under the engine": 8,
-    "reservations overdraw the budget": 3,
-    "a resumed call forgets held-back text": 3,
-    "a recovery samples with another seed": 10,
-    "a guess is kept after a wrong one": 3,
-    "a leg keeps its rejected guesses": 6,
-    "silence is never judged": 36,
-}
-
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_the_storms_catch_a_planted_bug(bug, monkeypatch):
-    function, right, wrong = BUGS[bug]
-    source = textwrap.dedent(inspect.getsource(function)).removeprefix("@property\n")
-    assert source.count(right) == 1, "the code has changed; plant this bug anew"
-    namespace = dict(vars(sys.modules[function.__module__]))
-    exec(source.replace(right, wrong), namespace)
-    monkeypatch.setattr(function, "__code__", namespace[function.__name__].__code__)
-
+    plant(monkeypatch, *BUGS[bug])
     with pytest.raises(AssertionError) as caught:
-        for seed in sorted(range(SEEDS), key=lambda seed: seed != LIKELY_SEED.get(bug)):
+        for seed in range(SEEDS):
             run_storm(seed)
     assert f"--seed {seed}" in caught.value.__notes__[0]

@@ -10,6 +10,10 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import BaseError, CCompilerError
 
+FOLDERS = [marker.parent for marker in Path().glob("*/py.typed")]
+PACKAGES = sorted(
+    ".".join(["peerd", *file.parent.parts]) for top in FOLDERS for file in top.rglob("__init__.py")
+)
 SOURCE = Path("engine/native/src")
 
 KERNEL = Extension(
@@ -49,6 +53,7 @@ class BuildIfPossible(build_ext):
 
 
 setup(
+    packages=PACKAGES,
     ext_modules=[KERNEL],
     cmdclass={"build_ext": BuildIfPossible},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

@@ -8,7 +8,7 @@ from typing import Protocol
 from peerd.cli.signals import interruptible
 from peerd.cli.terminal import Interrupted, harmless, note, progress_bars
 from peerd.client import Done, Progress, Route, Stream, Token, Waiting
-from peerd.protocol.engine import Progress as Report
+from peerd.protocol.engine import OnProgress
 from peerd.protocol.requests.chat import Content, Part, Reasoning
 
 Shown = Waiting | Route | Progress | Token
@@ -39,7 +39,7 @@ async def answer(
 class TextDisplay:
     """The answer goes to stdout, and all else to stderr."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: OnProgress) -> None:
         self._report = report
         self._mid_line = False
         self._reasoning = False

@@ -9,8 +9,9 @@ from rich.text import Text
 
 from peerd.cli.terminal import console, harmless
 from peerd.protocol.doctor.diagnosis import coverage, spares
-from peerd.protocol.doctor.findings import named, short_id
+from peerd.protocol.doctor.findings import named
 from peerd.protocol.doctor.status import PeerStatus, Status
+from peerd.protocol.membership.contact import short_id
 from peerd.protocol.model import Blocks
 from peerd.protocol.wire.messages import SessionInfo
 

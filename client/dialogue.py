@@ -10,6 +10,7 @@ import trio
 from peerd.client.entries import Entries
 from peerd.client.transcript import Transcript
 from peerd.protocol import limits
+from peerd.protocol.doctor.rehearsal import RehearsedFailure
 from peerd.protocol.errors import Cancelled, ClosedLeg, DeadlineExceeded, SwarmError, Unreachable
 from peerd.protocol.requests.events import Done, Error, FinishReason, Progress, Route, Token, Waiting
 from peerd.protocol.requests.hidden_states import Compute
@@ -22,7 +23,6 @@ from peerd.protocol.wire.messages import (
     Generate,
     LinkLost,
     Message,
-    RehearsedFailure,
     Release,
     SwarmInfo,
     WireMessage,

@@ -18,6 +18,7 @@ from peerd.client.stream import OnWaiting, Stream, open_stream
 from peerd.client.transcript import Transcript
 from peerd.network.loop import Loop, open_loop, wait_through_cancellation
 from peerd.network.switchboard import open_switchboard
+from peerd.protocol.doctor.rehearsal import RehearsedFailure
 from peerd.protocol.doctor.status import Status
 from peerd.protocol.errors import InvalidRequest, Unreachable
 from peerd.protocol.membership.invite import Invite, explain_unreachable, parse_invites
@@ -39,7 +40,6 @@ from peerd.protocol.wire.messages import (
     GetStatus,
     GetSwarm,
     ListSessions,
-    RehearsedFailure,
     SessionInfo,
     Sessions,
     StatusReport,

@@ -1,4 +1,4 @@
-"""Looks at a swarm from outside, for `swarmctl doctor`. A failure is one more fact, never an exception."""
+"""Looks at a swarm from outside, for `swarmctl doctor`. A failure is an observation, not an exception."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,14 @@
-"""Checkpoints, blocks, sampler and tokenizer. Synchronous, and free of the swarm's networking."""
+"""Runs a model's blocks. It is synchronous, and imports only `protocol`.
+
+    files/     a model's files
+    chat/      its tokenizer, template and grammars
+    adapters/  LoRA adapters
+    native/    the C++ kernel, and the families that it runs
+    torch/     every other family, on transformers
+    hardware/  devices, memory and bandwidth
+
+`engines.py` chooses between `native` and `torch`, which both give a `Backend` for `runner.py` to drive.
+"""
 
 import os
 

@@ -5,6 +5,9 @@ from typing import ClassVar
 
 import msgspec
 
+# msgspec reports bad UTF-8 and deep nesting with Python's own exceptions.
+DECODE_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
+
 
 class ClosedLeg(msgspec.Struct, frozen=True):
     """One leg in an ending. An unconfirmed leg frees itself when its entry falls silent."""

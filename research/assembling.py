@@ -51,12 +51,12 @@ def swarm_model(
         with _explained(name, manifest), _users_logging():
             pinned = name if revision is None else f"{name}@{revision}"
             checkpoint = open_checkpoint(pinned, expected=manifest, progress=_quietly)
-            family = SplitModel(checkpoint.config)
-            loaded = load_ends(family, checkpoint.weights(_quietly), dtype)
+            split = SplitModel(checkpoint.config)
+            loaded = load_ends(split, checkpoint.weights(_quietly), dtype)
             _configure(loaded, checkpoint, name)
-            blocks = SwarmBlocks(connection, Blocks(0, family.blocks), family.width)
-            RemoteStack(loaded, family, blocks)
-        loaded.__class__ = _model_class(family.model_class)
+            blocks = SwarmBlocks(connection, Blocks(0, split.blocks), split.width)
+            RemoteStack(loaded, split, blocks)
+        loaded.__class__ = _model_class(split.model_class)
         loaded.blocks, loaded.folder = blocks, checkpoint.files[CONFIG].parent
         loaded.register_forward_pre_hook(_check_arguments, with_kwargs=True)
         unless_loaded.pop_all()

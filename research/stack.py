@@ -47,14 +47,14 @@ _pass: ContextVar[_Pass] = ContextVar("pass")
 class RemoteStack:
     """The first block's gate runs all of them on the peers, and each gate then returns its own output."""
 
-    def __init__(self, model: Any, family: SplitModel, blocks: SwarmBlocks) -> None:
-        self._family = family
+    def __init__(self, model: Any, split: SplitModel, blocks: SwarmBlocks) -> None:
+        self._split = split
         self._blocks = blocks
         self._config = model.config
-        self._gap_reach = _gap_reach(family)
+        self._gap_reach = _gap_reach(split)
         self._vocabulary, self._embedding_width = model.get_input_embeddings().weight.shape
         self._extras: tuple[None, ...] | None = None  # what a block returns beside its hidden states
-        stack = model.get_submodule(family.stack)
+        stack = model.get_submodule(split.stack)
         for index, block in enumerate(stack):
             block.forward = functools.partial(self._gate, index)
         _empty_stand_ins(stack)
@@ -62,7 +62,7 @@ class RemoteStack:
         maybe_install_capturing_hooks(model)
         for module in stack.modules():
             module.__class__ = _sealed(module.__class__)
-        decoder = model.get_submodule(family.stack.rpartition(".")[0])
+        decoder = model.get_submodule(split.stack.rpartition(".")[0])
         self._decode = decoder.forward
         self._parameters = list(inspect.signature(decoder.forward).parameters)
         decoder.forward = functools.update_wrapper(functools.partial(self._forward), decoder.forward)
@@ -82,7 +82,7 @@ class RemoteStack:
         whole = session.mask_with(mask) if session else mask
         if (positions := options.get("position_ids")) is not None:
             check_positions(positions, whole, past)
-        elif past and self._family.takes_positions:
+        elif past and self._split.takes_positions:
             device = next(
                 options[n] for n in ("input_ids", "inputs_embeds") if options.get(n) is not None
             ).device
@@ -90,7 +90,7 @@ class RemoteStack:
         check_gaps(whole, positions, self._gap_reach)
         if given is not None and not past:  # some families count positions by it
             options["attention_mask"] = given
-        if past and not self._family.takes_positions:
+        if past and not self._split.takes_positions:
             options["cache"] = self._empty_cache(past)
 
         wanted = self._setting(options, "output_hidden_states")
@@ -142,7 +142,7 @@ class RemoteStack:
         """Tells the position to a family that takes no `position_ids`."""
         state = FamilyState(self._blocks.span, page=1)
         state.advance(length, {})
-        return BatchCache(self._family.kinds, [state])
+        return BatchCache(self._split.kinds, [state])
 
     def _gate(self, index: int, hidden_states: torch.Tensor, *_: Any, **__: Any) -> Any:
         current = _pass.get(None)
@@ -166,15 +166,15 @@ class RemoteStack:
                     continue
         finally:
             _pass.reset(token)
-        raise InvalidRequest(f"a {self._family.name} model cannot run without its blocks; use another family")
+        raise InvalidRequest(f"a {self._split.name} model cannot run without its blocks; use another family")
 
 
-def _gap_reach(family: SplitModel) -> float:
+def _gap_reach(split: SplitModel) -> float:
     """Up to how many columns only `position_ids` say where a token is. Windows and states go by column."""
-    if not family.takes_positions or any(kind.recurrent_states for kind in family.kinds):
+    if not split.takes_positions or any(kind.recurrent_states for kind in split.kinds):
         return 0
-    windows = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=family.config).layers]
-    windows.append(getattr(family.config, "window_size", None))  # GPT-Neo's, of which its cache knows nothing
+    windows = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=split.config).layers]
+    windows.append(getattr(split.config, "window_size", None))  # GPT-Neo's, of which its cache knows nothing
     return min(filter(None, windows), default=math.inf)
 
 

@@ -9,12 +9,11 @@ from peerd.actors.dht.dial_back import Reachability
 from peerd.actors.dht.members import Members
 from peerd.actors.dht.visits import Visits
 from peerd.actors.world import World
-from peerd.protocol import limits
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.lifetime import next_beat
 from peerd.protocol.membership.contact import Contact
 from peerd.protocol.membership.gossip import choose_neighbours, offer_of
-from peerd.protocol.membership.records import Intent, PeerRecord, Rumour, SpanLoad
+from peerd.protocol.membership.records import Intent, PeerRecord, Rumour, SpanLoad, entries_among
 from peerd.protocol.membership.signing import BadRecord
 from peerd.protocol.requests.events import Error
 from peerd.protocol.wire.links import Link, Mailbox
@@ -51,11 +50,6 @@ _CALM_SEARCH_SHARE = 0.1
 _SEARCHED_AT_ONCE = 4
 _FORMER_PEERS = 32
 _DISCOVER_SECONDS = 300.0
-
-
-def entries_among(records: Sequence[PeerRecord]) -> list[Contact]:
-    entries = [r.contact for r in records if r.sessions is not None and r.inbound and not r.intent.stopping]
-    return entries[: limits.ENTRIES_OFFERED]
 
 
 class DhtActor:

@@ -2,7 +2,6 @@
 
 import trio
 
-from peerd.actors.dht.actor import entries_among
 from peerd.actors.session.computation import Computation
 from peerd.actors.session.entry import Entry, EntrySettings
 from peerd.actors.session.generation import Generation
@@ -11,6 +10,7 @@ from peerd.actors.world import World
 from peerd.protocol import limits
 from peerd.protocol.errors import Busy, Cancelled, InvalidRequest, Unreachable
 from peerd.protocol.membership.contact import Contact
+from peerd.protocol.membership.records import entries_among
 from peerd.protocol.requests.events import Error
 from peerd.protocol.requests.hidden_states import Compute, Rows
 from peerd.protocol.wire.links import Link, Mailbox

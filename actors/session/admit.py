@@ -45,7 +45,7 @@ class Admission:
         demand: Demand,
         log: FilteringBoundLogger,
         tell: Callable[[Waiting], None],
-        view: SpanFilter,
+        span_filter: SpanFilter,
         adapter: AdapterId | None,
         *,
         new: bool,
@@ -55,7 +55,7 @@ class Admission:
         self._demand = demand
         self._log = log
         self._tell = tell
-        self._view = view
+        self._span_filter = span_filter
         self._adapter = adapter
         self._told: str | None = None
         self._quiet_until = 0.0
@@ -174,7 +174,7 @@ class Admission:
         records = [record for record in serving(self._adapter, self._entry.usable) if record.peer != broken]
         return [
             holder
-            for holder in self._view(holders_of(records))
+            for holder in self._span_filter(holders_of(records))
             if not (self._turned_away and self._turned_away.get(holder, 0) > now)
         ]
 

@@ -127,11 +127,11 @@ class Call(ABC, Generic[Request]):
         self._scope.deadline = self._started + (timeout or math.inf)
 
     def _admit(
-        self, demand: Demand, *, new: bool, view: SpanFilter = list, adapter: AdapterId | None = None
+        self, demand: Demand, *, new: bool, span_filter: SpanFilter = list, adapter: AdapterId | None = None
     ) -> Admission:
         new = new and not self._route.has_opened
         self._admission = Admission(
-            self._entry, self._route, demand, self._log, self._client.send, view, adapter, new=new
+            self._entry, self._route, demand, self._log, self._client.send, span_filter, adapter, new=new
         )
         self._route.can_leave = self._admission.can_leave
         return self._admission

@@ -65,11 +65,11 @@ class Computation(Call[Compute]):
         else:
             ids, demand, adapter = [], Demand(self._rows, 0, None), None
         check_length(demand, world.model.context, self._entry.settings.max_length)
-        view = partial(holders_for, request, whole.end, world.contact)
+        span_filter = partial(holders_for, request, whole.end, world.contact)
         if isinstance(work, Forward) and work.batch > 1 and not request.resumed:
-            holders = view(holders_of(serving(adapter, self._entry.usable)))
+            holders = span_filter(holders_of(serving(adapter, self._entry.usable)))
             check_batch(holders, whole.end, work.batch, work.max_length or self._rows)
-        admission = self._admit(demand, new=not request.resumed, view=view, adapter=adapter)
+        admission = self._admit(demand, new=not request.resumed, span_filter=span_filter, adapter=adapter)
 
         async def open_route(plan: list[Hop]) -> None:
             await self._route.open(

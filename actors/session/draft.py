@@ -42,18 +42,18 @@ class Drafter:
 
     async def run(self, tokens: list[int], count: int) -> list[int]:
         """Goes on from `tokens` for `count` more, drawing with the session's seed. For 0, reads a little."""
-        draft, chore = self._draft, None
+        draft, edit = self._draft, None
         async with draft.turn:
             if self._slot is None:
                 reservation = draft.ledger.reserve(CacheKey(draft.engine.info.blocks, ""), tokens, self._room)
                 if reservation is None:
                     raise DraftFailed("its cache is full")
-                self._slot, chore = reservation
+                self._slot, edit = reservation
             slot, position = self._slot, common_prefix(self._slot.ids, tokens)
             read = tokens[: None if count else position + _READ_TOKENS]
             work = Work(slot.cache, read, position, samples=min(count, 1), sampling=self._sampling)
             slot.ids = []  # until the engine has returned, nothing is known to be there
-            guesses = await draft.compute(partial(self._go_on, slot, [chore] if chore else [], work, count))
+            guesses = await draft.compute(partial(self._go_on, slot, [edit] if edit else [], work, count))
             slot.ids = read + guesses[:-1]
         return guesses
 
@@ -61,16 +61,16 @@ class Drafter:
         if self._slot is not None:
             self._draft.ledger.release(self._slot)
 
-    def _go_on(self, slot: Slot, chores: list[CacheEdit], work: Work, count: int) -> list[int]:
+    def _go_on(self, slot: Slot, edits: list[CacheEdit], work: Work, count: int) -> list[int]:
         guesses: list[int] = []
         while True:
-            outcomes, failures = run_turn(self._draft.engine, chores, {slot: work})
+            outcomes, failures = run_turn(self._draft.engine, edits, {slot: work})
             if failures:
                 raise DraftFailed(failures[slot].reason)
             guesses += outcomes[slot].sampled
             if len(guesses) >= count:
                 return guesses
-            chores = []
+            edits = []
             work = msgspec.structs.replace(
                 work, tokens=[*work.tokens, guesses[-1]], position=len(work.tokens)
             )

@@ -1,4 +1,4 @@
-"""What the sessions of one entry share: its view of the swarm, its grudges and its queue."""
+"""What the sessions of one entry share: its view of the swarm, whom it avoids, and its queue."""
 
 from collections import Counter
 from collections.abc import Callable, Container

@@ -6,7 +6,6 @@ from functools import partial
 import msgspec
 import trio
 
-from peerd.actors.dht.actor import entries_among
 from peerd.actors.session.answer import Answer
 from peerd.actors.session.call import Call
 from peerd.actors.session.drive import decode, read_tokens
@@ -15,6 +14,7 @@ from peerd.actors.session.guessing import guessing
 from peerd.actors.session.prompt import check_request, prepare
 from peerd.actors.session.route import CurrentRoute
 from peerd.protocol.errors import ClosedLeg, SwarmError
+from peerd.protocol.membership.records import entries_among
 from peerd.protocol.model import AdapterId, Sampling
 from peerd.protocol.requests import events
 from peerd.protocol.routes.adapter_names import choose_adapter

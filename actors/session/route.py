@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import trio
 from structlog.typing import FilteringBoundLogger
@@ -63,15 +64,26 @@ class Vacated(Exception):
     """A leg's span is draining, and there is another way. Nothing has failed."""
 
 
+class _Hold(Enum):
+    """What the entry still has of a leg."""
+
+    LEG = auto()
+    RESERVATION = auto()  # it was closed, but asked to keep that
+    NOTHING = auto()  # it is lost, and never comes back
+
+
 @dataclass(eq=False)
 class _Leg:
     hop: Hop
     link: Link
     id: str
     known: int | None = None  # its answer to the opening
-    kept: bool = False  # closed, but for its reservation
+    hold: _Hold = _Hold.LEG
     unanswered: int = 0  # requests to close
-    lost: bool = False
+
+    @property
+    def lost(self) -> bool:
+        return self.hold is _Hold.NOTHING
 
 
 class CurrentRoute:
@@ -221,7 +233,7 @@ class CurrentRoute:
     def cut(self, block: int) -> RouteFailed:
         """Abandons the leg that runs `block` as if its peer were lost, which nobody else is to believe."""
         leg = next(leg for leg in self._legs if block < leg.hop.blocks.end)
-        leg.lost = True
+        leg.hold = _Hold.NOTHING
         leg.link.close()
         return RouteFailed(leg.hop.holder.peer, "the caller asked for this leg to be cut")
 
@@ -232,24 +244,26 @@ class CurrentRoute:
         """
         self._legs, self._aside = [*self._aside, *self._legs], []
         for leg in self._legs:
-            if not leg.kept:
+            if leg.hold is not _Hold.RESERVATION:
                 leg.link.discard()
                 leg.link.send(Halt())
         self.window.empty()
         closed = []
         grace = trio.current_time() + limits.ENDING_GRACE_SECONDS
         for index, leg in reversed(list(enumerate(self._legs))):
-            if not (leg.kept and leg.hop in keep):
-                leg.kept = leg.hop in keep
+            if not (leg.hold is _Hold.RESERVATION and leg.hop in keep):
+                if not leg.lost:
+                    leg.hold = _Hold.RESERVATION if leg.hop in keep else _Hold.LEG
                 leg.unanswered += 1
-                leg.link.send(CloseLeg(keep=leg.kept))
+                leg.link.send(CloseLeg(keep=leg.hop in keep))
             with trio.move_on_at(grace - _SAVED_SECONDS * index / len(self._legs)):
                 while leg.unanswered and not leg.lost:
                     self._note_while_closed(*await self._mailbox.receive())
-            leg.lost = leg.lost or leg.unanswered > 0
+            if leg.unanswered:
+                leg.hold = _Hold.NOTHING
             closed.append(ClosedLeg(leg.hop.holder.peer, confirmed=not leg.unanswered))
             log.debug("closed a leg", leg=leg.id, remote=leg.hop.holder.peer, confirmed=not leg.unanswered)
-        self._replace([leg for leg in self._legs if leg.kept and not leg.lost])
+        self._replace([leg for leg in self._legs if leg.hold is _Hold.RESERVATION])
         return closed
 
     def _replace(self, legs: list[_Leg]) -> None:
@@ -260,7 +274,7 @@ class CurrentRoute:
         for peer in self._counted:
             self._entry.forecaster.note_leaving(peer, trio.current_time())
         self._entry.legs_on.subtract(self._counted)
-        self._counted = {leg.hop.holder.peer for leg in legs if not leg.kept}  # a reservation is no load
+        self._counted = {leg.hop.holder.peer for leg in legs if leg.hold is _Hold.LEG}
         self._entry.legs_on.update(self._counted)
         self._legs = legs
 
@@ -327,7 +341,7 @@ class CurrentRoute:
             self._note_loss(leg, message)
 
     def _note_loss(self, leg: _Leg, loss: LinkLost) -> None:
-        leg.lost = True
+        leg.hold = _Hold.NOTHING
         if loss.peer_lost:
             self._entry.lose(leg.hop.holder.peer)
         else:

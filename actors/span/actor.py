@@ -18,6 +18,7 @@ from peerd.protocol.engine import Engine, Work
 from peerd.protocol.membership.records import SpanInfo, SpanLoad
 from peerd.protocol.requests.hidden_states import Rows
 from peerd.protocol.span.ledger import CacheEdit, CacheKey, Ledger, Slot
+from peerd.protocol.span.leg_state import LegEvent, LegState
 from peerd.protocol.span.openings import objection_to
 from peerd.protocol.wire.links import Link, Mailbox
 from peerd.protocol.wire.messages import (
@@ -71,7 +72,7 @@ class SpanActor:
         self._mailbox = Mailbox()
         self._dht = world.link_to_dht(self._mailbox)
         self._legs: dict[Link, Leg] = {}  # by control link
-        self._chores: list[CacheEdit] = []
+        self._edits: list[CacheEdit] = []
         self._backward: deque[BackwardLeg] = deque()  # those that have all their rows
         self._idle = trio.lowlevel.ParkingLot()
         self._schedule = Schedule(
@@ -183,8 +184,8 @@ class SpanActor:
         reservation = self.ledger.reserve(key, opening.tokens, opening.reserve, kept.slot if kept else None)
         if reservation is None:
             return None
-        slot, chore = reservation
-        self._owe(chore)
+        slot, edit = reservation
+        self._owe(edit)
         onward = None
         if opening.next and opening.next.contact:
             onward = self._world.network.open(opening.next.contact, opening.next.service, self._mailbox)
@@ -200,15 +201,15 @@ class SpanActor:
         slot = self.ledger.reserve_bytes(CacheKey(opening.blocks, ""), least)
         return BackwardLeg(link, None, opening, slot, log, width=self.info.cache.width) if slot else None
 
-    def _owe(self, chore: CacheEdit | None) -> None:
-        if chore is not None:
-            self._chores.append(chore)
+    def _owe(self, edit: CacheEdit | None) -> None:
+        if edit is not None:
+            self._edits.append(edit)
             self._idle.unpark()
 
     def _objection(self, opening: OpenLeg, kept: Leg | None) -> str | None:
         if reason := objection_to(opening, self.info, self._world.model):
             return reason
-        if opening.leg in self._schedule.legs or (kept and not kept.closed):
+        if opening.leg in self._schedule.legs or (kept and kept.state is not LegState.CLOSED):
             return "that leg is already open"
         if self._stalled:
             return "its engine has stopped advancing"
@@ -216,13 +217,13 @@ class SpanActor:
 
     def _stop(self, leg: Leg) -> None:
         leg.halt()
-        leg.closed = True
         if leg.onward:
             leg.onward.close()
 
     def _close(self, leg: Leg, *, keep: bool) -> None:
-        if not leg.closed:
+        if leg.state is not LegState.CLOSED:
             self._stop(leg)
+            leg.note(LegEvent.CLOSE)
             del self._schedule.legs[leg.opening.leg]
         if not keep:
             del self._legs[leg.control]
@@ -255,7 +256,7 @@ class SpanActor:
                     await self._idle.park()
                 continue
             batch = self._schedule.choose()
-            if batch or self._chores:
+            if batch or self._edits:
                 await self._run(batch)
             elif not self._backward:
                 await self._idle.park()
@@ -263,17 +264,17 @@ class SpanActor:
                 await self._run_backward(self._backward[0], nursery)
 
     async def _run(self, batch: dict[Leg, Work]) -> None:
-        chores, self._chores = self._chores, []
+        edits, self._edits = self._edits, []
         works = {leg.slot: work for leg, work in batch.items()}
         started = trio.current_time()
-        outcomes, failures = await self._watched(partial(run_turn, self._engine, chores, works))
+        outcomes, failures = await self._watched(partial(run_turn, self._engine, edits, works))
         seconds = trio.current_time() - started
         if failures:
             self._contain(failures)
-        elif not chores:
+        elif not edits:
             self._schedule.measure(batch, seconds)
         for leg, work in batch.items():
-            leg.running = False
+            leg.note(LegEvent.RETURN)
             if leg.slot not in failures:
                 self._schedule.expect_back(leg, seconds)
                 leg.finish(work, outcomes[leg.slot])
@@ -285,9 +286,9 @@ class SpanActor:
             if not leg.budget:  # only the one that runs gets more than it must have
                 ample = self._engine.ample_backward_bytes(leg.opening.blocks, leg.opening.reserve)
                 leg.budget = self.ledger.enlarge(leg.slot, ample)
-            leg.running = True
+            leg.note(LegEvent.START)
             result = await self._watched(partial(leg.advance, self._engine))
-            leg.running = False
+            leg.note(LegEvent.RETURN)
         if result is not None or leg.halted:
             self._backward.popleft()
             leg.conclude(result or "it was halted", nursery)

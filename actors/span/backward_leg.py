@@ -11,6 +11,7 @@ from peerd.protocol.engine import Engine
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.model import Tensor
 from peerd.protocol.requests.hidden_states import Rows, check_tensor, joined, rows_of, steps_between
+from peerd.protocol.span.leg_state import LegEvent
 from peerd.protocol.wire.links import send_paced
 from peerd.protocol.wire.messages import Step
 
@@ -65,7 +66,7 @@ class BackwardLeg(Leg):
             self.fail("request", f"blocks {self.opening.blocks} failed on it: {result}")
         elif not self.halted:
             nursery.start_soon(self._send, result)
-        self.halted = True
+        self.note(LegEvent.HALT)
         self._received, self._slices = ([], []), None
 
     async def _send(self, gradient: Tensor) -> None:

@@ -10,6 +10,7 @@ from peerd.protocol import limits
 from peerd.protocol.engine import Outcome, Work
 from peerd.protocol.span.joined_tokens import JoinedTokens
 from peerd.protocol.span.ledger import Slot, common_prefix
+from peerd.protocol.span.leg_state import LegEvent, LegState, next_state
 from peerd.protocol.wire.links import Link
 from peerd.protocol.wire.messages import Fault, LegFailed, Message, OpenLeg, Step, StepDone
 
@@ -22,13 +23,22 @@ class Leg:
     slot: Slot
     log: FilteringBoundLogger
     steps: deque[Step] = field(default_factory=deque)
-    halted: bool = False
-    closed: bool = False  # only its reservation is kept
-    running: bool = False  # an engine call holds its step
+    state: LegState = LegState.OPEN
     due: float = 0  # until when its next step is worth waiting for
-    deferred: list[Message] = field(default_factory=list)  # what must wait for that call
+    deferred: list[Message] = field(default_factory=list)  # what must wait for its engine call
     has_sent: bool = False  # any activations
     link_waited: float = 0  # seconds for which a full link has held it back
+
+    @property
+    def halted(self) -> bool:
+        return self.state not in (LegState.OPEN, LegState.RUNNING)
+
+    @property
+    def running(self) -> bool:
+        return self.state in (LegState.RUNNING, LegState.HALTING)
+
+    def note(self, event: LegEvent) -> None:
+        self.state = next_state(self.state, event)
 
     @property
     def outlet(self) -> Link:
@@ -41,7 +51,7 @@ class Leg:
         return max(0, step.position + len(step.ids) - max(step.position, step.known[0])) if step.known else 0
 
     def halt(self) -> None:
-        self.halted = True
+        self.note(LegEvent.HALT)
         self.due = 0
         self.steps.clear()
         self.outlet.discard()
@@ -105,7 +115,7 @@ class Leg:
             outputs = self.outputs
         elif share == need:
             samples = step.samples
-        self.running = True
+        self.note(LegEvent.START)
         return Work(
             self.slot.cache,
             tokens,

@@ -19,11 +19,11 @@ class Failure(NamedTuple):
 
 
 def run_turn(
-    engine: Engine, chores: Sequence[CacheEdit], works: dict[Slot, Work]
+    engine: Engine, edits: Sequence[CacheEdit], works: dict[Slot, Work]
 ) -> tuple[dict[Slot, Outcome], dict[Slot, Failure]]:
     """The outcomes, and why each other slot failed."""
     failures: dict[Slot, Failure] = {}
-    for slot, length, source in chores:
+    for slot, length, source in edits:
         try:
             if source is None:
                 engine.truncate(slot.cache, length)

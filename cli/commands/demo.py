@@ -19,9 +19,9 @@ from peerd.cli.tables import print_status
 from peerd.cli.terminal import Interrupted, note, print_json, progress_bars
 from peerd.client import Route, Token, connect
 from peerd.daemon.preparing import fetch_model
-from peerd.protocol.doctor.findings import short_id
 from peerd.protocol.errors import SetupError
 from peerd.protocol.lifetime import ungrouped
+from peerd.protocol.membership.contact import short_id
 from peerd.protocol.membership.invite import parse_invite
 from peerd.protocol.model import Blocks
 from peerd.protocol.requests.options import OptionArguments

@@ -1,4 +1,4 @@
-"""`swarmctl doctor`: gathers the facts, and prints the findings."""
+"""`swarmctl doctor`: gathers its observations, and prints the findings."""
 
 import textwrap
 from contextlib import suppress
@@ -30,13 +30,13 @@ _MARGIN = 8
 
 def doctor(target: Target, model: str | None, *, as_json: bool) -> bool:
     """Returns whether the swarm is free of faults."""
-    facts = _gather(target, model)
-    findings = diagnose(facts)
+    observed = _gather(target, model)
+    findings = diagnose(observed)
     ok = all(finding.level != "fault" for finding in findings)
     if as_json:
-        print_json({"ok": ok, "findings": findings, "status": facts.visit.status})
+        print_json({"ok": ok, "findings": findings, "status": observed.visit.status})
     else:
-        _print_findings(findings, facts.visit.status)
+        _print_findings(findings, observed.visit.status)
     return ok
 
 

@@ -9,10 +9,10 @@ from rich.text import Text
 
 from peerd.cli.terminal import console, harmless, note, print_json
 from peerd.client import Route, Swarm, SwarmError, Token
-from peerd.protocol.doctor.findings import named, short_id
-from peerd.protocol.doctor.rehearsal import Drill, Rehearsal, Run, judge
+from peerd.protocol.doctor.findings import named
+from peerd.protocol.doctor.rehearsal import Drill, Rehearsal, RehearsedFailure, Run, judge
 from peerd.protocol.errors import NoRoute, error_for
-from peerd.protocol.wire.messages import RehearsedFailure
+from peerd.protocol.membership.contact import short_id
 
 _PROMPT = [10, 11, 12, 13]  # ids, so that its length is known whatever the tokenizer
 _TOKENS = 16

@@ -21,10 +21,9 @@ from peerd.daemon.admin.commands import (
 )
 from peerd.daemon.admin.upkeep import Upkeep
 from peerd.protocol import limits
-from peerd.protocol.errors import InvalidRequest, SetupError, SwarmError
+from peerd.protocol.errors import DECODE_ERRORS, InvalidRequest, SetupError, SwarmError
 from peerd.protocol.membership.invite import Invite
 from peerd.protocol.requests.events import Error
-from peerd.protocol.wire.frames import DECODE_ERRORS
 from peerd.protocol.wire.links import ask
 from peerd.protocol.wire.messages import (
     DHT_SERVICE,

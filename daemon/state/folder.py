@@ -14,10 +14,9 @@ from typing import IO, Annotated
 
 import msgspec
 
-from peerd.protocol.errors import SetupError
+from peerd.protocol.errors import DECODE_ERRORS, SetupError
 from peerd.protocol.membership.contact import Address, Contact
 from peerd.protocol.model import Manifest
-from peerd.protocol.wire.frames import DECODE_ERRORS
 
 FORMAT = 1
 

@@ -1,4 +1,4 @@
-"""Facts that are slow to learn again, kept in the user's cache folder. Losing one costs only time."""
+"""Results that are slow to work out again, kept in the user's cache folder. Losing one costs only time."""
 
 import contextlib
 import hashlib

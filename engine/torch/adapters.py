@@ -21,10 +21,10 @@ class Patch(NamedTuple):
     up: torch.Tensor
 
 
-def linear_layers(family: SplitModel) -> list[Layer]:
+def linear_layers(split: SplitModel) -> list[Layer]:
     layers = []
-    for index, block in enumerate(family.hollow_blocks):
-        for name, module in block.named_modules(prefix=f"{family.stack}.{index}"):
+    for index, block in enumerate(split.hollow_blocks):
+        for name, module in block.named_modules(prefix=f"{split.stack}.{index}"):
             if isinstance(module, nn.Linear):
                 layers.append(Layer(name, index, module.out_features, module.in_features))
             elif isinstance(module, Conv1D):

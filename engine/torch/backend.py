@@ -15,7 +15,7 @@ import torch
 
 from peerd.engine.backend import Factors, Floats, Segment
 from peerd.engine.torch.adapters import Patch, applied, place
-from peerd.engine.torch.backward import Differentiable, FamilyGradients, try_gradients
+from peerd.engine.torch.backward import Differentiable, TorchGradients, try_gradients
 from peerd.engine.torch.cache import BatchCache
 from peerd.engine.torch.numerics import Numerics, dtype_name
 from peerd.engine.torch.state import FamilyState
@@ -28,20 +28,20 @@ from peerd.protocol.model import Blocks
 PADDING_POSITIONS = 8192
 
 
-class FamilyBackend:
-    def __init__(self, family: SplitModel, model: Any, blocks: Blocks, numerics: Numerics) -> None:
-        self.width = family.width
+class TorchBackend:
+    def __init__(self, split: SplitModel, model: Any, blocks: Blocks, numerics: Numerics) -> None:
+        self.width = split.width
         self.pads = True  # whether sessions at unequal positions may share a call
         self.stepwise = False  # whether a cache that is not empty must take its tokens one at a time
-        self.gradients: FamilyGradients | None = None
-        self._family = family
+        self.gradients: TorchGradients | None = None
+        self._split = split
         self._model = model
         self._numerics = numerics
         self._running: Blocks | None = None  # None while only the head is wanted
         self._inputs: torch.Tensor | None = None
         self._cache: BatchCache | None = None
         self._adapters: dict[str | None, list[Patch]] = {None: []}
-        stack = model.get_submodule(family.stack)
+        stack = model.get_submodule(split.stack)
         output = self._sample_output(stack, blocks.start)
         # What a skipped block must return beside the hidden state. None if blocks return that alone.
         self._extras = [None] * (len(output) - 1) if isinstance(output, tuple | list) else None
@@ -53,13 +53,13 @@ class FamilyBackend:
             "transformers",
             numerics.quantize,
             numerics.precision,
-            family.rewinds,
-            family.cache_shape(numerics),
+            split.rewinds,
+            split.cache_shape(numerics),
             dtype=dtype_name(self._dtype),
         )
 
     def offer_gradients(self) -> None:
-        span = Differentiable(self._family, self._numerics, self._dtype, self._run_block)
+        span = Differentiable(self._split, self._numerics, self._dtype, self._run_block)
         if gradients := try_gradients(span, self.info.blocks, self._model):
             self.gradients = gradients
             self.info = msgspec.structs.replace(self.info, backward=gradients.costs.least)
@@ -124,7 +124,7 @@ class FamilyBackend:
         self._running = states[0].blocks
         self._inputs = self._to_device(np.stack(inputs)) if inputs else None
         ids = torch.tensor([rows.ids for rows in batch], device=self._numerics.device)
-        cache = self._cache = BatchCache(self._family.kinds, states)
+        cache = self._cache = BatchCache(self._split.kinds, states)
         try:
             output = self._until_leave(input_ids=ids, cache=cache, use_cache=True, **self._padding(batch))
         finally:
@@ -145,7 +145,7 @@ class FamilyBackend:
 
     def _run_block(self, index: int, hidden: torch.Tensor, state: FamilyState | None) -> torch.Tensor:
         self._running, self._inputs = Blocks(index, index + 1), hidden
-        self._cache = BatchCache(self._family.kinds, [state or self.new_state(self._running)])
+        self._cache = BatchCache(self._split.kinds, [state or self.new_state(self._running)])
         cache = {"cache": self._cache} if state else {}
         ids = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
         try:
@@ -156,11 +156,11 @@ class FamilyBackend:
     def _padding(self, batch: Sequence[Segment]) -> dict[str, torch.Tensor]:
         positions, count = [rows.position for rows in batch], len(batch[0].ids)
         past, device = max(positions), self._numerics.device
-        if min(positions) == past or not any(kind.attends for kind in self._family.kinds):
+        if min(positions) == past or not any(kind.attends for kind in self._split.kinds):
             return {}
         starts = torch.tensor(positions, device=device)[:, None]
         padding = {"attention_mask": (torch.arange(past + count, device=device) >= past - starts).long()}
-        if self._family.takes_positions:
+        if self._split.takes_positions:
             padding["position_ids"] = starts + torch.arange(count, device=device)
         return padding
 

@@ -69,7 +69,7 @@ class FamilyRecord:
 class Differentiable:
     """A span's blocks. Grad mode and autograd's other settings never outlast one of these methods."""
 
-    family: SplitModel
+    split: SplitModel
     numerics: Numerics
     dtype: torch.dtype
     run_block: RunBlock
@@ -96,7 +96,7 @@ class Differentiable:
         return _to_floats(inputs), earlier
 
     def _only_attends(self, block: int) -> bool:
-        kind = self.family.kinds[block]
+        kind = self.split.kinds[block]
         return kind.attends and not kind.recurrent_states
 
     def _tensor(self, rows: Floats) -> torch.Tensor:
@@ -146,7 +146,7 @@ class FamilyTape:
 
 
 @dataclass(frozen=True, slots=True)
-class FamilyGradients:
+class TorchGradients:
     span: Differentiable
     costs: Costs
 
@@ -154,11 +154,11 @@ class FamilyGradients:
         return FamilyTape(self.span, list(pairwise(accumulate(lengths, initial=0))))
 
 
-def try_gradients(span: Differentiable, blocks: Blocks, model: torch.nn.Module) -> FamilyGradients | None:
+def try_gradients(span: Differentiable, blocks: Blocks, model: torch.nn.Module) -> TorchGradients | None:
     """Takes a few tokens there and back through each design of block, and measures what that keeps."""
-    family = span.family
-    designs = {family.designs[block]: block for block in range(blocks.start, blocks.end)}
-    noise = np.random.default_rng(0).standard_normal((PROBE_TOKENS, family.width), np.float32)
+    split = span.split
+    designs = {split.designs[block]: block for block in range(blocks.start, blocks.end)}
+    noise = np.random.default_rng(0).standard_normal((PROBE_TOKENS, split.width), np.float32)
     most = 0
     try:
         for block in designs.values():
@@ -173,10 +173,10 @@ def try_gradients(span: Differentiable, blocks: Blocks, model: torch.nn.Module) 
             raise
         log.warning("this model gives no gradients here, so it cannot be tuned", reason=str(error)[:300])
         return None
-    scores = 4 * CHUNK_TOKENS * getattr(family.config, "num_attention_heads", 0)
+    scores = 4 * CHUNK_TOKENS * getattr(split.config, "num_attention_heads", 0)
     # Beside the graph: its input and output, as arrays and as tensors.
-    record = -(-most // PROBE_TOKENS) + KEPT_SCORES * scores + 4 * 4 * family.width
-    return FamilyGradients(span, Costs(family.width, record, record + PASSING_SCORES * scores, PROBE_TOKENS))
+    record = -(-most // PROBE_TOKENS) + KEPT_SCORES * scores + 4 * 4 * split.width
+    return TorchGradients(span, Costs(split.width, record, record + PASSING_SCORES * scores, PROBE_TOKENS))
 
 
 @contextlib.contextmanager

@@ -11,12 +11,12 @@ from peerd.engine.torch.tensors import Tensors
 from peerd.protocol.model import Blocks
 
 
-def load_ends(family: SplitModel, weights: Safetensors, dtype: torch.dtype) -> Any:
+def load_ends(split: SplitModel, weights: Safetensors, dtype: torch.dtype) -> Any:
     """The embeddings, final norm and head. Shards that hold only blocks are never opened."""
     tensors = Tensors(weights)
     values = {
         name: tensors.read(name, dtype, lambda _: None)
         for name in tensors
-        if (target := family.destination(name)) and family.block_of(target) is None
+        if (target := split.destination(name)) and split.block_of(target) is None
     }
-    return load_part(family, values, Blocks(0, 0), set(family.outer), torch.zeros((), dtype=dtype))
+    return load_part(split, values, Blocks(0, 0), set(split.outer), torch.zeros((), dtype=dtype))

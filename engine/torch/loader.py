@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from peerd.engine.files.weights import Safetensors
-from peerd.engine.torch.backend import FamilyBackend
+from peerd.engine.torch.backend import TorchBackend
 from peerd.engine.torch.numerics import Numerics, is_out_of_memory
 from peerd.engine.torch.structure import SplitModel
 from peerd.engine.torch.tensors import Tensors
@@ -23,20 +23,20 @@ GROUP_BYTES = 256 << 20
 
 
 def load(
-    family: SplitModel,
+    split: SplitModel,
     weights: Safetensors,
     blocks: Blocks,
     numerics: Numerics,
     threads: int,
     progress: OnProgress,
-) -> FamilyBackend:
+) -> TorchBackend:
     torch.set_num_threads(threads)
     try:
         foreign = torch.zeros((), dtype=numerics.dtype, device=numerics.device)
-        model = _load_span(family, Tensors(weights), blocks, numerics, foreign, progress)
-        with family.refusing():
-            backend = FamilyBackend(family, model, blocks, numerics)
-            prove_splittable(backend, family, foreign)
+        model = _load_span(split, Tensors(weights), blocks, numerics, foreign, progress)
+        with split.refusing():
+            backend = TorchBackend(split, model, blocks, numerics)
+            prove_splittable(backend, split, foreign)
             backend.offer_gradients()
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
@@ -49,19 +49,19 @@ def load(
 
 
 def _load_span(
-    family: SplitModel,
+    split: SplitModel,
     tensors: Tensors,
     blocks: Blocks,
     numerics: Numerics,
     foreign: torch.Tensor,
     progress: OnProgress,
 ) -> Any:
-    destinations = {name: target for name in tensors if (target := family.destination(name))}
-    owned = _owned_ends(family, blocks, set(destinations.values()))
+    destinations = {name: target for name in tensors if (target := split.destination(name))}
+    owned = _owned_ends(split, blocks, set(destinations.values()))
     homes = {
-        name: family.block_of(target)
+        name: split.block_of(target)
         for name, target in destinations.items()
-        if target in owned or family.block_of(target) in range(blocks.start, blocks.end)
+        if target in owned or split.block_of(target) in range(blocks.start, blocks.end)
     }
     sizes = {name: tensors.size(name) * numerics.dtype.itemsize for name in homes}
     done, total = 0, sum(sizes.values())
@@ -75,7 +75,7 @@ def _load_span(
     buffers = {
         name: tensors.read(name, numerics.dtype, lambda _: None)
         for name, target in destinations.items()
-        if family.block_of(target) is None and target not in family.outer
+        if split.block_of(target) is None and target not in split.outer
     }
     model = None
     for group in _groups(blocks, homes, sizes):
@@ -83,22 +83,22 @@ def _load_span(
         values = {
             name: tensors.read(name, numerics.dtype, advance) for name in homes if homes[name] in wanted
         }
-        part = load_part(family, values | buffers, group, owned if model is None else set(), foreign)
+        part = load_part(split, values | buffers, group, owned if model is None else set(), foreign)
         del values
         model = part if model is None else model
         for index in range(group.start, group.end):
-            block = model.get_submodule(family.stack)[index] = part.get_submodule(family.stack)[index]
+            block = model.get_submodule(split.stack)[index] = part.get_submodule(split.stack)[index]
             numerics.place_block(block)
     assert model is not None
     return model.to(numerics.device)
 
 
-def _owned_ends(family: SplitModel, blocks: Blocks, stored: set[str]) -> set[str]:
+def _owned_ends(split: SplitModel, blocks: Blocks, stored: set[str]) -> set[str]:
     """The span's parameters outside its blocks. One that is not stored brings those that it is tied to."""
-    owned = family.embedding if blocks.start == 0 else set()
-    owned = owned | (family.head if blocks.end == family.blocks else set())
-    absent = {family.outer[name] for name in owned - stored}
-    return owned | {name for name, parameter in family.outer.items() if parameter in absent}
+    owned = split.embedding if blocks.start == 0 else set()
+    owned = owned | (split.head if blocks.end == split.blocks else set())
+    absent = {split.outer[name] for name in owned - stored}
+    return owned | {name for name, parameter in split.outer.items() if parameter in absent}
 
 
 def _groups(blocks: Blocks, homes: Mapping[str, int | None], sizes: Mapping[str, int]) -> Iterator[Blocks]:
@@ -113,28 +113,28 @@ def _groups(blocks: Blocks, homes: Mapping[str, int | None], sizes: Mapping[str,
 
 
 def load_part(
-    family: SplitModel,
+    split: SplitModel,
     values: dict[str, torch.Tensor],
     blocks: Blocks,
     owned: set[str],
     foreign: torch.Tensor,
 ) -> Any:
     """The family's model, holding only `blocks` and the `owned` parameters outside them."""
-    config = copy.deepcopy(family.config)
-    if len({family.outer[name] for name in owned}) == len(owned):
+    config = copy.deepcopy(split.config)
+    if len({split.outer[name] for name in owned}) == len(owned):
         config.tie_word_embeddings = False
 
     def hollow_out(model: nn.Module) -> None:
-        for index, block in enumerate(model.get_submodule(family.stack).children()):
+        for index, block in enumerate(model.get_submodule(split.stack).children()):
             if not blocks.start <= index < blocks.end:
                 # Its modules stay, since the family's loop may read their attributes.
                 for name in list(block.state_dict()):
                     stand_in(block, name, foreign)
-        for name in family.outer.keys() - owned:
+        for name in split.outer.keys() - owned:
             stand_in(model, name, foreign)
 
-    with family.refusing():
-        model, report = _subclass(family.model_class, hollow_out).from_pretrained(
+    with split.refusing():
+        model, report = _subclass(split.model_class, hollow_out).from_pretrained(
             None,
             config=config,
             state_dict=values,

@@ -7,7 +7,7 @@ import structlog
 import torch
 
 from peerd.engine.backend import Floats, Segment
-from peerd.engine.torch.backend import FamilyBackend
+from peerd.engine.torch.backend import TorchBackend
 from peerd.engine.torch.state import FamilyState
 from peerd.engine.torch.structure import SplitModel
 from peerd.engine.torch.tracing import Unsplittable
@@ -24,11 +24,11 @@ HALF_TOLERANCE = 0.2
 PADDING_TOLERANCE = 5e-3  # between calls of one shape, which round alike
 
 
-def prove_splittable(backend: FamilyBackend, family: SplitModel, foreign: torch.Tensor) -> None:
+def prove_splittable(backend: TorchBackend, split: SplitModel, foreign: torch.Tensor) -> None:
     """`foreign` is the value that stands in for every weight outside the blocks that the span lacks."""
     blocks = backend.info.blocks
     tolerance = FLOAT32_TOLERANCE if foreign.dtype == torch.float32 else HALF_TOLERANCE
-    noise = np.random.default_rng(0).standard_normal((len(IDS), family.width), np.float32)
+    noise = np.random.default_rng(0).standard_normal((len(IDS), split.width), np.float32)
     hidden = noise if blocks.start else None
     foreign.fill_(1)
     (whole,) = backend.forward([_rows(backend.new_state(blocks), hidden, 0, len(IDS))])
@@ -42,12 +42,12 @@ def prove_splittable(backend: FamilyBackend, family: SplitModel, foreign: torch.
     for index in range(blocks.start, blocks.end):
         block = Blocks(index, index + 1)
         (output,) = backend.forward([_rows(backend.new_state(block), hidden, 0, len(IDS))])
-        if family.designs.index(family.designs[index], blocks.start) == index:
+        if split.designs.index(split.designs[index], blocks.start) == index:
             _try_block(_BlockTrial(backend, block, hidden), output, tolerance)
         hidden = output
     if not _close(output, whole, tolerance):
         raise Unsplittable("its blocks give other numbers when run apart")
-    if blocks.end == family.blocks and not np.isfinite(backend.logits(whole[-1:])).all():
+    if blocks.end == split.blocks and not np.isfinite(backend.logits(whole[-1:])).all():
         raise Unsplittable("its head needs weights from outside it, or holds broken ones")
 
 
@@ -69,7 +69,7 @@ def _try_block(trial: "_BlockTrial", expected: Floats, tolerance: float) -> None
 class _BlockTrial:
     """Looks for faults that can be smaller than 16-bit rounding, in ways that it cannot hide."""
 
-    backend: FamilyBackend
+    backend: TorchBackend
     block: Blocks
     hidden: Floats | None
 

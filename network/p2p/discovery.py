@@ -31,7 +31,7 @@ from peerd.protocol.membership.contact import Address, Contact
 
 _LOOKUP_SECONDS = 10.0
 _EXCHANGE_SECONDS = 6.0
-# Offers are renewed every half minute or so. The library would keep a dead peer's for two days.
+# Offers are renewed every five minutes or so. The library would keep a dead peer's for two days.
 _OFFER_SECONDS = 600.0
 _ACQUAINTANCES = 64
 

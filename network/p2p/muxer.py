@@ -65,7 +65,7 @@ class Muxer(yamux.Yamux):
         return body
 
 
-class YamuxStream:
+class DirectStream:
     """One yamux stream. The library's own `read` and `write` poll, time out and drop unread bytes."""
 
     def __init__(self, stream: yamux.YamuxStream, muxer: Muxer) -> None:

@@ -8,7 +8,7 @@ import trio
 from libp2p.stream_muxer.yamux.yamux import YamuxStream
 
 from peerd.network.p2p import handshake
-from peerd.network.p2p.muxer import Muxer, YamuxStream
+from peerd.network.p2p.muxer import DirectStream, Muxer
 from peerd.network.transport import PipeBroken
 from peerd.protocol import limits
 
@@ -25,7 +25,7 @@ class YamuxPipe:
         self.wire = secured.wire
         self._round_trip_seconds = secured.round_trip_seconds
         self._muxer = Muxer(secured)
-        self._stream: YamuxStream | None = None
+        self._stream: DirectStream | None = None
         self._stream_chosen = trio.Event()
         self._open = trio.CancelScope()
         self._patience_seconds = limits.DIAL_SECONDS
@@ -68,10 +68,10 @@ class YamuxPipe:
                 return protocol
             await self._muxer.refuse(stream)
 
-    def _attach(self, stream: YamuxStream) -> YamuxStream:
+    def _attach(self, stream: YamuxStream) -> DirectStream:
         if not self.wire.writable:
             raise EOFError
-        self._stream = YamuxStream(stream, self._muxer)
+        self._stream = DirectStream(stream, self._muxer)
         return self._stream
 
     async def send(self, data: bytes) -> None:

@@ -1,4 +1,4 @@
-"""From the facts that `swarmctl doctor` gathered to its findings, the gravest first."""
+"""From what `swarmctl doctor` observed to its findings, the gravest first."""
 
 from collections.abc import Iterator
 from typing import get_args
@@ -7,9 +7,10 @@ from humanfriendly import format_size
 
 from peerd.protocol.doctor import reachability
 from peerd.protocol.doctor.examination import Examination
-from peerd.protocol.doctor.findings import Finding, Level, Machine, Observations, listed, named, short_id
+from peerd.protocol.doctor.findings import Finding, Level, Machine, Observations, listed, named
 from peerd.protocol.doctor.health import lacking_memory, stages_of_route
 from peerd.protocol.doctor.status import Status
+from peerd.protocol.membership.contact import short_id
 from peerd.protocol.membership.records import Claim
 from peerd.protocol.model import Manifest
 from peerd.protocol.routes.routing import overlap
@@ -21,9 +22,9 @@ _SWAPPING_BYTES_PER_SECOND = 2**20
 _JOIN = "peerd MODEL --join INVITE"
 
 
-def diagnose(facts: Observations) -> list[Finding]:
-    visit, status = facts.visit, facts.visit.status
-    findings = [*reachability.way_in(facts), *_models(facts)]
+def diagnose(observed: Observations) -> list[Finding]:
+    visit, status = observed.visit, observed.visit.status
+    findings = [*reachability.way_in(observed), *_models(observed)]
     if status:
         findings += [
             *coverage(status),
@@ -37,17 +38,17 @@ def diagnose(facts: Observations) -> list[Finding]:
             *reachability.loopback(status),
             *_slowest_hop(visit.examination),
         ]
-    findings += _machine(facts.machine)
+    findings += _machine(observed.machine)
     return sorted(findings, key=lambda finding: get_args(Level).index(finding.level))
 
 
-def _models(facts: Observations) -> Iterator[Finding]:
-    served = facts.visit.manifest or (None if facts.invited else facts.remembered)
-    if served and facts.given and facts.given.digest != served.digest:
-        yield _other_model("fault", "the model given is", facts.given, served)
-    if served and facts.remembered and facts.remembered.digest != served.digest:
-        yield _other_model("warning", "this machine's state folder remembers", facts.remembered, served)
-    elif facts.other_key:
+def _models(observed: Observations) -> Iterator[Finding]:
+    served = observed.visit.manifest or (None if observed.invited else observed.remembered)
+    if served and observed.given and observed.given.digest != served.digest:
+        yield _other_model("fault", "the model given is", observed.given, served)
+    if served and observed.remembered and observed.remembered.digest != served.digest:
+        yield _other_model("warning", "this machine's state folder remembers", observed.remembered, served)
+    elif observed.other_key:
         message = "This machine's state folder holds the key of another swarm than the invite's."
         yield Finding("warning", "wrong_key", message, f"To move its peer here, restart it as `{_JOIN}`.")
 

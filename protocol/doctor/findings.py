@@ -1,4 +1,4 @@
-"""The facts that `swarmctl doctor` gathers, and the form and words of what it finds in them."""
+"""What `swarmctl doctor` observes, and the form and words of its findings."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -7,6 +7,7 @@ import msgspec
 
 from peerd.protocol.doctor.examination import Dial, Examination
 from peerd.protocol.doctor.status import Status
+from peerd.protocol.membership.contact import short_id
 from peerd.protocol.model import Manifest
 
 Level = Literal["fault", "warning", "note"]
@@ -51,11 +52,6 @@ class Observations(msgspec.Struct, frozen=True):
     remembered: Manifest | None = None  # by the state folder
     other_key: bool = False  # the state folder's is not the invite's
     given: Manifest | None = None  # the model that the user named
-
-
-def short_id(peer: str) -> str:
-    """Every id starts alike, so the end tells them apart."""
-    return "…" + peer[-6:]
 
 
 def listed(names: Sequence[str], joint: str = "and") -> str:

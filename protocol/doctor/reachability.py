@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from peerd.protocol.doctor.examination import Dial, contact_of
-from peerd.protocol.doctor.findings import Finding, Level, Observations, Visit, listed, named, short_id
+from peerd.protocol.doctor.findings import Finding, Level, Observations, Visit, listed, named
 from peerd.protocol.doctor.status import PeerStatus, Status
+from peerd.protocol.membership.contact import short_id
 
 _HERE = "this machine"
 _NEW_INVITE = "Run `swarmctl invite` on a peer of the swarm, and use that invite with --join."
@@ -20,18 +21,18 @@ def _is_wrong_key(dial: Dial) -> bool:
     return "swarm's key" in (dial.failure or "")
 
 
-def way_in(facts: Observations) -> Iterator[Finding]:
+def way_in(observed: Observations) -> Iterator[Finding]:
     """This machine's peer, and the peers that the invites or the state folder name."""
-    visit, answered = facts.visit, facts.visit.status is not None
-    if facts.local_problem:
+    visit, answered = observed.visit, observed.visit.status is not None
+    if observed.local_problem:
         level: Level = "warning" if answered else "fault"
-        if facts.local_starting:
+        if observed.local_starting:
             fix = "Wait for its `ready` line. If it never comes, read the peer's log."
             yield Finding(level, "local_peer", "This machine's peer runs, but takes no requests yet.", fix)
         else:
-            problem, _, fix = facts.local_problem.partition(". ")
+            problem, _, fix = observed.local_problem.partition(". ")
             yield Finding(level, "local_peer", f"{problem[0].upper()}{problem[1:]}.", fix or "Use --join.")
-    whose = "The invite's peer" if facts.invited else "Peer"
+    whose = "The invite's peer" if observed.invited else "Peer"
     present = {peer.id for peer in visit.status.peers} if visit.status else set()
     for knock in (knock for knock in visit.knocks if knock.failure and knock.peer not in present):
         level = "warning" if answered else "fault"
@@ -39,7 +40,7 @@ def way_in(facts: Observations) -> Iterator[Finding]:
         if _is_wrong_key(knock):
             fix = f"The key is another swarm's, or has been replaced. {_NEW_INVITE}"
             yield Finding(level, "wrong_key", message, fix, [knock.peer])
-        elif facts.invited or not answered:  # a state folder also remembers peers that left long ago
+        elif observed.invited or not answered:  # a state folder also remembers peers that left long ago
             fix = f"Start that peer, or use another's invite. If it does run, {_OPEN_THE_PORT}"
             yield Finding(level, "unreachable", message, fix, [knock.peer])
     if visit.failure and not answered:

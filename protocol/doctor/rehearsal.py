@@ -6,8 +6,15 @@ from typing import NamedTuple
 import msgspec
 
 from peerd.protocol.doctor.status import Status
+from peerd.protocol.model import Count, Positive
 from peerd.protocol.requests.events import RouteLeg
-from peerd.protocol.wire.messages import RehearsedFailure
+
+
+class RehearsedFailure(msgspec.Struct, frozen=True):
+    """Only the request that carries it suffers it."""
+
+    block: Count  # the leg that runs this block is cut
+    after: Positive  # once the call has generated this many tokens
 
 
 class Run(NamedTuple):

@@ -31,3 +31,8 @@ PeerId = Annotated[str, msgspec.Meta(pattern=r"^[\w-]{1,64}\Z")]
 class Contact(msgspec.Struct, frozen=True, array_like=True):
     peer: PeerId
     addresses: Annotated[tuple[Address, ...], msgspec.Meta(max_length=limits.ADDRESSES_PER_PEER)] = ()
+
+
+def short_id(peer: str) -> str:
+    """Every id starts alike, so the end tells them apart."""
+    return "…" + peer[-6:]

@@ -8,9 +8,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from peerd.protocol.errors import InvalidRequest
+from peerd.protocol.errors import DECODE_ERRORS, InvalidRequest
 from peerd.protocol.membership.contact import Contact
-from peerd.protocol.wire.frames import DECODE_ERRORS
 
 FORMAT = 1
 _SHAPE = re.compile(r"peerd([1-9][0-9]{0,3})_([a-z2-7]{8,16384})")

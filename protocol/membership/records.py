@@ -1,5 +1,6 @@
 """What peers tell each other about themselves."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
@@ -119,3 +120,8 @@ class Rumour(msgspec.Struct, frozen=True, array_like=True):
 
     signed: SignedRecord
     doubted: bool = False  # somebody failed to reach its peer
+
+
+def entries_among(records: Sequence[PeerRecord]) -> list[Contact]:
+    entries = [r.contact for r in records if r.sessions is not None and r.inbound and not r.intent.stopping]
+    return entries[: limits.ENTRIES_OFFERED]

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from peerd.protocol import limits
+from peerd.protocol.errors import DECODE_ERRORS
 from peerd.protocol.membership.records import PeerRecord, SignedRecord
 from peerd.protocol.model import ModelInfo
-from peerd.protocol.wire.frames import DECODE_ERRORS
 
 _SIGNING_CONTEXT = b"peerd record\0"
 _LARGEST_NUMBER = 2**53  # more than any machine's memory, and exact as a float

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from peerd.protocol import limits
-from peerd.protocol.doctor.findings import short_id
+from peerd.protocol.membership.contact import short_id
 from peerd.protocol.membership.records import Claim, PeerRecord
 from peerd.protocol.model import AdapterId, Blocks
 from peerd.protocol.routes.routing import draining_among, holders_of, missing_blocks, overlap

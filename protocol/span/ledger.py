@@ -20,7 +20,7 @@ class CacheKey(NamedTuple):
 
 @dataclass(eq=False)
 class Slot:
-    """One cache, and the tokens that it holds once the chores handed out so far are done."""
+    """One cache, and the tokens that it holds once the edits handed out so far are done."""
 
     key: CacheKey
     cache: Cache
@@ -93,23 +93,23 @@ class Ledger:
         if spare < 0:
             return None
         source, length = self._best_prefix(key, tokens, previous)
-        chore = None
+        edit = None
         if source in self._cached and (
             length == len(source.ids) or source is previous or self._cached[source] > spare
         ):
             slot = source
             del self._cached[slot]
             if length < len(slot.ids):
-                chore = CacheEdit(slot, length)
+                edit = CacheEdit(slot, length)
         else:
             slot = Slot(key, self._new_cache(key.blocks, key.adapter))
             if source is not None:
-                chore = CacheEdit(slot, length, source)
+                edit = CacheEdit(slot, length, source)
                 self._touch(source)
         slot.ids = tokens[:length]
         self._reserved[slot] = size
         self._evict(spare)
-        return slot, chore
+        return slot, edit
 
     def reserve_bytes(self, key: CacheKey, size: int) -> Slot | None:
         """Working memory, which holds no cache."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from peerd.protocol import limits, version
+from peerd.protocol.errors import DECODE_ERRORS
 from peerd.protocol.membership.records import Name
 from peerd.protocol.wire.messages import WireMessage
 
@@ -15,9 +16,6 @@ _HEADER = struct.Struct("!IIB")  # payload bytes, link number, kind
 _PART_HEADER = struct.Struct("!II")  # where the part begins, the whole message's bytes
 _encoder = msgspec.msgpack.Encoder()
 _message_decoder: msgspec.msgpack.Decoder[WireMessage] = msgspec.msgpack.Decoder(WireMessage)
-
-# msgspec reports bad UTF-8 and deep nesting with Python's own exceptions.
-DECODE_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 class Malformed(Exception):

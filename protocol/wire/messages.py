@@ -9,6 +9,7 @@ import msgspec
 
 from peerd.protocol import limits
 from peerd.protocol.doctor.examination import DialPeers, DialReport, Examination, Examine
+from peerd.protocol.doctor.rehearsal import RehearsedFailure
 from peerd.protocol.doctor.status import Status
 from peerd.protocol.membership.contact import Contact, PeerId
 from peerd.protocol.membership.records import Intent, Name, PeerRecord, Rumour, SignedRecord, SpanLoad
@@ -33,13 +34,6 @@ class _Message(msgspec.Struct, frozen=True, omit_defaults=True, tag=_snake_case)
 
 
 # Between a client and a session actor, which also sends the events
-
-
-class RehearsedFailure(msgspec.Struct, frozen=True):
-    """A rehearsed failure, which only the request that carries it suffers."""
-
-    block: Count  # the leg that runs this block is cut
-    after: Positive  # once the call has generated this many tokens
 
 
 class Generate(_Message, frozen=True):
@@ -211,7 +205,7 @@ class Swap(_Message, frozen=True):
     wanted: Versions
 
 
-class BecomeNeighbours(_Message, frozen=True):
+class BecomeNeighbours(_Message, frozen=True, tag="befriend"):
     """Opens a lasting link, on which both neighbours send `News`."""
 
     record: SignedRecord

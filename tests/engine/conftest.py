@@ -25,9 +25,9 @@ def one_torch_thread():
 
 
 @pytest.fixture
-def own_facts(tmp_path_factory, monkeypatch):
+def own_cache(tmp_path_factory, monkeypatch):
     """An empty user cache folder."""
-    folder = tmp_path_factory.mktemp("facts")
+    folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setattr(platformdirs, "user_cache_path", lambda name: folder)
     return folder
 
@@ -47,7 +47,7 @@ def pauses(monkeypatch):
 
 
 @pytest.fixture
-def hub(hub_folder, tmp_path, monkeypatch, own_facts, pauses):
+def hub(hub_folder, tmp_path, monkeypatch, own_cache, pauses):
     """Serves `hub_folder` to this process, which has an empty cache and no token."""
     with serve_hub(hub_folder) as server:
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"

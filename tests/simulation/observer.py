@@ -6,6 +6,7 @@ import traceback
 import trio
 
 from peerd.actors.span.actor import SpanActor
+from peerd.protocol.span.leg_state import LegState
 from peerd.protocol.wire.flow import Lane
 from peerd.protocol.wire.messages import CloseLeg
 
@@ -44,7 +45,10 @@ class Observer:
         self.require(leg.halted, "a leg was closed before it was halted")
         after = leg.opening.next
         self.require(
-            leg.closed or after is None or after.leg in self._settled or after.leg == "entry",
+            leg.state is LegState.CLOSED
+            or after is None
+            or after.leg in self._settled
+            or after.leg == "entry",
             "legs closed out of order",
         )
 

@@ -11,11 +11,12 @@ import trio
 from peerd.client.dialogue import Dialogue
 from peerd.client.transcript import Transcript
 from peerd.protocol import limits
+from peerd.protocol.doctor.rehearsal import RehearsedFailure
 from peerd.protocol.membership.contact import Address
 from peerd.protocol.requests.events import Done
 from peerd.protocol.requests.options import Options
 from peerd.protocol.span import batching
-from peerd.protocol.wire.messages import Accepted, Generate, RehearsedFailure
+from peerd.protocol.wire.messages import Accepted, Generate
 from tests.simulation.fake_model import BLOCKS, POISON, WORDS, reference
 from tests.simulation.self_placing import SelfPlacing, covered, start_together
 from tests.simulation.swarm import open_swarm

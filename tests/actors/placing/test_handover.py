@@ -4,7 +4,7 @@ import trio
 
 from peerd.client.dialogue import Dialogue
 from peerd.protocol import limits
-from peerd.protocol.wire.messages import RehearsedFailure
+from peerd.protocol.doctor.rehearsal import RehearsedFailure
 from tests.simulation.swarm import simulated
 
 HALVES = [(0, 3), (3, 6)]

@@ -13,7 +13,7 @@ from peerd.protocol.model import Blocks
 from tests.engine.driving import checkpoint_of, quiet
 from tests.models import save_tiny_llama
 
-pytestmark = pytest.mark.usefixtures("own_facts")
+pytestmark = pytest.mark.usefixtures("own_cache")
 
 WEIGHTS = "model.safetensors"
 CHANGED = r"model\.safetensors has changed"
@@ -45,11 +45,11 @@ def once_at(stage, change):
 @pytest.mark.parametrize(
     ("path", "quantize"), [("native", "none"), ("native", "int8"), ("transformers", "none")]
 )
-def test_weights_that_change_while_they_load_are_refused(folder, other, own_facts, path, quantize, change):
+def test_weights_that_change_while_they_load_are_refused(folder, other, own_cache, path, quantize, change):
     checkpoint, progress = checkpoint_of(folder), once_at("Loading", lambda: change(other, folder / WEIGHTS))
     with pytest.raises(SetupError, match=rf"{CHANGED}|Cannot read .*model\.safetensors"):
         load_engine(checkpoint, Blocks(0, 2), EngineOptions(1, path, quantize), progress)
-    assert not [file for file in own_facts.glob("quantized/**/*") if file.is_file()]
+    assert not [file for file in own_cache.glob("quantized/**/*") if file.is_file()]
 
 
 def test_weights_that_change_while_they_are_hashed_are_refused(folder, other):

@@ -15,7 +15,7 @@ from peerd.protocol.model import Sampling
 from tests.engine.driving import checkpoint_of, quiet
 from tests.models import CHAT_MODEL, GPT2_MODEL, save_tiny_llama
 
-pytestmark = pytest.mark.usefixtures("own_facts")
+pytestmark = pytest.mark.usefixtures("own_cache")
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tests.engine.driving import checkpoint_of, greedy, load, split
 from tests.engine.mock_hub import NAME
 from tests.models import save_tiny_llama
 
-pytestmark = pytest.mark.usefixtures("own_facts")
+pytestmark = pytest.mark.usefixtures("own_cache")
 
 PROMPT = [5, 80, 200, 17]
 

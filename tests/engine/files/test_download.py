@@ -87,7 +87,7 @@ def test_an_interrupted_xet_download_stops_too(hub, fetch, monkeypatch, tmp_path
 
 def test_the_partial_file_of_a_killed_process_is_removed(hub, fetch, original, tmp_path):
     hub.pauses_after = PART
-    code = "from peerd.engine.checkpoint import open_checkpoint\n"
+    code = "from peerd.engine.files.checkpoint import open_checkpoint\n"
     code += f"open_checkpoint({NAME!r}, progress=print).source.fetch({FILE!r}, print)"
     environment = os.environ | hub.environment(tmp_path)
     with subprocess.Popen(

@@ -62,9 +62,9 @@ def test_a_model_that_another_program_cached_starts_while_the_hub_is_down(hub, h
     assert checkpoint_of(NAME).info.manifest.digest == checkpoint_of(hub_folder).info.manifest.digest
 
 
-def test_a_joiner_takes_the_swarms_revision(hub, tmp_path, own_facts):
+def test_a_joiner_takes_the_swarms_revision(hub, tmp_path, own_cache):
     swarm = checkpoint_of(NAME).info.manifest
-    shutil.rmtree(own_facts)
+    shutil.rmtree(own_cache)
     shutil.rmtree(tmp_path / "cache")
     hub.revisions["b" * 40] = save_tiny_llama(tmp_path / "newer", blocks=1)
     assert checkpoint_of(NAME).info.blocks == 1
@@ -118,13 +118,13 @@ def damage(tmp_path, file):
 @pytest.mark.parametrize("known_from", ["swarm", "last start", "nowhere"])
 @pytest.mark.parametrize("file", ["tokenizer.json", "config.json", "head.safetensors"])
 def test_a_damaged_file_in_the_cache_is_named_and_fetched_again(
-    hub, hub_folder, tmp_path, own_facts, capfd, file, known_from
+    hub, hub_folder, tmp_path, own_cache, capfd, file, known_from
 ):
     first = checkpoint_of(NAME)
     first.weights(quiet).read(NORM)
     damage(tmp_path, file)
     if known_from != "last start":
-        shutil.rmtree(own_facts)
+        shutil.rmtree(own_cache)
     again = checkpoint_of(NAME, first.info.manifest if known_from == "swarm" else None)
     assert again.info == first.info
     assert again.source.fetch(file, quiet).read_bytes() == (hub_folder / file).read_bytes()
@@ -133,11 +133,11 @@ def test_a_damaged_file_in_the_cache_is_named_and_fetched_again(
 
 
 @pytest.mark.parametrize("remembered", [True, False])
-def test_a_damaged_file_is_named_while_the_hub_is_down(hub, tmp_path, own_facts, remembered):
+def test_a_damaged_file_is_named_while_the_hub_is_down(hub, tmp_path, own_cache, remembered):
     checkpoint_of(NAME)
     damage(tmp_path, "tokenizer.json")
     if not remembered:
-        shutil.rmtree(own_facts)
+        shutil.rmtree(own_cache)
     hub.refusal = (503, "")
     with pytest.raises(SetupError, match=r"tokenizer\.json \w+ damaged.*cannot be reached"):
         checkpoint_of(NAME)

@@ -31,7 +31,7 @@ from tests.engine.native.models import (
     some_ids,
 )
 
-pytestmark = pytest.mark.usefixtures("own_facts")
+pytestmark = pytest.mark.usefixtures("own_cache")
 
 IDS = some_ids(9)
 
@@ -115,10 +115,10 @@ def test_a_damaged_file_is_rebuilt(damage, part, source):
 
 
 @pytest.mark.parametrize("fault", ["no folder can be made", "almost full", "a write fails"])
-def test_a_disk_that_refuses_costs_one_warning(own_facts, monkeypatch, fault):
+def test_a_disk_that_refuses_costs_one_warning(own_cache, monkeypatch, fault):
     weights, limits = RandomWeights(), resource.getrlimit(resource.RLIMIT_FSIZE)
     if fault == "no folder can be made":  # Unlike permissions, this stops root too.
-        (own_facts / "quantized").touch()
+        (own_cache / "quantized").touch()
     elif fault == "almost full":
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1 << 20))
     else:

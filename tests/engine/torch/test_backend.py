@@ -81,7 +81,7 @@ def test_short_sessions_are_not_padded_to_a_very_long_one(tiny, monkeypatch):
 
 
 def test_a_family_that_ignores_padding_runs_unequal_sessions_apart(tiny, monkeypatch):
-    monkeypatch.setattr(torch_engine.FamilyBackend, "_padding", lambda *_: {})
+    monkeypatch.setattr(torch_engine.TorchBackend, "_padding", lambda *_: {})
     engines = load_spans(tiny, 0, 6)
     sessions = [(open_route(engines), TOKENS), (open_route(engines), OTHER[:7])]
     step_together([(route, tokens[:-1]) for route, tokens in sessions])

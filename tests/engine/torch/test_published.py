@@ -145,7 +145,7 @@ def test_mxfp4_experts_are_unpacked(tmp_path):
 )
 def test_fp8_weights_are_unpacked(tmp_path, monkeypatch, family, tile):
     """DeepSeek-V3's tiles do not divide its matrices."""
-    monkeypatch.setattr("peerd.engine.family.tensors.READ_VALUES", 300)
+    monkeypatch.setattr("peerd.engine.torch.tensors.READ_VALUES", 300)
     packed = {}
 
     def round_to_fp8(tensors):

@@ -7,14 +7,13 @@ from peerd.cli.tables import draw_status
 from peerd.protocol.doctor.diagnosis import diagnose
 from peerd.protocol.doctor.examination import Dial, DialReport, Examination, Refusal, contact_of, neighbours
 from peerd.protocol.doctor.findings import Machine, Observations, Visit
-from peerd.protocol.doctor.rehearsal import Run, judge
+from peerd.protocol.doctor.rehearsal import RehearsedFailure, Run, judge
 from peerd.protocol.doctor.status import peer_status, status_of
 from peerd.protocol.membership.contact import Address, Contact
 from peerd.protocol.membership.records import Claim, DeviceOffer, Intent, Offer, PeerRecord, SpanLoad
 from peerd.protocol.model import AdapterId, Blocks, Footprint, Manifest, ModelInfo, Sampling
 from peerd.protocol.requests.events import RouteLeg
 from peerd.protocol.version import RELEASE
-from peerd.protocol.wire.messages import RehearsedFailure
 from tests.protocol.seeded import seeded
 from tests.protocol.swarms import SHAPE, holder
 
@@ -32,10 +31,10 @@ def status(*live, gone=()):
     return status_of(MODEL, live[0].peer, live, gone)
 
 
-def findings(*live, reports=None, machine=MACHINE, **facts):
+def findings(*live, reports=None, machine=MACHINE, **observed):
     examination = Examination(status(*live), list(live), reports or {})
     visit = Visit([], MODEL.manifest, examination.status, examination)
-    return {finding.check: finding for finding in diagnose(Observations(machine, visit, True, **facts))}
+    return {finding.check: finding for finding in diagnose(Observations(machine, visit, True, **observed))}
 
 
 SPARED = (record("a", 0, 6), record("b", 0, 6))
@@ -121,7 +120,7 @@ def test_the_slowest_hop_is_on_the_route_that_requests_take():
 
 
 @pytest.mark.parametrize(
-    ("check", "level", "third", "facts"),
+    ("check", "level", "third", "observed"),
     [
         ("version", "warning", record("c", release="9.9"), {}),
         ("kernel", "note", record("c", 0, 6, span={"path": "transformers"}), {}),
@@ -136,8 +135,8 @@ def test_the_slowest_hop_is_on_the_route_that_requests_take():
         ("kernel", "warning", None, {"machine": replace(MACHINE, kernel_problem="not built; build it")}),
     ],
 )
-def test_one_flaw_gives_one_finding(check, level, third, facts):
-    found = findings(*SPARED, *filter(None, [third]), **facts)
+def test_one_flaw_gives_one_finding(check, level, third, observed):
+    found = findings(*SPARED, *filter(None, [third]), **observed)
     assert {name: finding.level for name, finding in found.items()} == {check: level}
 
 

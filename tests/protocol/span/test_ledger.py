@@ -30,14 +30,14 @@ def new_ledger(budget, rewinds=True):
 
 
 class Span(RuleBasedStateMachine):
-    """A cache is a list of (key, token). Chores wait for the next turn, as they do on a peer."""
+    """A cache is a list of (key, token). Edits wait for the next turn, as they do on a peer."""
 
     def __init__(self, rewinds):
         super().__init__()
         self.rewinds = rewinds
         self.ledger = new_ledger(80, rewinds)
         self.rooms = {}
-        self.chores = []
+        self.edits = []
 
     def pick(self, index):
         return list(self.rooms)[index % len(self.rooms)]
@@ -57,20 +57,20 @@ class Span(RuleBasedStateMachine):
         reservation = self.ledger.reserve(key, tokens, room, previous)
         assert (reservation is not None) == fits
         if reservation:
-            slot, chore = reservation
+            slot, edit = reservation
             assert (slot.key, slot.ids) == (key, longest)
             assert slot not in self.rooms
             self.rooms[slot] = room
-            self.chores += [chore] if chore else []
+            self.edits += [edit] if edit else []
 
     @precondition(lambda self: self.rooms)
     @rule(index=picks, back=st.integers(0, 2), tokens=prompts)
     def take_turn(self, index, back, tokens):
-        for slot, length, source in self.chores:
+        for slot, length, source in self.edits:
             assert self.rewinds, "a cache that cannot go back is neither cut nor copied"
             assert source is None or not slot.cache
             slot.cache[:] = (source or slot).cache[:length]
-        self.chores.clear()
+        self.edits.clear()
         for slot in [*self.rooms, *self.ledger._cached]:
             assert slot.cache == [(slot.key, token) for token in slot.ids]
         slot = self.pick(index)
@@ -81,7 +81,7 @@ class Span(RuleBasedStateMachine):
     @rule(index=picks, failed=st.sampled_from([False, False, False, True]))
     def close(self, index, failed):
         slot = self.pick(index)
-        if failed and not self.chores:
+        if failed and not self.edits:
             slot.cache[:] = ["garbage"]
             self.ledger.spoil(slot)
         del self.rooms[slot]

@@ -1,0 +1,4 @@
+"""From tokens to text: stop strings, the parts of a reply, and guesses at what follows.
+
+It imports only `requests`.
+"""

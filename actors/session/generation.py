@@ -13,6 +13,7 @@ from peerd.actors.session.entry import Entry
 from peerd.actors.session.guessing import guessing
 from peerd.actors.session.prompt import check_request, prepare
 from peerd.actors.session.route import CurrentRoute
+from peerd.protocol import limits
 from peerd.protocol.errors import ClosedLeg, SwarmError
 from peerd.protocol.membership.records import entries_among
 from peerd.protocol.model import AdapterId, Sampling
@@ -59,7 +60,9 @@ class Generation(Call[Generate]):
             options.token_ceiling,
         )
         check_length(demand, model.context, entry.settings.max_length)
-        answer = self._answer = Answer(request, prompt, entry.settings.text, model.end_tokens)
+        begin = partial(Answer, request, prompt, entry.settings.text, model.end_tokens)
+        slow = request.unsettled > limits.STEP_TOKENS  # each of them is decoded again
+        answer = self._answer = await entry.settings.offload(begin) if slow else begin()
         admission = self._admit(demand, new=not (request.resumed or request.history), adapter=adapter)
         self._client.send(
             Accepted(prompt, entries_among(entry.live), prepared.grammar, prepared.form, digest)

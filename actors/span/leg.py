@@ -31,7 +31,7 @@ class Leg:
 
     @property
     def halted(self) -> bool:
-        return self.state not in (LegState.OPEN, LegState.RUNNING)
+        return self.state in (LegState.HALTING, LegState.HALTED, LegState.CLOSED)
 
     @property
     def running(self) -> bool:
@@ -89,7 +89,7 @@ class Leg:
 
     def need(self) -> int | None:
         """How many tokens of its first step the leg lacks. None if it has no step that it can run."""
-        if not self.steps:
+        if not self.steps or self.state is not LegState.OPEN:
             return None
         step, held = self.steps[0], self.slot.ids
         if step.position > len(held):

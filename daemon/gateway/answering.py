@@ -10,11 +10,10 @@ from starlette.types import Receive, Scope, Send
 from structlog.typing import FilteringBoundLogger
 
 from peerd.daemon.gateway.choices import Choice, Choices
-from peerd.daemon.gateway.error_bodies import ApiError, json_response
+from peerd.daemon.gateway.error_bodies import ApiError, invalid, json_response
 from peerd.protocol import limits
 from peerd.protocol.requests.chat import Part
 from peerd.protocol.requests.events import Done, Error, Route, Token, Waiting
-from peerd.protocol.text.replies import ReplyParser
 from peerd.protocol.wire.messages import Accepted, LinkLost
 
 Json = dict[str, Any]
@@ -57,8 +56,9 @@ class Answering:
         self._log = log
         self._stream = stream
         self._choices = list(generation.choices.values())
-        self._unaccepted = self._unfinished = len(self._choices)
+        self._unfinished = len(self._choices)
         self._routed = False
+        self._kept_scores = 0
         self._unsent: list[bytes] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -71,7 +71,7 @@ class Answering:
             else:
                 whole = self._whole()
             return await whole(scope, receive, send)
-        while self._unaccepted or not self._routed:
+        while self._generation.unaccepted or not self._routed:
             await self._take_events()
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         try:
@@ -103,10 +103,10 @@ class Answering:
             choice = self._generation.choices[link]
             match message:
                 case Token():
+                    self._count_scores(message)
                     self._write(self._reply.grown(choice, *choice.add(message, streamed=self._stream)))
                 case Accepted():
-                    choice.parser = ReplyParser(message.form)
-                    self._unaccepted -= 1
+                    self._generation.accept(message)
                 case Route():
                     self._comment(b"route", message)
                     if not self._routed:
@@ -124,6 +124,13 @@ class Answering:
                     raise ApiError(503, "unreachable", reason)
             if not mailbox:
                 return
+
+    def _count_scores(self, token: Token) -> None:
+        if token.logprob and not self._stream:
+            self._kept_scores += 1 + len(token.top_logprobs)
+            if self._kept_scores > limits.HTTP_LOGPROBS:
+                excess = f"the reply has over {limits.HTTP_LOGPROBS:,} log-probabilities"
+                raise invalid("stream", f"{excess}; stream it, or ask for fewer")
 
     def _write(self, events: Iterable[Json]) -> None:
         for event in events:

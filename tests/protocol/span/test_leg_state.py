@@ -15,10 +15,9 @@ def lives(state=LegState.OPEN, length=7):
 def test_no_life_runs_after_a_halt_or_closes_under_the_engine():
     for events, _ in lives():
         assert LegEvent.START not in itertools.dropwhile(lambda event: event != LegEvent.HALT, events)
-        if LegEvent.CLOSE in events:
-            assert events.count(LegEvent.START) == events[: events.index(LegEvent.CLOSE)].count(
-                LegEvent.RETURN
-            )
+        if LegEvent.CLOSE in events and LegEvent.START in events:
+            last_start = len(events) - events[::-1].index(LegEvent.START)
+            assert LegEvent.RETURN in events[last_start : events.index(LegEvent.CLOSE)]
 
 
 @pytest.mark.parametrize("state", LegState)

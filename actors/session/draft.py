@@ -42,20 +42,20 @@ class Drafter:
 
     async def run(self, tokens: list[int], count: int) -> list[int]:
         """Goes on from `tokens` for `count` more, drawing with the session's seed. For 0, reads a little."""
-        draft, chore = self._draft, None
+        draft, edit = self._draft, None
         async with draft.turn:
             if self._slot is None:
                 reservation = draft.ledger.reserve(CacheKey(draft.engine.info.blocks, ""), tokens, self._room)
                 if reservation is None:
                     raise DraftFailed("its cache is full")
-                self._slot, chore = reservation
+                self._slot, edit = reservation
             slot, agreed = self._slot, min(self._agreed, len(self._slot.ids))
             ids, slot.ids = slot.ids, []  # until the engine has returned, nothing is known to be there
             position = agreed + common_prefix(ids[agreed:], tokens[agreed : len(ids)])
             ids[position:] = tokens[position : None if count else position + _READ_TOKENS]
             self._agreed = len(ids)
-            chores = [chore] if chore else []
-            guesses = await draft.compute(partial(self._go_on, slot, chores, ids, position, count))
+            edits = [edit] if edit else []
+            guesses = await draft.compute(partial(self._go_on, slot, edits, ids, position, count))
             slot.ids = ids
         return guesses
 
@@ -64,17 +64,17 @@ class Drafter:
             self._draft.ledger.release(self._slot)
 
     def _go_on(
-        self, slot: Slot, chores: list[CacheEdit], ids: list[int], position: int, count: int
+        self, slot: Slot, edits: list[CacheEdit], ids: list[int], position: int, count: int
     ) -> list[int]:
         """Appends to `ids` all guesses but the last, which the cache does not hold."""
         guesses: list[int] = []
         while True:
             work = Work(slot.cache, ids, position, samples=min(count, 1), sampling=self._sampling)
-            outcomes, failures = run_turn(self._draft.engine, chores, {slot: work})
+            outcomes, failures = run_turn(self._draft.engine, edits, {slot: work})
             if failures:
                 raise DraftFailed(failures[slot].reason)
             guesses += outcomes[slot].sampled
             if len(guesses) >= count:
                 return guesses
-            chores, position = [], len(ids)
+            edits, position = [], len(ids)
             ids.append(guesses[-1])

@@ -15,7 +15,6 @@ from bench.swarm import PeerProcess, clean_environment, local_swarm, program
 from peerd.daemon.admin.commands import ask_peer
 from peerd.engine.engines import EngineOptions, footprint
 from peerd.engine.files.checkpoint import Checkpoint, open_checkpoint
-from peerd.engine.native import Quantization
 from peerd.protocol.doctor.status import Status
 from peerd.protocol.model import Blocks
 
@@ -44,9 +43,7 @@ def _answer(peer: PeerProcess) -> str:
     return str(ending["text"])
 
 
-def measure(
-    model: str, checkpoint: Checkpoint, quantize: Quantization, conditions: Conditions
-) -> list[list[str]]:
+def measure(model: str, checkpoint: Checkpoint, quantize: str, conditions: Conditions) -> list[list[str]]:
     total, sizes = checkpoint.info.blocks, footprint(checkpoint, EngineOptions(1, quantize=quantize))
     thirds = [Blocks(total * third // 3, total * (third + 1) // 3) for third in range(3)]
     with local_swarm(model) as local:

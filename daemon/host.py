@@ -4,7 +4,7 @@ import dataclasses
 import threading
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import msgspec
 import trio
@@ -28,7 +28,6 @@ from peerd.engine.hardware.bandwidth import bytes_per_second
 from peerd.engine.hardware.devices import Device, choose_devices
 from peerd.engine.hardware.reclaim import reclaim_memory
 from peerd.engine.hardware.resources import usable_memory
-from peerd.engine.native import Quantization
 from peerd.protocol.engine import Engine, OnProgress
 from peerd.protocol.errors import DoesNotFit, SetupError
 from peerd.protocol.membership.records import DeviceOffer, Offer
@@ -136,9 +135,7 @@ def _survey(
     loader: Loader, checkpoint: Checkpoint, quantization: str, spent: int, adapters: tuple[Adapter, ...]
 ) -> list[_Place]:
     settings = loader.settings
-    common = EngineOptions(
-        loader.threads, settings.engine, cast(Quantization, quantization), settings.cache_dtype
-    )
+    common = EngineOptions(loader.threads, settings.engine, quantization, settings.cache_dtype)
 
     def memory_on(device: Device) -> int:
         if device.free_bytes is None:

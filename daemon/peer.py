@@ -38,11 +38,11 @@ from peerd.protocol.lifetime import running, ungrouped
 from peerd.protocol.membership.contact import Address
 from peerd.protocol.membership.invite import Invite, explain_unreachable
 from peerd.protocol.model import Blocks, Manifest
+from peerd.protocol.weight_formats import WEIGHT_FORMATS
 from peerd.protocol.wire.links import Mailbox, Network, ask
 from peerd.protocol.wire.messages import DHT_SERVICE, GetSwarm, SwarmInfo, View, Watch
 
 _REMEMBERED_CONTACTS = 32
-_QUANTIZATIONS = ("none", "int8", "int4")
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ async def _quantization(settings: Settings, claims: Claims, swarm: Membership) -
     if chosen == "auto":
         await claims.announce()
         usual = Counter(record.intent.quantization for record in claims.live)
-        chosen = max(_QUANTIZATIONS, key=lambda name: (usual[name], name == swarm.quantization))
+        chosen = max(WEIGHT_FORMATS, key=lambda name: (usual[name], name == swarm.quantization))
     claims.state(quantization=chosen)
     return chosen
 

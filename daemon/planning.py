@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -14,10 +14,7 @@ from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import InvalidRequest, SetupError, Unreachable
 from peerd.protocol.model import Blocks, Footprint
 from peerd.protocol.placing import sharing
-
-Quantization = Literal["none", "int8", "int4"]
-
-_MOST_EXACT_FIRST: tuple[Quantization, ...] = ("none", "int8", "int4")
+from peerd.protocol.weight_formats import WEIGHT_FORMATS
 
 
 class MachineMemory(NamedTuple):
@@ -39,7 +36,7 @@ class MachinePlan(msgspec.Struct, frozen=True):
 
 
 class Layout(msgspec.Struct, frozen=True):
-    quantization: Quantization
+    quantization: str
     path: str
     fits: bool
     weights_bytes: int
@@ -54,7 +51,7 @@ class Plan(msgspec.Struct, frozen=True):
     context: int
     needed_tokens: int
     fits: bool
-    quantization: Quantization | None  # the most exact that fits
+    quantization: str | None  # the most exact that fits
     layouts: list[Layout]
     unsupported: dict[str, str]  # the reason for each quantisation that has no layout
     notes: list[str]
@@ -63,7 +60,7 @@ class Plan(msgspec.Struct, frozen=True):
 def make_plan(
     model: str,
     memories: Sequence[MachineMemory],
-    quantize: Quantization | None,
+    quantize: str | None,
     max_length: int | None,
     device: str,
     progress: OnProgress,
@@ -86,14 +83,14 @@ class _Planner(NamedTuple):
     max_length: int | None
     device: str
 
-    def plan(self, quantize: Quantization | None) -> Plan:
+    def plan(self, quantize: str | None) -> Plan:
         info = self.checkpoint.info
         if self.max_length and self.max_length > info.context:
             raise SetupError(f"--max-length cannot be above {info.context}, the context of {self.model}.")
         tokens = self.max_length or sharing.least_tokens(info.context)
         layouts: list[Layout] = []
         unsupported: dict[str, str] = {}
-        for quantization in (quantize,) if quantize else _MOST_EXACT_FIRST:
+        for quantization in (quantize,) if quantize else WEIGHT_FORMATS:
             try:
                 layouts.append(self._layout(quantization, tokens))
             except SetupError as error:
@@ -113,7 +110,7 @@ class _Planner(NamedTuple):
             self._notes(),
         )
 
-    def _layout(self, quantization: Quantization, tokens: int) -> Layout:
+    def _layout(self, quantization: str, tokens: int) -> Layout:
         options = EngineOptions(threads=1, quantize=quantization, device=self.device)
         path, sizes = choose_path(self.checkpoint, options)[0], footprint(self.checkpoint, options)
         weights = sizes.weights(Blocks(0, self.checkpoint.info.blocks))

@@ -18,6 +18,7 @@ from peerd.engine.runner import Runner
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks, Footprint
+from peerd.protocol.weight_formats import weight_format
 
 log = structlog.get_logger()
 
@@ -26,7 +27,7 @@ log = structlog.get_logger()
 class EngineOptions:
     threads: int
     path: Literal["auto", "native", "transformers"] = "auto"
-    quantize: native.Quantization = "none"
+    quantize: str = "none"
     cache_dtype: native.CacheDtype = "auto"  # auto: float16 for quantised weights, else float32
     device: str = "cpu"  # or "cuda:N" or "mps"
     adapters: tuple[Adapter, ...] = ()
@@ -48,11 +49,14 @@ def device_declines(options: EngineOptions) -> str | None:
         return f"MPS cannot run {options.quantize} weights. Use --device cpu, or do not quantise"
     if options.quantize != "none" and importlib.util.find_spec("torchao") is None:
         return "quantising on a GPU needs torchao. Install it with: pip install torchao"
-    if options.quantize == "int4":
+    if weight_format(options.quantize).gpu_needs_bfloat16:
         from peerd.engine.torch.numerics import has_bfloat16
 
         if not has_bfloat16(options.device):
-            return "int4 needs a GPU of compute capability 8.0 or later. Use int8, or --device cpu"
+            return (
+                f"{options.quantize} needs a GPU of compute capability 8.0 or later. "
+                "Use int8, or --device cpu"
+            )
     return None
 
 
@@ -90,13 +94,18 @@ def footprint(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
     config = checkpoint.config
     if choose_path(checkpoint, options)[0] == "native":
         dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
-        return _with_adapters(native.footprint(config, dtype, options.formats), options, native.adapter_bytes)
+        return _native_footprint(checkpoint, dtype, options)
     from peerd.engine import torch as torch_engine
 
     sizes = torch_engine.SplitModel(config).footprint(
         torch_engine.Numerics.choose(options.device, options.quantize, config)
     )
     return _with_adapters(sizes, options, torch_engine.adapter_bytes)
+
+
+def _native_footprint(checkpoint: Checkpoint, dtype: str, options: EngineOptions) -> Footprint:
+    sizes = native.footprint(checkpoint.config, dtype, options.formats)
+    return _with_adapters(sizes, options, partial(native.adapter_bytes, checkpoint.config))
 
 
 def _with_adapters(
@@ -118,9 +127,7 @@ def stored_footprint(
     weights = checkpoint.weights(progress)
     if native.declines_weights(weights, blocks):
         return footprint(checkpoint, replace(options, path="transformers"))
-    dtype, _ = weights.describe(f"model.layers.{blocks.start}.mlp.down_proj.weight")
-    sizes = native.footprint(checkpoint.config, dtype, options.formats)
-    return _with_adapters(sizes, options, native.adapter_bytes)
+    return _native_footprint(checkpoint, native.stored_dtype(weights, blocks), options)
 
 
 def load_engine(

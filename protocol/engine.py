@@ -47,7 +47,7 @@ class Outcome(msgspec.Struct, frozen=True):
 class EngineInfo(msgspec.Struct, frozen=True):
     blocks: Blocks
     path: str  # "native" or "transformers"
-    quantization: str  # "none", "int8" or "int4"
+    quantization: str  # a name in `WEIGHT_FORMATS`
     precision: str  # equal for two engines that give the same numbers
     rewinds: bool  # whether a cache can drop its last positions
     cache: CacheShape

@@ -23,6 +23,7 @@ from peerd.protocol.errors import Internal, InvalidRequest, SetupError, SwarmErr
 from peerd.protocol.requests.events import Error
 from peerd.protocol.requests.options import check_prompt
 from peerd.protocol.version import RELEASE
+from peerd.protocol.weight_formats import WEIGHT_FORMATS
 from peerd.protocol.wire.messages import SessionInfo
 
 if TYPE_CHECKING:
@@ -183,7 +184,9 @@ def sessions(join: Join, state_dir: str | None, as_json: bool) -> None:
     required=True,
     help="What one machine can give to weights and cache, like 16GB. Repeat it for each machine.",
 )
-@click.option("--quantize", metavar="none|int8|int4", help="Plan for this alone. Default: each in turn.")
+@click.option(
+    "--quantize", metavar="|".join(WEIGHT_FORMATS), help="Plan for this alone. Default: each in turn."
+)
 @click.option("--device", type=click.Choice(["cpu", "cuda", "mps"]), default="cpu", help="Default: cpu.")
 @click.option("--max-length", metavar="N", help="The tokens to leave room for. Default: at least 2,048.")
 @json_option

@@ -20,6 +20,7 @@ from peerd.protocol.membership.contact import Address
 from peerd.protocol.membership.invite import Invite
 from peerd.protocol.model import Blocks
 from peerd.protocol.requests.options import show
+from peerd.protocol.weight_formats import QUANTIZED, WEIGHT_FORMATS
 
 _CONFIG_BYTES = 2**20
 _TOML_HINTS = {
@@ -123,13 +124,13 @@ class Settings:
         "auto|native|transformers",
         "How to run the blocks. auto (the default) takes the native kernel wherever it applies.",
     )
-    quantize: Literal["auto", "none", "int8", "int4"] = _option(
+    quantize: str = _option(
         "auto",
-        values.choice("auto", "none", "int8", "int4"),
-        "auto|none|int8|int4",
-        "Round the weights as they load. int8 takes about half of a 16-bit download and is faster, with "
-        "almost the same answers; int4 takes under a third, and answers are noticeably worse. auto (the "
-        "default) does as the swarm does.",
+        values.choice("auto", *WEIGHT_FORMATS),
+        "|".join(["auto", *WEIGHT_FORMATS]),
+        "Round the weights as they load. "
+        + "; ".join(f"{name} {WEIGHT_FORMATS[name].advice}" for name in QUANTIZED)
+        + ". auto (the default) does as the swarm does.",
     )
     cache_dtype: Literal["auto", "float32", "float16"] = _option(
         "auto",

@@ -7,6 +7,7 @@ import msgspec
 
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Count, Manifest, ModelInfo, Positive, Sampling
+from peerd.protocol.weight_formats import QUANTIZED
 
 DEFAULT_CONTEXT = 2048  # for families such as BLOOM, whose configs name no limit
 UNPACKED_METHODS = ("fp8", "mxfp4")
@@ -68,7 +69,7 @@ def _check_packing(name: str, config: Mapping[str, Any]) -> None:
     raise SetupError(
         f"{name} is already quantised, in a format{f' ({method})' if method else ''} that peerd cannot load. "
         "Use the 16-bit model that it was made from, which its model card names, "
-        "with --quantize int8 or int4 if memory is short."
+        f"with --quantize {' or '.join(QUANTIZED)} if memory is short."
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from peerd.protocol.errors import SetupError
+from peerd.protocol.weight_formats import QUANTIZED
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
@@ -11,7 +12,7 @@ def gguf_refusal(name: str, original: str | None = None) -> SetupError:
     return SetupError(
         f"{name} is in the GGUF format, which peerd does not load. Use the safetensors model that it was "
         f"made from, {original or 'which its model card names as the base model'}, and add "
-        "`--quantize int8` or `--quantize int4` to save memory."
+        f"`--quantize {'` or `--quantize '.join(QUANTIZED)}` to save memory."
     )
 
 

@@ -1,16 +1,26 @@
-"""The C++ kernel for Llama-shaped blocks. It needs only NumPy, and imports even if it was not built."""
+"""The native engine: a C++ kernel that runs blocks made of parts. It needs NumPy, but not torch.
 
-from peerd.engine.native.adapters import adapter_bytes, linear_layers
+Each line may import those above it. Only the first two work if the kernel was not built.
+
+    config_keys, rope, parts, family, models/, architecture   from a config to parts
+    precision                                                 the formats of a span's weights and cache
+    layout                                                    what the kernel says that the parts take
+    lora, backward, backend                                   a loaded span
+    packing, store, loader                                    from a checkpoint or kept files to that span
+
+`extension` imports the kernel, whose sources are in `src/`.
+"""
+
 from peerd.engine.native.architecture import declines
 from peerd.engine.native.extension import variants
-from peerd.engine.native.formats import CacheDtype, Formats, Quantization
 from peerd.engine.native.layout import footprint
-from peerd.engine.native.loader import declines_weights, load, load_kept
+from peerd.engine.native.loader import declines_weights, load, load_kept, stored_dtype
+from peerd.engine.native.lora import adapter_bytes, linear_layers
+from peerd.engine.native.precision import CacheDtype, Formats
 
 __all__ = [
     "CacheDtype",
     "Formats",
-    "Quantization",
     "adapter_bytes",
     "declines",
     "declines_weights",
@@ -18,5 +28,6 @@ __all__ = [
     "linear_layers",
     "load",
     "load_kept",
+    "stored_dtype",
     "variants",
 ]

@@ -11,29 +11,24 @@ Model = NewType("Model", object)
 Cache = NewType("Cache", object)
 Backward = NewType("Backward", object)
 
-# Width, inner width, heads, key-value heads, head size, the norms' epsilon, RoPE's frequencies and scale.
-_Shape: TypeAlias = tuple[int, int, int, int, int, float, Floats, float]
-# The window; the attention, MLP, query and key norms; then a matrix and a bias for each of query, key, value,
-# output, gate, up and down. The last two norms and the biases may be None.
-_Block: TypeAlias = tuple[object, ...]
+# A part's kind, then its settings and tensors by name. See `src/parts/recipe.h`.
+Recipe: TypeAlias = tuple[str, tuple[tuple[str, Floats | Matrix], ...]]
 
 def variants() -> list[str]: ...
+def page_positions() -> int: ...
+def vector_bytes(size: int, /) -> int: ...
+def matrix_bytes(rows: int, columns: int, dtype: str, /) -> int: ...
+def describe_part(
+    recipe: Recipe, /
+) -> tuple[list[tuple[str, int, int, bool]], list[list[tuple[str, int, int]]], int, int, int]:
+    """From its settings alone: its slots, its stacks, its state's bytes, and its two counts of operations."""
+
 def new_matrix(dtype: str, rows: int, columns: int, /) -> Matrix: ...
 def pack(matrix: Matrix, first: int, dtype: str, rows: NDArray[Any], variant: str, /) -> None: ...
 def packed_bytes(matrix: Matrix, /) -> int: ...
 def read_packed(matrix: Matrix, offset: int, out: bytearray, /) -> None: ...
 def write_packed(matrix: Matrix, offset: int, packed: bytes, /) -> None: ...
-def new_model(
-    shape: _Shape,
-    blocks: tuple[_Block, ...],
-    embedding: Matrix | None,
-    head: Matrix | None,
-    final_norm: Floats | None,
-    cache_dtype: str,
-    variant: str,
-    threads: int,
-    /,
-) -> Model: ...
+def new_model(ends: Recipe, parts: tuple[Recipe, ...], variant: str, threads: int, /) -> Model: ...
 def add_adapter(model: Model, stacks: tuple[tuple[Matrix | None, tuple[Matrix | None, ...]], ...], /) -> int:
     """Each stack is a `down` matrix and its layers' `up` matrices. Returns the adapter's number."""
 
@@ -48,8 +43,11 @@ def logits(model: Model, hidden: Floats, out: Floats, /) -> None: ...
 def backward_bytes(model: Model, /) -> tuple[int, int, int]:
     """What a record takes for each token; then what a `Backward` takes, for each token and besides."""
 
+def backward_stages(model: Model, block: int, /) -> tuple[int, int, int]:
+    """Where the stages end that fill the record, that give the output, and that go back."""
+
 def new_backward(model: Model, lengths: tuple[int, ...], /) -> Backward: ...
 def run_stage(
     backward: Backward, stage: int, block: int, record: Floats, hidden: Floats, first: int, end: int, /
 ) -> None:
-    """See `src/backward.h`."""
+    """See `src/span/backward.h`."""

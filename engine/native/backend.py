@@ -9,11 +9,9 @@ import numpy as np
 
 from peerd.engine.backend import Factors, Floats, Segment
 from peerd.engine.native import extension
-from peerd.engine.native.adapters import pack_adapter
-from peerd.engine.native.architecture import Architecture
 from peerd.engine.native.backward import NativeGradients
-from peerd.engine.native.formats import Formats
-from peerd.engine.native.layout import cache_shape
+from peerd.engine.native.layout import Layout
+from peerd.engine.native.lora import pack_adapter
 from peerd.protocol.engine import EngineInfo
 from peerd.protocol.model import Blocks
 
@@ -25,26 +23,23 @@ class NativeState:
 
 
 class NativeBackend:
-    def __init__(
-        self, model: extension.kernel.Model, architecture: Architecture, blocks: Blocks, formats: Formats
-    ) -> None:
-        self._model = model
-        self._vocabulary = architecture.vocabulary
+    def __init__(self, model: extension.kernel.Model, layout: Layout, blocks: Blocks) -> None:
+        self._model, self._layout = model, layout
         self._adapters: dict[str | None, int] = {None: 0}
-        self.width = architecture.width
-        self.gradients = NativeGradients(model, architecture, blocks.start)
+        self.width = layout.model.width
+        self.gradients = NativeGradients(model, layout, blocks)
         self.info = EngineInfo(
             blocks=blocks,
             path="native",
-            quantization=formats.quantize,
-            precision=formats.precision,
+            quantization=layout.formats.quantize,
+            precision=layout.formats.precision,
             rewinds=True,
-            cache=cache_shape(architecture, formats),
+            cache=layout.cache(),
             backward=self.gradients.costs.least,
         )
 
     def add_adapter(self, digest: str, factors: Mapping[str, Factors]) -> None:
-        self._adapters[digest] = pack_adapter(self._model, self.info.blocks, factors)
+        self._adapters[digest] = pack_adapter(self._model, self._layout, self.info.blocks, factors)
 
     def new_state(self, blocks: Blocks, adapter: str | None = None) -> NativeState:
         first, number = self.info.blocks.start, self._adapters[adapter]
@@ -58,30 +53,32 @@ class NativeBackend:
         extension.kernel.truncate(self._model, state.cache, length)
 
     def forward(self, batch: Sequence[Segment]) -> list[Floats]:
-        hidden = np.empty((sum(len(rows.ids) for rows in batch), self.width), np.float32)
-        parts: list[Floats] = []
+        hidden = np.empty((sum(len(segment.ids) for segment in batch), self.width), np.float32)
+        outputs: list[Floats] = []
         start = 0
-        for rows in batch:
-            parts.append(hidden[start : start + len(rows.ids)])
-            self._write_inputs(rows, parts[-1])
-            start += len(rows.ids)
-        sequences = tuple((rows.state.cache, rows.position, len(rows.ids)) for rows in batch)
+        for segment in batch:
+            outputs.append(hidden[start : start + len(segment.ids)])
+            self._write_inputs(segment, outputs[-1])
+            start += len(segment.ids)
+        sequences = tuple((segment.state.cache, segment.position, len(segment.ids)) for segment in batch)
         extension.kernel.forward(self._model, sequences, hidden)
-        return parts
+        return outputs
 
     def logits(self, hidden: Floats) -> Floats:
         if hidden.ndim != 2 or hidden.shape[1] != self.width:
             raise ValueError(f"expected hidden states of width {self.width}, not of shape {hidden.shape}")
-        logits = np.empty((len(hidden), self._vocabulary), np.float32)
+        logits = np.empty((len(hidden), self._layout.model.vocabulary), np.float32)
         extension.kernel.logits(self._model, np.require(hidden, np.float32, ("C", "A")), logits)
         return logits
 
-    def _write_inputs(self, rows: Segment, target: Floats) -> None:
-        if rows.hidden is not None:
-            if rows.hidden.shape != target.shape:
-                raise ValueError(f"expected hidden states of shape {target.shape}, not {rows.hidden.shape}")
-            target[:] = rows.hidden
-        elif rows.state.blocks.start == 0:
-            extension.kernel.embed(self._model, tuple(rows.ids), target)
+    def _write_inputs(self, segment: Segment, target: Floats) -> None:
+        if segment.hidden is not None:
+            if segment.hidden.shape != target.shape:
+                raise ValueError(
+                    f"expected hidden states of shape {target.shape}, not {segment.hidden.shape}"
+                )
+            target[:] = segment.hidden
+        elif segment.state.blocks.start == 0:
+            extension.kernel.embed(self._model, tuple(segment.ids), target)
         else:
-            raise ValueError(f"blocks {rows.state.blocks} need hidden states")
+            raise ValueError(f"blocks {segment.state.blocks} need hidden states")

@@ -1,4 +1,4 @@
-"""Gradients in the kernel: cuts each stage of `src/backward.h` into calls that are short enough."""
+"""Gradients in the kernel: cuts each stage of `src/span/backward.h` into calls that are short enough."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ import numpy as np
 from peerd.engine.backend import Floats
 from peerd.engine.gradients import Costs, Sliced
 from peerd.engine.native import extension
-from peerd.engine.native.architecture import Architecture
+from peerd.engine.native.layout import Layout, PartLayout
+from peerd.protocol.model import Blocks
 
-_RECORD, _OUTPUT, _BACK = range(2), range(2, 3), range(3, 8)  # the kernel's stages
-_PAGE = 64
+# What a run of a block's stages does.
+_RECORD, _OUTPUT, _BACK = range(3)
 
 # A call gets about this many multiply-adds, as long as its rows repay the unpacking of each weight.
 _CALL_MULTIPLIES = 4 << 30
@@ -21,12 +22,13 @@ _FEWEST_ROWS, _MOST_ROWS = 48, 384
 
 
 class NativeGradients:
-    def __init__(self, model: extension.kernel.Model, architecture: Architecture, first_block: int) -> None:
+    def __init__(self, model: extension.kernel.Model, layout: Layout, blocks: Blocks) -> None:
         self.model = model
-        self.architecture = architecture
-        self.first_block = first_block
-        record, working, fixed = extension.kernel.backward_bytes(model)
-        self.costs = Costs(architecture.width, record, working - (-fixed // _PAGE), _PAGE)
+        self.parts = layout.parts(blocks)
+        self.first_block = blocks.start
+        record, token, fixed = extension.kernel.backward_bytes(model)
+        page = extension.kernel.page_positions()
+        self.costs = Costs(layout.model.width, record, token - (-fixed // page), page)
 
     def new_tape(self, lengths: Sequence[int]) -> NativeTape:
         return NativeTape(self, lengths)
@@ -37,7 +39,7 @@ class NativeTape:
         self._span = span
         self._backward = extension.kernel.new_backward(span.model, tuple(lengths))
         self._rows = sum(lengths)
-        calls = -(-self._rows // _rows_per_call(span.architecture, max(lengths)))
+        calls = -(-self._rows // _rows_per_call(span.parts, max(lengths)))
         self._cuts = [self._rows * call // calls for call in range(calls + 1)]
 
     def record(self, block: int, hidden: Floats) -> Sliced[Floats]:
@@ -55,15 +57,16 @@ class NativeTape:
         yield from self._run(_BACK, block, record, gradient)
         return gradient
 
-    def _run(self, stages: range, block: int, record: Floats, hidden: Floats) -> Sliced[None]:
+    def _run(self, purpose: int, block: int, record: Floats, hidden: Floats) -> Sliced[None]:
         block -= self._span.first_block
-        for stage in stages:
+        bounds = (0, *extension.kernel.backward_stages(self._span.model, block))
+        for stage in range(bounds[purpose], bounds[purpose + 1]):
             for first, end in pairwise(self._cuts):
                 extension.kernel.run_stage(self._backward, stage, block, record, hidden, first, end)
                 yield
 
 
-def _rows_per_call(model: Architecture, longest: int) -> int:
-    queries = model.heads * model.head_size
-    dearest_stage = max(model.width * (2 * model.inner + queries), 4 * queries * longest)
-    return min(max(_FEWEST_ROWS, _CALL_MULTIPLIES // dearest_stage), _MOST_ROWS)
+def _rows_per_call(parts: Sequence[PartLayout], longest: int) -> int:
+    """A stage takes at most a part's layers, or twice its look at earlier positions."""
+    dearest = max(max(part.operations, 2 * part.operations_per_position * longest) for part in parts)
+    return min(max(_FEWEST_ROWS, _CALL_MULTIPLIES // dearest), _MOST_ROWS)

@@ -1,65 +1,122 @@
-"""The memory that the kernel takes, known without building it. Mirrors `src/matrix.h` and `src/cache.h`."""
+"""Asks the kernel which tensors a model's parts take, and what they cost. It needs no weights."""
 
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from peerd.engine.adapters import Layer
+from peerd.engine.files.weights import STORAGE
+from peerd.engine.native import extension
 from peerd.engine.native.architecture import Architecture
-from peerd.engine.native.formats import EXACT, Formats
+from peerd.engine.native.config_keys import Config
+from peerd.engine.native.parts import Part
+from peerd.engine.native.precision import EXACT, Formats
 from peerd.protocol.errors import SetupError
-from peerd.protocol.model import CacheShape, Footprint
-
-VALUE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
-
-_LANES = 16
-_PANEL_ROWS = 64
-_PAGE_POSITIONS = 64
-_GROUP_COLUMNS = 64
-_GROUP_BYTES = {"int8": 64 + 2, "int4": 32 + 2}  # the codes and their scale
-_SCALE_BYTES, _BUNDLE_COLUMNS, _BUNDLE_BYTES = 2, 8, 12  # of a row in bfloat16
-_FACTOR_BYTES = 4 + 4  # of a key and a value
+from peerd.protocol.model import Blocks, CacheShape, Footprint
 
 
-def footprint(config: Mapping[str, Any], dtype: str, formats: Formats = EXACT) -> Footprint:
+class Slot(NamedTuple):
+    """A tensor that the kernel takes."""
+
+    role: str  # what the kernel calls it
+    name: str  # what the checkpoint calls it
+    shape: tuple[int, ...]
+    sensitive: bool = False  # its rounding errors cost the most for its size
+
+
+class PartLayout(NamedTuple):
+    part: Part
+    slots: list[Slot]
+    stacks: list[list[Layer]]  # all its layers, grouped by the input that they read
+    state_bytes: int  # of a sequence, for each position
+    operations: int  # multiply-adds for a token
+    operations_per_position: int  # and more for each position that it looks at
+
+
+class Layout:
+    def __init__(self, model: Architecture, formats: Formats = EXACT) -> None:
+        self.model, self.formats = model, formats
+        table = (model.vocabulary, model.width)
+        self.embedding = self._end("embedding", table)
+        self.head = self._end("head", table)
+        self.final_norm = self._end("final_norm", (model.width,))
+        # One block for each set of blocks that have the same parts.
+        self._examples = {block: index for index, block in enumerate(model.blocks)}
+
+    def parts(self, blocks: Blocks) -> list[PartLayout]:
+        """In the order in which they run."""
+        return [part for block in range(blocks.start, blocks.end) for part in self.block(block)]
+
+    def block(self, index: int) -> list[PartLayout]:
+        return [self._describe(part, index) for part in self.model.blocks[index]]
+
+    def cache(self) -> CacheShape:
+        """It counts every block as the one with the largest state."""
+        state = max(sum(part.state_bytes for part in self.block(index)) for index in self._examples.values())
+        return CacheShape(state, output_bytes=4 * self.model.width, page=extension.kernel.page_positions())
+
+    def footprint(self, dtype: str) -> Footprint:
+        """Leaves out bfloat16's strays, which depend on the weights."""
+
+        def size(slot: Slot) -> int:
+            if len(slot.shape) == 1:
+                return extension.kernel.vector_bytes(*slot.shape)
+            rows, columns = slot.shape
+            return extension.kernel.matrix_bytes(rows, columns, self.formats.matrix(dtype, slot.sensitive))
+
+        sizes = {
+            block: sum(size(slot) for part in self.block(index) for slot in part.slots)
+            for block, index in self._examples.items()
+        }
+        return Footprint(
+            block_bytes=tuple(sizes[block] for block in self.model.blocks),
+            embedding_bytes=size(self.embedding),
+            head_bytes=size(self.head) + size(self.final_norm),
+            shared_bytes=size(self.head) if self.model.tied else 0,
+            cache=self.cache(),
+        )
+
+    def recipes(self, blocks: Blocks, tensors: Mapping[str, Any]) -> list[extension.kernel.Recipe]:
+        """Of the ends that are among `tensors`, then of each part. `tensors` go by their slots' names."""
+
+        def fill(slots: Iterable[Slot]) -> dict[str, Any]:
+            return {slot.role: tensors[slot.name] for slot in slots if slot.name in tensors}
+
+        settings = {"vocabulary": self.model.vocabulary, "epsilon": self.model.epsilon}
+        return [
+            self._recipe("ends", settings, fill([self.embedding, self.head, self.final_norm])),
+            *(self._recipe(part.kind, vars(part), fill(slots)) for part, slots, *_ in self.parts(blocks)),
+        ]
+
+    def _recipe(
+        self, kind: str, settings: Mapping[str, Any], tensors: Mapping[str, Any]
+    ) -> extension.kernel.Recipe:
+        settings = {"width": self.model.width, "float16_cache": self.formats.cache == "float16", **settings}
+        numbers = [(name, np.array(value, np.float32, ndmin=1)) for name, value in settings.items()]
+        return kind, (*numbers, *tensors.items())
+
+    def _end(self, role: str, shape: tuple[int, ...]) -> Slot:
+        return Slot(f"{role}.weight", f"{self.model.names[role]}.weight", shape, sensitive=True)
+
+    def _describe(self, part: Part, block: int) -> PartLayout:
+        def name(role: str) -> str:
+            owner, dot, tensor = role.partition(".")
+            return self.model.names[f"{part.kind}.{owner}"].format(block) + dot + tensor
+
+        asked, stacks, *costs = extension.kernel.describe_part(self._recipe(part.kind, vars(part), {}))
+        slots = [
+            Slot(role, name(role), (rows, columns) if columns else (rows,), sensitive)
+            for role, rows, columns, sensitive in asked
+        ]
+        layers = [[Layer(name(role), block, *shape) for role, *shape in stack] for stack in stacks]
+        return PartLayout(part, slots, layers, *costs)
+
+
+def footprint(config: Config, dtype: str, formats: Formats = EXACT) -> Footprint:
     """For a checkpoint whose matrices are stored as `dtype`."""
-    if dtype not in VALUE_BYTES:
+    if dtype not in STORAGE:
         raise SetupError(f"the native kernel does not support weights in {dtype}")
-    model = Architecture.of(config)
-    block = sum(
-        _vector_bytes(*shape)
-        if len(shape) == 1
-        else matrix_bytes(shape[0], shape[1], formats.matrix(name, dtype))
-        for name, shape in model.block_tensors().items()
-    )
-    table = matrix_bytes(model.vocabulary, model.width, formats.matrix("lm_head", dtype))
-    return Footprint(
-        block_bytes=(block,) * model.blocks,
-        embedding_bytes=table,
-        head_bytes=table + _vector_bytes(model.width),
-        shared_bytes=table if model.tied else 0,
-        cache=cache_shape(model, formats),
-    )
-
-
-def cache_shape(model: Architecture, formats: Formats) -> CacheShape:
-    numbers = model.head_size + _round_up(model.head_size, _LANES)
-    head_bytes = numbers * VALUE_BYTES[formats.cache] + (_FACTOR_BYTES if formats.cache == "float16" else 0)
-    return CacheShape(
-        block_bytes=model.cache_heads * head_bytes, output_bytes=4 * model.width, page=_PAGE_POSITIONS
-    )
-
-
-def _vector_bytes(length: int) -> int:
-    return 4 * _round_up(length, _LANES)
-
-
-def matrix_bytes(rows: int, columns: int, dtype: str) -> int:
-    """Leaves out bfloat16's strays, which depend on the weights."""
-    if dtype in _GROUP_BYTES:
-        return _round_up(rows, _PANEL_ROWS) * -(-columns // _GROUP_COLUMNS) * _GROUP_BYTES[dtype]
-    if dtype == "bfloat16":
-        return _round_up(rows, _PANEL_ROWS) * (_SCALE_BYTES + -(-columns // _BUNDLE_COLUMNS) * _BUNDLE_BYTES)
-    return _round_up(rows, _PANEL_ROWS) * _round_up(columns * VALUE_BYTES[dtype], 4)
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return Layout(Architecture.of(config), formats).footprint(dtype)

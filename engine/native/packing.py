@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerd.engine.backend import Weights
+from peerd.engine.files.weights import STORAGE
 from peerd.engine.native import extension
-from peerd.engine.native.layout import VALUE_BYTES
 from peerd.protocol.engine import OnProgress
 
 # Small enough to be still in the processor's cache when it is repacked.
@@ -23,9 +23,9 @@ _MOST_SLICES = 32
 
 def _slices(weights: Weights, name: str) -> Iterator[tuple[int, NDArray[Any]]]:
     dtype, (rows, columns) = weights.describe(name)
-    step = max(1, SLICE_BYTES // (columns * VALUE_BYTES[dtype] * 16)) * 16  # whole tiles
-    for first in range(0, rows, step):
-        yield first, np.ascontiguousarray(weights.read(name, first, min(first + step, rows)))
+    count = max(1, SLICE_BYTES // (columns * STORAGE[dtype].itemsize * 16)) * 16  # whole tiles
+    for first in range(0, rows, count):
+        yield first, np.ascontiguousarray(weights.read(name, first, min(first + count, rows)))
 
 
 def same_values(weights: Weights, one: str, other: str) -> bool:
@@ -47,7 +47,7 @@ def fill(
 ) -> None:
     """Reads slices on this thread while others pack them, with a few in memory at a time."""
     described = {name: weights.describe(name) for name in matrices}
-    done, total = 0, sum(math.prod(shape) * VALUE_BYTES[dtype] for dtype, shape in described.values())
+    done, total = 0, sum(math.prod(shape) * STORAGE[dtype].itemsize for dtype, shape in described.values())
     packing: deque[Future[None]] = deque()
     with ThreadPoolExecutor(threads, "peerd-pack") as pool:
         for name, matrix in matrices.items():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from peerd.engine.backend import Floats
-from peerd.engine.native.config import Config, check_keys, flag, positive, unsupported
+from peerd.engine.native.config_keys import Config, check_keys, flag, positive, unsupported
 from peerd.protocol.errors import SetupError
 
 _ORIGINAL = "original_max_position_embeddings"

@@ -1,6 +1,7 @@
 """Keeps quantised weights on disk. Losing a file costs only the time to quantise it again.
 
-A file holds one part of a model: its tensors as they lie in memory, then a checksum.
+A file holds one unit of a model, which is a block or one tensor of an end: its tensors as they lie in memory,
+then a CRC-32 of its name and those bytes. It is written under a name of its own, then renamed.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ import structlog
 
 from peerd.engine.backend import Floats
 from peerd.engine.native import extension
-from peerd.engine.native.formats import Formats
+from peerd.engine.native.precision import Formats
 
 log = structlog.get_logger()
 
@@ -36,18 +37,18 @@ _ABANDONED_SECONDS = 3600
 
 
 class Store:
-    """The parts of one model in one format. Any number of threads and peers may use its folder at once."""
+    """The units of one model in one format. Any number of threads and peers may use its folder at once."""
 
     def __init__(self, digest: str, formats: Formats) -> None:
         self._key = f"{digest}/{formats.packing}"
         self.folder = platformdirs.user_cache_path("peerd") / "quantized" / self._key
 
-    def restore(self, part: str, tensors: Iterable[Tensor]) -> bool:
+    def restore(self, unit: str, tensors: Iterable[Tensor]) -> bool:
         """Fills `tensors`. If it returns False, they may hold anything."""
-        path = self.folder / part
+        path = self.folder / unit
         try:
             with path.open("rb") as file:
-                if self._read(file, part, tensors):
+                if self._read(file, unit, tensors):
                     return True
             reason = "the file is damaged"
         except (FileNotFoundError, NotADirectoryError):
@@ -57,9 +58,9 @@ class Store:
         log.warning("kept weights cannot be used, so they are quantised again", path=str(path), reason=reason)
         return False
 
-    def keep(self, part: str, tensors: list[Tensor]) -> bool:
+    def keep(self, unit: str, tensors: list[Tensor]) -> bool:
         """Warns and returns False if the disk will not take it."""
-        draft = self.folder / f"{part}.{uuid.uuid4().hex}.draft"
+        draft = self.folder / f"{unit}.{uuid.uuid4().hex}.draft"
         try:
             self._remove_abandoned_drafts()
             nearest = next(folder for folder in (self.folder, *self.folder.parents) if folder.exists())
@@ -67,9 +68,9 @@ class Store:
                 raise OSError(errno.ENOSPC, "The disk is almost full")
             self.folder.mkdir(parents=True, exist_ok=True)
             with draft.open("wb") as file:
-                self._write(file, part, tensors)
+                self._write(file, unit, tensors)
             # Without fsync: a file that a power cut has spoilt fails its checksum.
-            draft.replace(self.folder / part)
+            draft.replace(self.folder / unit)
         except OSError as error:
             log.warning(
                 "the quantised weights cannot be kept, so the next start will quantise again",
@@ -83,7 +84,7 @@ class Store:
         return True
 
     def same(self, one: str, other: str) -> bool:
-        """Whether both parts are kept, with the same tensors."""
+        """Whether both units are kept, with the same tensors."""
         paths = self.folder / one, self.folder / other
         with contextlib.suppress(OSError), paths[0].open("rb") as ours, paths[1].open("rb") as theirs:
             total = paths[0].stat().st_size - _CHECKSUM_BYTES
@@ -91,8 +92,8 @@ class Store:
             return total > 0 and all(ours.read(length) == theirs.read(length) for length in lengths)
         return False
 
-    def _read(self, file: BinaryIO, part: str, tensors: Iterable[Tensor]) -> bool:
-        checksum = self._first_checksum(part)
+    def _read(self, file: BinaryIO, unit: str, tensors: Iterable[Tensor]) -> bool:
+        checksum = self._first_checksum(unit)
         for tensor, offset, length in _chunks(tensors):
             chunk = file.read(length)
             if len(chunk) != length:
@@ -104,8 +105,8 @@ class Store:
                 extension.kernel.write_packed(tensor, offset, chunk)
         return file.read(_CHECKSUM_BYTES + 1) == checksum.to_bytes(_CHECKSUM_BYTES, "little")
 
-    def _write(self, file: BinaryIO, part: str, tensors: Iterable[Tensor]) -> None:
-        checksum = self._first_checksum(part)
+    def _write(self, file: BinaryIO, unit: str, tensors: Iterable[Tensor]) -> None:
+        checksum = self._first_checksum(unit)
         for tensor, offset, length in _chunks(tensors):
             chunk = bytearray(length)
             if isinstance(tensor, np.ndarray):
@@ -116,9 +117,9 @@ class Store:
             file.write(chunk)
         file.write(checksum.to_bytes(_CHECKSUM_BYTES, "little"))
 
-    def _first_checksum(self, part: str) -> int:
+    def _first_checksum(self, unit: str) -> int:
         """Covers the name, so that a sound file in the wrong place fails too."""
-        return zlib.crc32(f"{self._key}/{part}".encode())
+        return zlib.crc32(f"{self._key}/{unit}".encode())
 
     def _remove_abandoned_drafts(self) -> None:
         for draft in self.folder.glob("*.draft"):

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from peerd.protocol.weight_formats import weight_format
+
 CPU_PAGE = 32
 GPU_PAGE = 256
 
@@ -28,7 +30,9 @@ class Numerics:
             return cls(device, torch.float32, quantize)
         stored = config.get("dtype") or config.get("torch_dtype")
         # bfloat16 has the range that most models were trained with, and the int4 kernel takes nothing else.
-        half = (stored == "float16" and quantize != "int4") or not has_bfloat16(device)
+        half = (stored == "float16" and not weight_format(quantize).gpu_needs_bfloat16) or not has_bfloat16(
+            device
+        )
         return cls(device, torch.float16 if half else torch.bfloat16, quantize)
 
     @property
@@ -69,7 +73,7 @@ class Numerics:
 
     def _packed_bytes(self, weight: torch.Tensor) -> int:
         rows, columns = weight.shape
-        if self.quantize == "int8":
+        if weight_format(self.quantize).gpu_bits == 8:
             return rows * (columns + self._int8_groups * INT8_GROUP_BYTES)
         count = (rows + -rows % INT4_TILE_ROWS) * (columns + -columns % INT4_ROW_PADDING)
         return count // 2 + count // INT4_GROUP * 2 * self.dtype.itemsize
@@ -84,7 +88,7 @@ class Numerics:
         from torchao.quantization.quantize_.workflows import Int4PackingFormat
 
         # Its inductor settings would lower the precision of float32 products for the whole process.
-        if self.quantize == "int8":
+        if weight_format(self.quantize).gpu_bits == 8:
             groups = PerGroup(columns // self._int8_groups)
             return Int8WeightOnlyConfig(granularity=groups, set_inductor_config=False)
         packing = Int4PackingFormat.TILE_PACKED_TO_4D

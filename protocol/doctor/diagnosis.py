@@ -15,6 +15,7 @@ from peerd.protocol.membership.records import Claim
 from peerd.protocol.model import Manifest
 from peerd.protocol.routes.routing import overlap
 from peerd.protocol.version import RELEASE
+from peerd.protocol.weight_formats import QUANTIZED
 
 _SHORT_CONTEXT = 0.25  # of the model's
 _SHORT_MEMORY = 0.05  # of the machine's
@@ -118,7 +119,7 @@ def _memory(status: Status, examination: Examination | None) -> Iterator[Finding
         size = format_size(-(-lacking // step) * step)  # never rounded down, so that it can be typed
         fix = (
             f"Add a peer with `--memory {size.replace(' ', '')}`, raise --memory on those that run, or "
-            "restart them with `--quantize int8` or `int4`. `swarmctl plan` shows what fits."
+            f"restart them with `--quantize {'` or `'.join(QUANTIZED)}`. `swarmctl plan` shows what fits."
         )
         yield Finding("fault", "memory", f"The peers have too little memory, by about {size}.", fix)
     if status.ready and status.usable_context < _SHORT_CONTEXT * status.context:

@@ -180,7 +180,7 @@ def test_restoring_takes_little_more_than_the_footprint():
     [(INT8, "int8-native-1.1", "7fc32aa47d9fa911"), (INT4, "int4-native-1.1", "eadd3a74d500d3d2")],
 )
 def test_the_bytes_change_only_with_their_version(formats, packing, digest):
-    """If this fails, raise `_PACKING` in formats.py: users' files hold the old bytes."""
+    """If this fails, raise `_PACKING` in precision.py: users' files hold the old bytes."""
     weights = RandomWeights("float32", **QWEN3_WITH_EVERYTHING)
     for tensor in weights.tensors.values():
         tensor.flat = np.arange(tensor.size) ** 2 % 1009 / 512 - 1

@@ -74,7 +74,9 @@ PyObject* describe_part(PyObject* arguments) {
     return Py_BuildValue("snnN", slot.role.c_str(), slot.rows, slot.columns, PyBool_FromLong(slot.sensitive));
   });
   PyObject* stacks = list_of(part->stacks, [](const Stack& stack) {
-    return list_of(stack, [](const Linear* linear) { return PyUnicode_FromString(linear->role.c_str()); });
+    return list_of(stack, [](const Linear* linear) {
+      return Py_BuildValue("snn", linear->role.c_str(), linear->rows, linear->columns);
+    });
   });
   const Cost& cost = part->cost;
   return Py_BuildValue("NNnnn", slots, stacks, cost.state_bytes, cost.operations,

@@ -67,7 +67,7 @@ def test_outputs_and_gradients_equal_autograd(dtype, changes):
 
 
 def dequantised(values, dtype):
-    """Quantises a matrix, and reads it back as `src/matrix.h` and `src/quantized.h` lay it out."""
+    """Quantises a matrix, and reads it back as `src/formats/` lays it out."""
     matrix = kernel.new_matrix(dtype, *values.shape)
     kernel.pack(matrix, 0, "float32", values, "portable")
     packed = bytearray(kernel.packed_bytes(matrix))
@@ -92,7 +92,7 @@ def test_quantised_gradients_are_those_of_the_dequantised_matrices(formats):
     actual = backward(engine_of(weights, formats=formats), block, [40], hidden, gradient)
     for name, values in weights.tensors.items():
         if name.endswith("_proj.weight"):
-            values[:] = dequantised(values, formats.matrix(name, "float32"))
+            values[:] = dequantised(values, formats.matrix("float32", sensitive="v_proj" in name))
     # What is left comes from rounding the products' inputs to int8, on the way forward.
     assert error(actual, autograd(reference(weights), block, [40], hidden, gradient)[1]) < 0.03
 
@@ -122,14 +122,14 @@ def test_no_budget_split_batch_slice_thread_count_or_variant_changes_a_bit(monke
 MEASURE = """
 import sys, types, numpy, psutil
 from peerd.engine import gradients
-from peerd.engine.runner import Engine
+from peerd.engine.runner import Runner
 from peerd.protocol.model import Blocks, Tensor
 from tests.engine.native.models import RandomWeights, load
 
 gradients.SLICE_SECONDS = 0
 blocks, tokens, resident = Blocks(0, 6), 1500, lambda: psutil.Process().memory_info().rss
 weights = RandomWeights(num_hidden_layers=6, num_attention_heads=2, intermediate_size=400)
-engine = Engine(load(weights), types.SimpleNamespace(context=tokens), follow=None)
+engine = Runner(load(weights), types.SimpleNamespace(context=tokens), follow=None)
 rows = Tensor("float32", (tokens, 78), numpy.random.default_rng(0).random((tokens, 78), "f").tobytes())
 least, ample = engine.info.backward.size(6, tokens), engine.ample_backward_bytes(blocks, tokens)
 before = resident()
@@ -140,7 +140,7 @@ assert "torch" not in sys.modules
 
 
 def test_a_long_sequence_fills_most_of_its_budget_and_no_more_without_torch():
-    root = Path(__file__).parents[3]
+    root = Path(__file__).parents[4]
     result = subprocess.run([sys.executable, "-c", MEASURE], cwd=root, capture_output=True, text=True)
     assert result.stderr == ""
     least, middle, ample = map(float, result.stdout.split())

@@ -7,7 +7,6 @@ import pytest
 
 from peerd.engine import native
 from peerd.engine.native.extension import kernel
-from peerd.engine.native.layout import matrix_bytes
 from peerd.engine.runner import Runner
 from peerd.protocol.model import Blocks
 from tests.engine.differentiating import backward, error, noise
@@ -15,6 +14,7 @@ from tests.engine.native.models import RandomWeights, assert_same_bits, load, lo
 
 IDS = some_ids(90)
 BLOCK = Blocks(0, 1)
+matrix_bytes = kernel.matrix_bytes
 EMBEDDING = "model.embed_tokens.weight"
 
 

@@ -9,8 +9,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from peerd.engine.native.architecture import NORMS, Architecture
+from peerd.engine.native.architecture import Architecture
 from peerd.engine.native.extension import kernel
+from peerd.engine.native.layout import Layout
 from peerd.engine.runner import Runner
 from peerd.protocol.model import Blocks
 from tests.engine.differentiating import backward, forward
@@ -26,7 +27,7 @@ from tests.engine.native.models import (
 )
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-SOURCE = Path(__file__).parents[3] / "engine/native/src"
+SOURCE = Path(__file__).parents[4] / "engine/native/src"
 FLAGS = ("-std=c++17", "-O1", "-pthread", "-ffp-contract=off", f"-I{SOURCE}")
 IDS = some_ids(270)  # past a chunk of attention
 WITH_DOT_PRODUCT, WITHOUT_DOT_PRODUCT = "cortex-a76", "cortex-a72"
@@ -39,10 +40,10 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
     folder = tmp_path_factory.mktemp("arm")
-    variants = sorted(SOURCE.glob("simd/*.cpp"))
+    variants = sorted(SOURCE / "simd" / f"{name}.cpp" for name in ("neon", "portable"))
     # As one unit, the rest reads the standard headers only once.
     rest = [
-        *sorted(set(SOURCE.glob("*.cpp")) - {SOURCE / "module.cpp"}),
+        *sorted(set(SOURCE.rglob("*.cpp")) - {SOURCE / "python/module.cpp", *variants}),
         Path(__file__).with_name("driver.cpp"),
     ]
     (folder / "rest.cpp").write_text("".join(f'#include "{path}"\n' for path in rest))
@@ -57,35 +58,33 @@ def driver(tmp_path_factory):
 
 
 def job(weights, formats):
-    model = Architecture.of(weights.config)
-    sizes = [model.blocks, model.width, model.inner, model.heads, model.cache_heads, model.head_size]
-
-    def vector(name):
-        return weights.as_float32(name) if name in weights else b""
-
-    def matrix(name):
-        dtype, shape = weights.describe(name)
-        return dtype.encode(), formats.matrix(name, dtype).encode(), np.int64(shape), weights.read(name)
-
-    yield from (
-        np.int64(sizes),
-        np.float32(model.epsilon),
-        model.rope.frequencies,
-        np.float32(model.rope.scale),
+    layout, whole = (
+        Layout(Architecture.of(weights.config), formats),
+        Blocks(0, weights.config["num_hidden_layers"]),
     )
-    yield from (*matrix("model.embed_tokens.weight"), *matrix("lm_head.weight"), vector("model.norm.weight"))
-    for block, window in enumerate(model.windows):
-        prefix = f"model.layers.{block}"
-        yield from (np.int64(window), *(vector(f"{prefix}.{name}.weight") for name in NORMS))
-        for name in model.block_matrices():
-            yield from (*matrix(f"{prefix}.{name}.weight"), vector(f"{prefix}.{name}.bias"))
+    slots = [layout.embedding, layout.head, layout.final_norm]
+    slots += [slot for part in layout.parts(whole) for slot in part.slots]
+    tensors = {slot.name: slot if len(slot.shape) == 2 else weights.as_float32(slot.name) for slot in slots}
+    ends, *parts = layout.recipes(whole, tensors)
+    yield np.int64(len(parts))
+    for kind, entries in ends, *parts:
+        yield kind.encode()
+        for name, value in entries:
+            yield name.encode()
+            if isinstance(value, np.ndarray):
+                yield from (b"", value)
+            else:
+                dtype = weights.describe(value.name)[0]
+                yield from (dtype.encode(), formats.matrix(dtype, value.sensitive).encode())
+                yield from (np.int64(value.shape), weights.read(value.name))
+        yield b""
     yield from np.split(np.int64(IDS), np.cumsum([1, 2, 3, 4, 5]))
 
 
 def emulate(driver, processor, variant, weights, formats, *mode):
     arrays = [memoryview(array).tobytes() for array in job(weights, formats)]
     return subprocess.run(
-        [EMULATOR, "-cpu", processor, driver, variant, formats.cache, *mode],
+        [EMULATOR, "-cpu", processor, driver, variant, *mode],
         input=b"".join(len(array).to_bytes(8, "little") + array for array in arrays),
         capture_output=True,
     )

@@ -1,6 +1,7 @@
 """Each family is read, and computed, as transformers does it."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from peerd.engine.files.checkpoint import open_checkpoint
 from peerd.engine.native.architecture import Architecture
-from peerd.engine.native.config import LARGEST_SIZE
+from peerd.engine.native.config_keys import LARGEST_SIZE
+from peerd.engine.native.layout import Layout
 from tests.engine.native.models import (
     HALF_CACHE,
     INT8,
@@ -105,10 +107,26 @@ CONFIGS = {
 }
 
 
+def read(config):
+    """What the kernel makes of a config, in transformers' terms."""
+    model = Architecture.of(config)
+    attention, slots = model.blocks[0].mixer, [slot for part in Layout(model).block(0) for slot in part.slots]
+    [epsilon] = {model.epsilon, *(part.epsilon for block in model.blocks for part in block)}
+    return SimpleNamespace(
+        block_tensors=lambda: {slot.name.removeprefix("model.layers.0."): slot.shape for slot in slots},
+        vocabulary=model.vocabulary,
+        epsilon=epsilon,
+        heads=attention.heads,
+        tied=model.tied,
+        windows=[block.mixer.window for block in model.blocks],
+        rope=SimpleNamespace(frequencies=attention.frequencies, scale=attention.rotation_scale),
+    )
+
+
 @pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 def test_a_config_is_read_as_transformers_reads_it(tmp_path, config):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    theirs, ours = AutoConfig.from_pretrained(tmp_path), Architecture.of(config)
+    theirs, ours = AutoConfig.from_pretrained(tmp_path), read(config)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(theirs)
     assert ours.block_tensors() == {

@@ -11,7 +11,7 @@ Config: TypeAlias = Mapping[str, Any]
 # Keys of which the kernel implements only these values.
 Fixed: TypeAlias = Mapping[str, tuple[Any, ...]]
 
-# Of any dimension or position. Mirrors `src/common.h`.
+# Of any dimension or position. The kernel refuses more, but a config is read without it.
 LARGEST_SIZE = 1 << 24
 
 

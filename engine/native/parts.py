@@ -1,0 +1,71 @@
+"""The parts that blocks are made of. Their fields are the settings that the kinds in `src/parts/` read."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Self
+
+from peerd.engine.backend import Floats
+from peerd.engine.native.config_keys import LARGEST_SIZE, Config, flag, positive, size, unsupported
+from peerd.engine.native.rope import Rope
+
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    kind: ClassVar[str]
+    epsilon: float  # of its norms
+
+
+class Block(NamedTuple):
+    mixer: Part
+    feed_forward: Part
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Part):
+    kind = "attention"
+    heads: int
+    cache_heads: int
+    head_size: int
+    frequencies: Floats
+    rotation_scale: float
+    input_bias: bool  # of the query, key and value
+    output_bias: bool
+    head_norms: bool = False  # on each query and each key
+    window: int = LARGEST_SIZE  # how many positions a query sees, its own included
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        heads = size(config, "num_attention_heads")
+        cache_heads = size(config, "num_key_value_heads", default=heads)
+        head_size = size(config, "head_dim", default=size(config, "hidden_size") // heads)
+        if heads % cache_heads:
+            raise unsupported("num_key_value_heads", cache_heads)
+        if head_size % 2 or heads * head_size > LARGEST_SIZE:
+            raise unsupported("head_dim", head_size)
+        rope, bias = Rope.of(config, head_size), flag(config, "attention_bias", False)
+        epsilon = positive(config, "rms_norm_eps")
+        return cls(epsilon, heads, cache_heads, head_size, rope.frequencies, rope.scale, bias, bias)
+
+    def in_each_block(self, config: Config, *, slides: bool = False, spared: int = 0) -> list[Self]:
+        """If it `slides`: with a window where `layer_types` says, or else after the first `spared` blocks."""
+        blocks, kinds = size(config, "num_hidden_layers"), config.get("layer_types")
+        if kinds is None:
+            kinds = [_SLIDING if slides and block >= spared else _FULL for block in range(blocks)]
+        known = (_FULL, _SLIDING) if slides else (_FULL,)
+        if not isinstance(kinds, list) or len(kinds) != blocks or any(kind not in known for kind in kinds):
+            raise unsupported("layer_types", kinds)
+        windowed = replace(self, window=size(config, "sliding_window")) if _SLIDING in kinds else self
+        return [windowed if kind == _SLIDING else self for kind in kinds]
+
+
+@dataclass(frozen=True, eq=False)
+class GatedMlp(Part):
+    kind = "gated_mlp"
+    inner: int
+    bias: bool
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        inner, bias = size(config, "intermediate_size"), flag(config, "mlp_bias", False)
+        return cls(positive(config, "rms_norm_eps"), inner, bias)

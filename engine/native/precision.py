@@ -1,0 +1,49 @@
+"""How a span stores its weights and its cache."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from peerd.protocol.errors import SetupError
+from peerd.protocol.weight_formats import weight_format
+
+CacheDtype = Literal["auto", "float32", "float16"]
+
+# Peers that report the same precision give the same bits. Any change to the arithmetic needs a new number.
+_ARITHMETIC = "native-1"
+
+# Names the files of kept weights. Any change to their bytes, or to the order of those, needs a new number.
+_PACKING = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Formats:
+    quantize: str = "none"  # a name in `WEIGHT_FORMATS`
+    cache_dtype: CacheDtype = "auto"
+
+    def __post_init__(self) -> None:
+        weight_format(self.quantize)
+        if self.cache_dtype not in (choices := get_args(CacheDtype)):
+            raise SetupError(
+                f"There is no cache dtype {self.cache_dtype!r}. Choose from {', '.join(choices)}."
+            )
+
+    @property
+    def cache(self) -> str:
+        return weight_format(self.quantize).cache_dtype if self.cache_dtype == "auto" else self.cache_dtype
+
+    @property
+    def precision(self) -> str:
+        weights = [] if self.quantize == "none" else [self.quantize]
+        return "-".join([_ARITHMETIC, *weights, self.cache])
+
+    @property
+    def packing(self) -> str:
+        return f"{self.quantize}-{_ARITHMETIC}.{_PACKING}"
+
+    def matrix(self, stored: str, sensitive: bool) -> str:
+        """The kernel's format for a matrix whose dtype in the checkpoint is `stored`."""
+        chosen = weight_format(self.quantize)
+        return (chosen.sensitive_matrices if sensitive else chosen.matrices) or stored
+
+
+EXACT = Formats()

@@ -27,6 +27,7 @@ class Model {
   void truncate(Cache& cache, Index length);
 
   void embed(const std::vector<Index>& ids, Array<float> hidden) const;
+  // Each sequence goes through its own cache's blocks, at its own position.
   // `hidden` holds each sequence's rows in turn. They are replaced by those after its cache's last block.
   void forward(const std::vector<Sequence>& batch, Array<float> hidden);
   void logits(Array<const float> hidden, Array<float> out);

@@ -44,13 +44,13 @@ inline void multiply_cached(const KeyValues& cached, const Product& product) {
 }
 
 // Multiplies each of a page's positions by the factor that its key or value was stored without.
-inline void rescale(const float* factors, Index tiles, Grid view, Index rows) {
+inline void rescale(const float* factors, Index tiles, Grid grid, Index rows) {
   if (!factors) return;
   Floats largest{};
   for (Index i = 0; i < tiles * kLanes; i += kRegisterLanes) largest = larger(largest, load(factors + i));
   if (fold_lanes<Larger>(largest) == 1) return;
   for (Index i = 0; i < tiles * kLanes; i += kRegisterLanes) {
-    for (Index row = 0; row < rows; ++row) store(view[row] + i, load(view[row] + i) * load(factors + i));
+    for (Index row = 0; row < rows; ++row) store(grid[row] + i, load(grid[row] + i) * load(factors + i));
   }
 }
 

@@ -37,8 +37,7 @@ class Part {
   virtual void record(Tape& tape, Arenas arenas) const = 0;
   virtual void add_output(Tape& tape, Arenas arenas, Grid hidden) const = 0;
   // From the gradient in `tape.residual` to that in `tape.normed`. It uses up the record. Each stage is done
-  // for all rows before the next begins, but when the first runs, later rows of `tape.residual` are not
-  // ready.
+  // for all rows before the next begins, but the first may read `tape.residual` only in its own rows.
   virtual void back(Tape& tape, Arenas arenas, Index stage) const = 0;
   virtual Index back_stages() const = 0;
 

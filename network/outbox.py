@@ -10,7 +10,7 @@ from peerd.protocol import limits
 from peerd.protocol.wire.flow import CreditWindow, Lane
 from peerd.protocol.wire.frames import Frame, Kind, part_of
 
-_PARTS_PER_ROUND = 4  # of which the last lane gets one, so that no crowd of decoding steps starves it
+_PARTS_PER_ROUND = 4  # of which the last lane gets one, so that no crowd of short steps starves it
 
 
 @dataclass
@@ -86,7 +86,7 @@ class Outbox:
 
     def _most_bytes(self) -> int:
         """A peer of wire 1 takes only whole messages, and only the pipe holds us back."""
-        return self.window.next_part_bytes if self.gives_credit else limits.FRAME_BYTES
+        return self.window.next_part_bytes(trio.current_time()) if self.gives_credit else limits.FRAME_BYTES
 
     def _advance(self, lane: Lane, most: int) -> None:
         link = next(iter(self._turns[lane]))

@@ -62,7 +62,7 @@ class Admission:
         self._ticket = Ticket(new, entry.next_arrival())
         self._previous: Sequence[Hop] = route.hops
         self._waited = 0.0
-        self._link_waited = 0.0
+        self._link_was_full = False
         self._length = 0
         self._cached: dict[Hop, int] = {}
         self._stay_until = 0.0
@@ -83,14 +83,23 @@ class Admission:
             raise _unrunnable(failure)
         self._raised = failure
 
+    @property
+    def link_wait(self) -> float:
+        """The first wait is short, as other peers may have room. The second keeps its place to the end."""
+        return (
+            limits.QUEUE_SECONDS - limits.LINK_WAIT_SECONDS
+            if self._link_was_full
+            else limits.LINK_WAIT_SECONDS
+        )
+
     async def wait_for_link(self, failure: RouteFailed) -> None:
         """A full link has kept it waiting. It gives up its room and asks again, on other peers if it can."""
-        self._link_waited += limits.LINK_WAIT_SECONDS
-        if self._link_waited >= limits.QUEUE_SECONDS:
+        if self._link_was_full:
             raise Busy(
                 f"the network had no room for this prompt within {limits.QUEUE_SECONDS:g} s, "
                 f"at peer {failure}; try again later, or send fewer long prompts at once"
             )
+        self._link_was_full = True
         self._explain("queued until the network between the peers has room")
         await self._route.close(self._log)
         self._previous = []

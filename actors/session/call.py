@@ -147,7 +147,7 @@ class Call(ABC, Generic[Request]):
         announced: list[Hop] = []
         while True:
             try:
-                self._route.link_wait = limits.LINK_WAIT_SECONDS if self._may_turn_away() else None
+                self._route.link_wait = admission.link_wait if self._may_turn_away() else None
                 await admission.admit(tokens, open_route)
                 if announced != self._route.hops:
                     announced = self._route.hops

@@ -1,6 +1,5 @@
 """A session's legs as its entry sees them: opening them, feeding them and closing them in order."""
 
-import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -23,6 +22,7 @@ from peerd.protocol.routes.routing import (
     overlap,
     upstream_precision,
 )
+from peerd.protocol.wire.flow import Lane, is_short
 from peerd.protocol.wire.links import Link, Mailbox, Reply, send_paced
 from peerd.protocol.wire.messages import (
     CloseLeg,
@@ -164,7 +164,6 @@ class CurrentRoute:
         relayed = tuple(
             hop.holder.peer for hop, to in zip(plan[1:], nexts, strict=False) if to and not to.contact
         )
-        self.window = StepWindow(self._entry.relay_window(relayed) if relayed else None)
         for index, leg in enumerate(legs):
             opening = OpenLeg(
                 leg=leg.id,
@@ -190,16 +189,33 @@ class CurrentRoute:
             if message.load:
                 self._entry.forecaster.hear(leg.hop.holder, message.load, trio.current_time())
         self.has_opened = True
+        shares = relayed and not is_short(len(tokens) - self.known)
+        self.window = StepWindow(self._entry.relay_window(relayed) if shares else None)
         while self._aside:
             self._aside.pop().link.close()
 
     async def make_way(self, end: int) -> bool:
         """Gives the step that ends there a place in the window. False until an earlier one has left it."""
-        with trio.move_on_after(self.link_wait or math.inf):
-            entered = await self.window.enter(end)
-            self.link_wait = None
-            return entered
-        raise RouteFailed(self._entry.world.network.peer, "it is relaying other requests' prompts", "busy")
+        seconds, self.link_wait = self.link_wait, None
+        if seconds is None:
+            return await self.window.enter(end)
+        async with trio.open_nursery() as waiting:
+            waiting.start_soon(self._cancel_if_links_lag, seconds, waiting.cancel_scope)
+            await self.window.enter(end)
+            waiting.cancel_scope.cancel()
+        if not self.window.ends:
+            raise RouteFailed(
+                self._entry.world.network.peer, "it is relaying other requests' prompts", "busy"
+            )
+        return True
+
+    async def _cancel_if_links_lag(self, seconds: float, waiting: trio.CancelScope) -> None:
+        """A shared window is also full while the peers compute, which is no reason to turn anyone away."""
+        while seconds > 0:
+            await trio.sleep(limits.TICK_SECONDS)
+            if any(leg.link.room(Lane.PROMPTS) < limits.BACKLOG_BYTES for leg in self._legs):
+                seconds -= limits.TICK_SECONDS
+        waiting.cancel()
 
     def feed(self, position: int, ids: list[int], samples: int) -> None:
         first, *later = self._legs

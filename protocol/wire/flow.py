@@ -10,20 +10,27 @@ from peerd.protocol.requests.hidden_states import Rows
 from peerd.protocol.wire.messages import OpenLeg, Step, WireMessage
 
 _PARTS_PER_WINDOW = 4
+_HALF_LIFE_SECONDS = 1.0  # of a window that is not used, since the path may have slowed meanwhile
+# Senders that share a queue would each take the others' delay for the path's, and add their own without end.
+_LONGEST_RELEARNED_TRIP_SECONDS = 0.3
 
 
 class Lane(enum.IntEnum):
     """In the order in which they are sent."""
 
     CONTROL = 0
-    DECODING = 1
+    SHORT_STEPS = 1  # decoding, and prompts that add only a few tokens
     PROMPTS = 2
+
+
+def is_short(tokens: int) -> bool:
+    return tokens <= 1 + limits.GUESSES
 
 
 def lane_of(message: WireMessage) -> Lane:
     match message:
-        case Step(ids=ids, samples=samples) if samples == len(ids) <= 1 + limits.GUESSES:
-            return Lane.DECODING
+        case Step(ids=ids) if is_short(len(ids)):
+            return Lane.SHORT_STEPS
         case Step() | Rows() | OpenLeg():
             return Lane.PROMPTS
     return Lane.CONTROL
@@ -47,10 +54,14 @@ class CreditWindow:
         self.in_flight = 0
         self._parts: deque[_Part] = deque()
         self._shortest_trip = math.inf
+        self._used = 0.0  # when it was last half full
 
-    @property
-    def next_part_bytes(self) -> int:
+    def next_part_bytes(self, now: float) -> int:
         """0 while the window is full."""
+        if 2 * self.in_flight >= self.size:
+            self._used = now
+        elif (halvings := (now - self._used) // _HALF_LIFE_SECONDS) >= 1:
+            self.size, self._used = max(self.size * 0.5**halvings, limits.LEAST_CREDIT_BYTES), now
         return int(self.size) // _PARTS_PER_WINDOW if self.in_flight < self.size else 0
 
     def spend(self, size: int, now: float) -> None:
@@ -64,6 +75,8 @@ class CreditWindow:
         part = self._parts.popleft()
         self.in_flight -= part.size
         trip = now - part.sent
+        if self.size == limits.LEAST_CREDIT_BYTES:  # so the delay is hardly ours: the path may have changed
+            self._shortest_trip = max(self._shortest_trip, min(trip, _LONGEST_RELEARNED_TRIP_SECONDS))
         self._shortest_trip = min(self._shortest_trip, trip)
         wanted_trip = self._shortest_trip + limits.LINK_DELAY_SECONDS
         fitting = part.in_flight * wanted_trip / max(trip, wanted_trip / 2)

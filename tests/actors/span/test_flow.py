@@ -189,13 +189,59 @@ async def test_a_peer_that_gives_no_credit_gets_whole_messages(swarm, monkeypatc
     for request in long_prompts(swarm, client, 4):
         await request.assert_reference()
     assert_bounded(swarm)
+    assert not swarm.observer.find("route failed")
+
+
+@pytest.mark.parametrize(("prompts", "tokens"), [(10, 10), (3, 200)])
+@simulated
+async def test_prompts_that_fill_a_link_do_not_lock_newcomers_out(swarm, prompts, tokens):
+    client, _ = await slow_swarm(swarm, width=4096)
+    running = long_prompts(swarm, client, prompts, tokens=3000)
+    await trio.sleep(40)
+    await long_prompts(swarm, client, 1, tokens=tokens)[0].assert_reference()
+    assert sum(request.ending is None for request in running) >= 3
+
+
+@simulated
+async def test_a_link_is_filled_again_after_its_round_trip_grows(swarm):
+    client, peers = await slow_swarm(swarm, megabits=100, width=4096)
+    await long_prompts(swarm, client, 1, tokens=200)[0].end()
+    swarm.internet.delays[peers[1].name] = 0.06
+    for _ in range(2):
+        request = await long_prompts(swarm, client, 1, tokens=1000)[0].end()
+    assert request.ended - request.started < 2 * 1000 * 4 * 4096 / (100 * MBIT)
+
+
+@simulated
+async def test_a_link_that_slowed_while_it_was_idle_is_not_flooded(swarm):
+    client, peers = await slow_swarm(swarm, megabits=1000, width=4096)
+    await long_prompts(swarm, client, 1, tokens=1000)[0].end()
+    await trio.sleep(20)
+    swarm.internet.rates[peers[0].name] = 5 * MBIT
+    await long_prompts(swarm, client, 1, tokens=300)[0].assert_reference()
+    assert swarm.internet.longest_queue < 0.5
+
+
+@pytest.mark.parametrize("slow", ["engine", "link"])
+@simulated
+async def test_a_relayed_prompt_is_turned_away_only_by_a_slow_link(swarm, slow):
+    client, peers = await slow_swarm(swarm, megabits=1000, seconds=0.05 if slow == "engine" else 1e-4)
+    swarm.internet.partition(*(peer.name for peer in peers))
+    await client.generate([2], max_new_tokens=1).assert_reference()
+    if slow == "link":
+        swarm.internet.rates[swarm.peers[0].name] = MBIT / 2
+    requests = long_prompts(swarm, client, 16 if slow == "link" else 4, tokens=300)
+    await trio.sleep(1)
+    await client.generate([2, 3], max_new_tokens=1).assert_reference()
+    codes = {(await request.end()).code for request in requests}
+    assert codes == ({"done", "busy"} if slow == "link" else {"done"})
 
 
 # Each with the story that must notice it.
 BUGS = {
     "bytes leave without credit": (
         test_a_stream_flows_beside_long_prompts_and_a_cancel_is_confirmed,
-        (CreditWindow.next_part_bytes.fget, "self.in_flight < self.size", "True"),
+        (CreditWindow.next_part_bytes, "self.in_flight < self.size", "True"),
     ),
     "the credit never grows": (
         test_a_long_fast_link_is_filled,
@@ -205,9 +251,17 @@ BUGS = {
         test_a_stream_flows_beside_long_prompts_and_a_cancel_is_confirmed,
         (CreditWindow.credit, "max(trip, wanted_trip / 2)", "(wanted_trip / 2)"),
     ),
+    "a round trip that grew is taken for a queue": (
+        test_a_link_is_filled_again_after_its_round_trip_grows,
+        (CreditWindow.credit, "self.size == limits.LEAST_CREDIT_BYTES", "False"),
+    ),
+    "unused credit lasts for ever": (
+        test_a_link_that_slowed_while_it_was_idle_is_not_flooded,
+        (CreditWindow.next_part_bytes, "0.5**halvings", "1"),
+    ),
     "decoding waits behind prompts": (
         test_guesses_and_wide_decoding_steps_overtake_prompts,
-        (flow.lane_of, "return Lane.DECODING", "return Lane.PROMPTS"),
+        (flow.lane_of, "return Lane.SHORT_STEPS", "return Lane.PROMPTS"),
     ),
     "one session keeps the link": (
         test_sessions_share_a_link_evenly,
@@ -235,7 +289,7 @@ BUGS = {
     ),
     "each relayed session has a window of its own": (
         test_an_entry_that_relays_holds_one_window_for_all_sessions,
-        (CurrentRoute.open, "if relayed else None", "if False else None"),
+        (CurrentRoute.open, "if shares else None", "if False else None"),
     ),
     "no credit is given back": (
         test_sessions_share_a_link_evenly,

@@ -14,7 +14,7 @@ def settled_window(rate, trip):
     """Its size after a while on a path that carries `rate` bytes a second."""
     window, now, free, credits = CreditWindow(), 0.0, 0.0, []
     for _ in range(2000):
-        while size := window.next_part_bytes:
+        while size := window.next_part_bytes(now):
             window.spend(size, now)
             free = max(free, now) + size / rate
             credits.append(free + trip)
@@ -37,7 +37,7 @@ def test_credit_for_nothing_is_ignored():
 
 
 def test_control_goes_first_and_prompts_last():
-    decoding, prompt = Step("a", 9, [1, 2], (), 2), Step("a", 0, [1, 2], (), 1)
+    decoding, prompt = Step("a", 9, [1, 2], (), 2), Step("a", 0, [1] * 17, (), 1)
     assert [lane_of(message) for message in (Halt(), decoding, prompt)] == list(Lane)
 
 

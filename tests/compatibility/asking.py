@@ -6,10 +6,12 @@ import sys
 
 from peerd.client import Route, SwarmError, Token, connect
 
+PATIENCE_SECONDS = 90
+
 
 async def answer(swarm, request):
     try:
-        async with swarm.generate(**request) as stream:
+        async with swarm.generate(**request, timeout=PATIENCE_SECONDS) as stream:
             events = [event async for event in stream.events()]
     except SwarmError as error:
         return {"error": error.code, "message": error.message}

@@ -64,6 +64,8 @@ def _record_swarm(release, model, folder):
         (RECORDED / name).mkdir(exist_ok=True)
         shutil.copyfile(folder / name / "state.json", RECORDED / name / "state.json")
     _write("peers.json", {name: {"id": peer.id, "invite": peer.invite} for name, peer in peers.items()})
+    config = RECORDED / "joining.toml"
+    config.write_text(re.sub(r"peerd1_\w+", peers["first"].invite, config.read_text()))
 
 
 def _record_tokens(release, model, folder):

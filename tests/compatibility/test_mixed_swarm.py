@@ -16,7 +16,7 @@ from peerd.research import swarm_model
 from tests.compatibility.asking import ask
 from tests.compatibility.installations import CURRENT, RELEASE_COMMIT, ROOT, output_of
 from tests.models import TINY_VOCABULARY
-from tests.product.harness import GREEDY, events_of, wait_until
+from tests.product.harness import GREEDY, PATIENCE_SECONDS, events_of, wait_until
 
 OPTIONS = ("--listen", "127.0.0.1:0", "--http", "127.0.0.1:0")
 SIDES = ["release", "current"]
@@ -42,7 +42,6 @@ EVERY_OPTION = {
     "seed": 7,
     "stop": ["never said"],
     "ignore_eos": True,
-    "timeout": 200,
     "speculate": False,
 }
 ROUTES = {
@@ -135,7 +134,7 @@ def test_the_answers_are_those_of_one_current_peer(mixed, alone, installations, 
 def test_hidden_states_and_gradients_cross_the_route(mixed, alone):
     def gradient(peer):
         hidden = torch.randn(1, 100, 128, generator=torch.Generator().manual_seed(0), requires_grad=True)
-        with swarm_model(peer.invite) as model:
+        with swarm_model(peer.invite, timeout=PATIENCE_SECONDS) as model:
             model.blocks(hidden).square().sum().backward()
         return hidden.grad
 

@@ -1,35 +1,45 @@
 """The engine over either backend: checks inputs, batches them, keeps outputs and samples."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
 
-from peerd.engine.backend import Backend, Floats, Rows, State
+from peerd.engine.backend import Backend, Floats, Segment, SequenceState
+from peerd.engine.files.weights import STORAGE, from_float32, to_float32
 from peerd.engine.finite import all_finite
 from peerd.engine.gradients import Gradients, Sliced, in_slices, through_blocks
 from peerd.engine.outputs import Outputs
 from peerd.engine.sampler import Ids, sample, score
-from peerd.engine.weights import STORAGE, from_float32, to_float32
+from peerd.engine.tally import Tallies
 from peerd.protocol.engine import Outcome, Work
 from peerd.protocol.model import Adapters, Blocks, ModelInfo, Tensor
 
 if TYPE_CHECKING:
-    from peerd.engine.grammar import Follower
+    from peerd.engine.chat.grammar import Follower
 
 
 @dataclass(slots=True)
 class LegCache:
     blocks: Blocks
-    state: State
+    state: SequenceState
     outputs: Outputs
     adapter: str | None
     follower: "Follower | None" = None
+    tallies: Tallies = field(default_factory=Tallies)
+
+    def rewind(self, position: int) -> None:
+        """Forgets all that it learnt from the tokens from `position` on."""
+        self.outputs.truncate(position)
+        self.tallies.rewind(position)
+        if self.follower is not None:
+            self.follower.rewind(position)
 
 
-class Engine:
+class Runner:
     """Raises ValueError for a malformed work, before any cache changes, and FloatingPointError for
     results that are not finite. After any error, each cache still holds what came before its work.
     """
@@ -65,7 +75,11 @@ class Engine:
         length = min(length, cache.outputs.length)
         self._backend.truncate(cache.state, length)
         cache.outputs.truncate(length)
-        cache.follower = None
+        cache.follower, cache.tallies = None, Tallies()
+
+    def prepare(self, grammar: str) -> None:
+        with suppress(Exception):  # `run` meets the same error, and keeps it to that request
+            self._follow(grammar)
 
     def run(self, batch: Sequence[Work]) -> list[Outcome]:
         if len(batch) > 1 and len({id(work.cache) for work in batch}) < len(batch):
@@ -89,7 +103,7 @@ class Engine:
                 # Nobody uses what follows a wrong guess, which may well have broken the grammar.
                 wanted = wanted and (not sampled or sampled[-1] == work.tokens[position - 1])
                 allowed = self._allowed(work, position) if wanted else None
-                sampled.append(sample(row, work.sampling, work.tokens, position, allowed))
+                sampled.append(sample(row, work.sampling, work.tokens, position, allowed, work.cache.tallies))
                 if work.sampling.logprobs is not None:
                     scores.append(score(row, sampled[-1], work.sampling.logprobs))
             outcomes.append(Outcome(hidden, sampled, scores))
@@ -126,7 +140,7 @@ class Engine:
             return None
         if cache.follower is None or cache.follower.grammar != grammar:
             cache.follower = self._follow(grammar)
-        return cache.follower.allowed(work.tokens[work.sampling.answer_start : position])
+        return cache.follower.allowed(work.tokens, work.sampling.answer_start, position)
 
     def _check(self, work: Work) -> None:
         cache: LegCache = work.cache
@@ -143,22 +157,22 @@ class Engine:
     def _compute(self, batch: list[Work]) -> None:
         rows = [self._rows(work) for work in batch]
         for work in batch:
-            work.cache.outputs.truncate(work.position)
+            work.cache.rewind(work.position)
         for work, hidden in zip(batch, self._backend.forward(rows), strict=True):
             if not all_finite(hidden):
                 raise FloatingPointError(f"blocks {work.cache.blocks} gave values that are not finite")
             work.cache.outputs.append(hidden)
 
-    def _rows(self, work: Work) -> Rows:
+    def _rows(self, work: Work) -> Segment:
         ids = work.tokens[work.position :]
         if max(ids) < 0 and work.hidden is not None:
-            return Rows(
+            return Segment(
                 work.cache.state, work.position, [0] * len(ids), self._inputs(work, len(ids)), work.room
             )
         if min(ids) < 0 or max(ids) >= self._model.vocabulary:
             raise ValueError(f"a token id is outside the vocabulary of {self._model.vocabulary}")
         hidden = self._inputs(work, len(ids)) if work.cache.blocks.start else None
-        return Rows(work.cache.state, work.position, ids, hidden, work.room)
+        return Segment(work.cache.state, work.position, ids, hidden, work.room)
 
     def _inputs(self, work: Work, count: int) -> Floats:
         tensor = work.hidden

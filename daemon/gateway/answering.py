@@ -9,13 +9,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from structlog.typing import FilteringBoundLogger
 
-from peerd.daemon.gateway.errors import ApiError, json_response
-from peerd.daemon.gateway.generation import Choice, Generation
+from peerd.daemon.gateway.choices import Choice, Choices
+from peerd.daemon.gateway.error_bodies import ApiError, invalid, json_response
 from peerd.protocol import limits
-from peerd.protocol.chat import Part
-from peerd.protocol.events import Done, Error, Route, Token, Waiting
-from peerd.protocol.messages import Accepted, LinkLost
-from peerd.protocol.replies import ReplyParser
+from peerd.protocol.requests.chat import Part
+from peerd.protocol.requests.events import Done, Error, Route, Token, Waiting
+from peerd.protocol.wire.messages import Accepted, LinkLost
 
 Json = dict[str, Any]
 
@@ -28,7 +27,7 @@ _EVENTS_PER_WRITE = 64
 _encode = msgspec.json.Encoder().encode
 
 
-class Reply(Protocol):
+class ReplyShape(Protocol):
     """One endpoint's shapes. All but `whole` give the events of a stream, and are called in either case."""
 
     last_line: bytes
@@ -49,14 +48,17 @@ class Reply(Protocol):
 class Answering:
     """Raises `ApiError` for as long as a status can still be sent."""
 
-    def __init__(self, generation: Generation, reply: Reply, log: FilteringBoundLogger, stream: bool) -> None:
+    def __init__(
+        self, generation: Choices, reply: ReplyShape, log: FilteringBoundLogger, stream: bool
+    ) -> None:
         self._generation = generation
         self._reply = reply
         self._log = log
         self._stream = stream
         self._choices = list(generation.choices.values())
-        self._unaccepted = self._unfinished = len(self._choices)
+        self._unfinished = len(self._choices)
         self._routed = False
+        self._kept_scores = 0
         self._unsent: list[bytes] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -69,7 +71,7 @@ class Answering:
             else:
                 whole = self._whole()
             return await whole(scope, receive, send)
-        while self._unaccepted or not self._routed:
+        while self._generation.unaccepted or not self._routed:
             await self._take_events()
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         try:
@@ -101,10 +103,10 @@ class Answering:
             choice = self._generation.choices[link]
             match message:
                 case Token():
+                    self._count_scores(message)
                     self._write(self._reply.grown(choice, *choice.add(message, streamed=self._stream)))
                 case Accepted():
-                    choice.parser = ReplyParser(message.form)
-                    self._unaccepted -= 1
+                    self._generation.accept(message)
                 case Route():
                     self._comment(b"route", message)
                     if not self._routed:
@@ -122,6 +124,13 @@ class Answering:
                     raise ApiError(503, "unreachable", reason)
             if not mailbox:
                 return
+
+    def _count_scores(self, token: Token) -> None:
+        if token.logprob and not self._stream:
+            self._kept_scores += 1 + len(token.top_logprobs)
+            if self._kept_scores > limits.HTTP_LOGPROBS:
+                excess = f"the reply has over {limits.HTTP_LOGPROBS:,} log-probabilities"
+                raise invalid("stream", f"{excess}; stream it, or ask for fewer")
 
     def _write(self, events: Iterable[Json]) -> None:
         for event in events:

@@ -5,9 +5,10 @@ import traceback
 
 import trio
 
-from peerd.actors.span import SpanActor
-from peerd.protocol.flow import Lane
-from peerd.protocol.messages import CloseLeg
+from peerd.actors.span.actor import SpanActor
+from peerd.protocol.span.leg_state import LegState
+from peerd.protocol.wire.flow import Lane
+from peerd.protocol.wire.messages import CloseLeg
 
 
 class Observer:
@@ -44,7 +45,10 @@ class Observer:
         self.require(leg.halted, "a leg was closed before it was halted")
         after = leg.opening.next
         self.require(
-            leg.closed or after is None or after.leg in self._settled or after.leg == "entry",
+            leg.state is LegState.CLOSED
+            or after is None
+            or after.leg in self._settled
+            or after.leg == "entry",
             "legs closed out of order",
         )
 

@@ -94,7 +94,7 @@ def mixed(request, installations, tiny_model, tmp_path_factory):
 
 def test_the_release_runs_its_own_code(release):
     """Its programs and this Python share an environment, in which no module may come from the checkout."""
-    script = (
+    script = (  # the paths are the release's, and stay when modules move
         "import sys, peerd.cli.serve, peerd.daemon.peer, peerd.client, peerd.engine.native\n"
         "for name, module in sys.modules.items():\n"
         "    if name.startswith('peerd.'): print(module.__file__)\n"

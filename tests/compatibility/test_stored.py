@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from peerd.daemon.settings import load_settings
+from peerd.daemon.settings.peer_settings import load_settings
 from tests.compatibility.asking import ask
 from tests.compatibility.installations import CURRENT, RECORDED, locked
 from tests.compatibility.recording import HUB_NAME, PEERS, REQUEST, put_in_hub_cache, recorded

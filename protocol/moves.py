@@ -1,10 +1,11 @@
 """Decides which blocks a peer takes next. `docs/placement.md` gives the rules."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -21,7 +22,7 @@ from peerd.protocol.holdings import (
 )
 from peerd.protocol.model import Blocks
 from peerd.protocol.placement import CONTEXTS, LONG_CONTEXT
-from peerd.protocol.rearranging import LEAST_GAIN, Guard, Search, Step, TooHard
+from peerd.protocol.rearranging import LEAST_GAIN, Chain, Search, Step, TooHard, in_safe_order
 from peerd.protocol.records import Intent, PeerRecord
 from peerd.protocol.timing import ROUNDING, Stream, route_seconds
 
@@ -120,7 +121,7 @@ class _Swarm:
         if steps or not self.complete:
             window = dict(steps[:1] if self.complete else steps).get(index)
             return Move(window.blocks, reason) if window else None
-        needed = (route or 0) >> index & 1 or any(stream.needs(index) for stream in self._streams)
+        needed = (route or 0) >> index & 1 or self._needs(index)
         window = self._faster_place(index, tokens, LEAST_GAIN) if route is None else None
         if window and self._slows_none(index, window):
             return Move(window.blocks, "speed")
@@ -142,6 +143,9 @@ class _Swarm:
         tokens = covered_context(self._served, self._total, longest)
         others = (member.window(tokens) for other, member in enumerate(self.members) if other != index)
         return not uncovered_end(others, self._total)
+
+    def _needs(self, index: int) -> bool:
+        return any(stream.needs(index) for stream in self._streams)
 
     def _slows_none(self, index: int, window: Window) -> bool:
         """A large swarm goes by its `_streams` alone, which cost less and are not exact."""
@@ -178,8 +182,8 @@ class _Swarm:
         """Nothing runs while blocks are missing, so any peer may move, and all at once."""
         for tokens in self._contexts:
             try:
-                if plan := self._search(tokens, None).best():
-                    return _Course(plan.steps, "gap", tokens, plan.chain)
+                if chain := next(self._chains(tokens), None):
+                    return _Course(chain.steps, "gap", tokens, chain.used)
             except TooHard:
                 if tokens == self._context:
                     return _Course((), "gap", tokens)
@@ -213,17 +217,18 @@ class _Swarm:
         """The longest context that slows no stream, and then the fastest chain."""
         now = self._context
         kept = covered_context([m.holding for m in self.members if m.holding], self._total, LONG_CONTEXT)
+        sparing = [
+            dataclasses.replace(m, offer=None) if self._needs(i) else m for i, m in enumerate(self.members)
+        ]
         for tokens in (tokens for tokens in self._contexts if tokens >= now):
-            for pinning in (False, True):  # failing the best chain, one that spares the routes in use
-                routes = [(s.route, s.seconds if tokens == now else 0.0) for s in self._streams if pinning]
-                try:
-                    plan = self._search(tokens, Guard(kept, routes)).best()
-                except TooHard:
-                    continue
-                if not plan:
-                    break
-                if not plan.steps or not self._after(plan.steps)._slower_than(self):
-                    return _Course(plan.steps, "speed" if tokens == now else "context", tokens, plan.chain)
+            for members in (self.members, sparing):  # failing the best chain, one that leaves routes alone
+                with contextlib.suppress(TooHard):
+                    chains = Search(members, self._total, tokens).chains()
+                    safe = (in_safe_order(chain, members, self._total, kept) for chain in chains)
+                    if not (best := next(filter(None, safe), None)):
+                        break
+                    if not best.steps or not self._after(best.steps)._slower_than(self):
+                        return _Course(best.steps, "speed" if tokens == now else "context", tokens, best.used)
         return _Course((), "speed", now)
 
     def _after(self, steps: Sequence[Step]) -> "_Swarm":
@@ -239,10 +244,10 @@ class _Swarm:
     def _seconds(self) -> list[float]:
         return [route_seconds(self.members, tokens, self._total) for tokens in self._contexts[:-1]]
 
-    def _search(self, tokens: int, guard: Guard | None) -> Search:
+    def _chains(self, tokens: int) -> Iterator[Chain]:
         if len(self.members) > _SEARCHED_PEERS:
             raise TooHard
-        return Search(self.members, self._total, tokens, guard)
+        return Search(self.members, self._total, tokens).chains()
 
     @functools.cached_property
     def _streams(self) -> list[Stream]:

@@ -1,6 +1,5 @@
 """Predicts one stream's time per token from the peers' positions, and what one peer could change in it."""
 
-import functools
 import itertools
 import math
 import operator
@@ -27,11 +26,6 @@ class Stream:
         self._legs = [Window(w.end - w.limit, w.end, w.limit) for w in windows]
         self._times = _times(members, self._legs, total)
         self.seconds = self._times.after[0]
-
-    @functools.cached_property
-    def route(self) -> int:
-        """A bit for each member that it needs."""
-        return sum(self.needs(index) << index for index in range(len(self._members)))
 
     def needs(self, index: int) -> bool:
         """Whether it would be slower without this member."""

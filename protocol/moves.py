@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -22,7 +22,7 @@ from peerd.protocol.holdings import (
 )
 from peerd.protocol.model import Blocks
 from peerd.protocol.placement import CONTEXTS, LONG_CONTEXT
-from peerd.protocol.rearranging import LEAST_GAIN, Chain, Search, Step, TooHard, in_safe_order
+from peerd.protocol.rearranging import LEAST_GAIN, Search, Step, TooHard
 from peerd.protocol.records import Intent, PeerRecord
 from peerd.protocol.timing import ROUNDING, Stream, route_seconds
 
@@ -182,7 +182,7 @@ class _Swarm:
         """Nothing runs while blocks are missing, so any peer may move, and all at once."""
         for tokens in self._contexts:
             try:
-                if chain := next(self._chains(tokens), None):
+                if chain := self._search(tokens).fastest():
                     return _Course(chain.steps, "gap", tokens, chain.used)
             except TooHard:
                 if tokens == self._context:
@@ -223,9 +223,7 @@ class _Swarm:
         for tokens in (tokens for tokens in self._contexts if tokens >= now):
             for members in (self.members, sparing):  # failing the best chain, one that leaves routes alone
                 with contextlib.suppress(TooHard):
-                    chains = Search(members, self._total, tokens).chains()
-                    safe = (in_safe_order(chain, members, self._total, kept) for chain in chains)
-                    if not (best := next(filter(None, safe), None)):
+                    if not (best := Search(members, self._total, tokens).fastest_safe(kept)):
                         break
                     if not best.steps or not self._after(best.steps)._slower_than(self):
                         return _Course(best.steps, "speed" if tokens == now else "context", tokens, best.used)
@@ -244,10 +242,10 @@ class _Swarm:
     def _seconds(self) -> list[float]:
         return [route_seconds(self.members, tokens, self._total) for tokens in self._contexts[:-1]]
 
-    def _chains(self, tokens: int) -> Iterator[Chain]:
+    def _search(self, tokens: int) -> Search:
         if len(self.members) > _SEARCHED_PEERS:
             raise TooHard
-        return Search(self.members, self._total, tokens).chains()
+        return Search(self.members, self._total, tokens)
 
     @functools.cached_property
     def _streams(self) -> list[Stream]:

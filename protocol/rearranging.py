@@ -18,6 +18,7 @@ _CRAMPED_COST = 0.1
 _EFFORT = 3000  # chains looked at, after which the search gives up
 
 Step = tuple[int, Window]  # a member's index, and where it goes
+Steps = tuple[Step, ...]
 
 
 class TooHard(Exception):
@@ -33,7 +34,7 @@ class Chain(NamedTuple):
     member: int = -1
     used: int = 0  # a bit for each member in it
     seconds: float = 0.0
-    steps: tuple[Step, ...] = ()
+    steps: Steps = ()
 
 
 class Search:
@@ -62,8 +63,22 @@ class Search:
             self._scale += m.work.block * m.pace * min(width, left)
             left -= min(width, left)
 
-    def chains(self) -> Iterator[Chain]:
-        """Whole chains, by their time with the cost of their moves."""
+    def fastest(self) -> Chain | None:
+        return next(self._chains(by_moves=False), None)
+
+    def fastest_safe(self, tokens: int) -> Chain | None:
+        """Of the chains whose moves keep a context of `tokens` throughout, with the steps in that order."""
+        best = None
+        for chain in self._chains(by_moves=True):
+            if best and best.estimate <= chain.estimate:
+                break
+            if (steps := _in_safe_order(chain, self._members, self._total, tokens)) is not None:
+                ordered = chain._replace(estimate=chain.seconds + self._toll(steps), steps=steps)
+                best = min(best or ordered, ordered)
+        return best
+
+    def _chains(self, by_moves: bool) -> Iterator[Chain]:
+        """Whole chains, cheapest first. `by_moves` keeps those that differ only in their moves."""
         queue = [Chain(self._least_to_come(self._total, 0, 0, 0.0), self._total, self._total)]
         seen, effort = set(), 0
         while queue and (chain := heapq.heappop(queue)).estimate < math.inf:
@@ -71,7 +86,9 @@ class Search:
                 raise TooHard
             if not chain.start:
                 yield chain
-            elif (key := (chain.start, chain.end, chain.member, chain.used)) not in seen:
+            elif (
+                key := (chain.start, chain.end, chain.member, chain.used, by_moves and chain.steps)
+            ) not in seen:
                 seen.add(key)
                 for longer in self._extended(chain):
                     effort += 1
@@ -91,7 +108,7 @@ class Search:
                 if window.start < at and gains:
                     yield self._with(chain, index, window.start, window.end, (*chain.steps, (index, window)))
 
-    def _with(self, chain: Chain, index: int, start: int, furthest: int, steps: tuple[Step, ...]) -> Chain:
+    def _with(self, chain: Chain, index: int, start: int, furthest: int, steps: Steps) -> Chain:
         member, end = self._members[index], chain.start
         seconds = member.seconds(start, end)
         if chain.used and (cut := min(furthest, chain.end - 1)) > end:
@@ -126,7 +143,7 @@ class Search:
         return self._scale * (bool(moves) * LEAST_GAIN + each)
 
 
-def in_safe_order(chain: Chain, members: Sequence[Member], total: int, tokens: int) -> Chain | None:
+def _in_safe_order(chain: Chain, members: Sequence[Member], total: int, tokens: int) -> Steps | None:
     """Orders its moves so that others always cover the mover, with cache for `tokens`. Idle peers help."""
     held = {index: member.window(tokens) for index, member in enumerate(members)}
     idle = [index for index in held if not chain.used >> index & 1]
@@ -150,4 +167,4 @@ def in_safe_order(chain: Chain, members: Sequence[Member], total: int, tokens: i
             steps.append((index, window))
             held[index] = members[index].moved_to(window.blocks).window(tokens)
             waiting.pop(index, None)
-    return chain._replace(steps=tuple(steps))
+    return tuple(steps)

@@ -85,6 +85,7 @@ class Search:
             if effort > _EFFORT:
                 raise TooHard
             if not chain.start:
+                effort += len(self._members)  # for ordering its moves
                 yield chain
             elif (
                 key := (chain.start, chain.end, chain.member, chain.used, by_moves and chain.steps)

@@ -84,12 +84,11 @@ class Search:
         while queue and (chain := heapq.heappop(queue)).estimate < math.inf:
             if effort > _EFFORT:
                 raise TooHard
+            key = (chain.start, chain.end, chain.member, chain.used, by_moves and chain.steps)
             if not chain.start:
                 effort += len(self._members)  # for ordering its moves
                 yield chain
-            elif (
-                key := (chain.start, chain.end, chain.member, chain.used, by_moves and chain.steps)
-            ) not in seen:
+            elif key not in seen:
                 seen.add(key)
                 for longer in self._extended(chain):
                     effort += 1

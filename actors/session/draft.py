@@ -1,0 +1,80 @@
+"""A small model on the entry, whose tokens serve as guesses at the swarm's."""
+
+from functools import partial
+
+import trio
+
+from peerd.actors.span.turn import run_turn
+from peerd.actors.world import Offload
+from peerd.protocol.engine import Engine, Work
+from peerd.protocol.model import Sampling
+from peerd.protocol.span.ledger import CacheEdit, CacheKey, Ledger, Slot, common_prefix
+
+_READ_TOKENS = 32
+
+
+class DraftFailed(Exception):
+    pass
+
+
+class Draft:
+    """What the entry's sessions share."""
+
+    def __init__(self, engine: Engine, compute: Offload, *, cache_bytes: int) -> None:
+        self.engine = engine
+        self.compute = compute
+        self.ledger = Ledger(cache_bytes, engine.info.cache, engine.new_cache, rewinds=True)
+        self.turn = trio.Lock()
+
+
+class Drafter:
+    """One session's use of the draft. It reserves at its first run, since many sessions never make one."""
+
+    def __init__(self, draft: Draft, room: int, sampling: Sampling) -> None:
+        self._draft = draft
+        self._room = room
+        self._sampling = sampling
+        self._slot: Slot | None = None
+        self._agreed = 0  # how many of the slot's ids are known to be the session's, whose list only grows
+
+    def lags(self, tokens: list[int]) -> bool:
+        return len(tokens) - len(self._slot.ids if self._slot else ()) > _READ_TOKENS
+
+    async def run(self, tokens: list[int], count: int) -> list[int]:
+        """Goes on from `tokens` for `count` more, drawing with the session's seed. For 0, reads a little."""
+        draft, chore = self._draft, None
+        async with draft.turn:
+            if self._slot is None:
+                reservation = draft.ledger.reserve(CacheKey(draft.engine.info.blocks, ""), tokens, self._room)
+                if reservation is None:
+                    raise DraftFailed("its cache is full")
+                self._slot, chore = reservation
+            slot, agreed = self._slot, min(self._agreed, len(self._slot.ids))
+            ids, slot.ids = slot.ids, []  # until the engine has returned, nothing is known to be there
+            position = agreed + common_prefix(ids[agreed:], tokens[agreed : len(ids)])
+            ids[position:] = tokens[position : None if count else position + _READ_TOKENS]
+            self._agreed = len(ids)
+            chores = [chore] if chore else []
+            guesses = await draft.compute(partial(self._go_on, slot, chores, ids, position, count))
+            slot.ids = ids
+        return guesses
+
+    def close(self) -> None:
+        if self._slot is not None:
+            self._draft.ledger.release(self._slot)
+
+    def _go_on(
+        self, slot: Slot, chores: list[CacheEdit], ids: list[int], position: int, count: int
+    ) -> list[int]:
+        """Appends to `ids` all guesses but the last, which the cache does not hold."""
+        guesses: list[int] = []
+        while True:
+            work = Work(slot.cache, ids, position, samples=min(count, 1), sampling=self._sampling)
+            outcomes, failures = run_turn(self._draft.engine, chores, {slot: work})
+            if failures:
+                raise DraftFailed(failures[slot].reason)
+            guesses += outcomes[slot].sampled
+            if len(guesses) >= count:
+                return guesses
+            chores, position = [], len(ids)
+            ids.append(guesses[-1])

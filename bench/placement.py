@@ -106,8 +106,8 @@ class Swarm:
 def _loaded(blocks: Blocks, offer: Offer) -> tuple[SpanLoad, ...]:
     loads = []
     for index, span in spans_in(blocks, offer).items():
-        sizes, length = offer.rooms[index].footprint, offer.max_length
-        cache = cache_budget(span, sizes, offer.rooms[index].memory, offer.cache, length)
+        sizes, length = offer.devices[index].footprint, offer.max_length
+        cache = cache_budget(span, sizes, offer.devices[index].memory, offer.cache, length)
         info = SpanInfo(f"span{index}", span, "native", "none", "fp32", True, sizes.cache, cache, length)
         loads.append(SpanLoad(info))
     return tuple(loads)
@@ -116,14 +116,14 @@ def _loaded(blocks: Blocks, offer: Offer) -> tuple[SpanLoad, ...]:
 Legs = dict[int, list[tuple[int, float]]]  # by start: each end, and the leg's seconds
 
 
-def _legs(room: DeviceOffer, runs: Iterable[Blocks]) -> Legs:
-    sizes, legs = room.footprint, Legs()
+def _legs(device: DeviceOffer, runs: Iterable[Blocks]) -> Legs:
+    sizes, legs = device.footprint, Legs()
     for run in runs:
         read = (
             sum(sizes.block_bytes[run.start : run.end])
             + (run.end == len(sizes.block_bytes)) * sizes.head_bytes
         )
-        legs.setdefault(run.start, []).append((run.end, HOP_SECONDS + read / room.bytes_per_second))
+        legs.setdefault(run.start, []).append((run.end, HOP_SECONDS + read / device.bytes_per_second))
     return legs
 
 
@@ -134,25 +134,25 @@ def _runs(within: Blocks) -> list[Blocks]:
 def _legs_held(record: PeerRecord, tokens: int) -> Legs:
     if not record.spans or not record.intent.offer:
         return {}
-    (load,), (room,) = record.spans, record.intent.offer.rooms
+    (load,), (device,) = record.spans, record.intent.offer.devices
     span = load.span
     return _legs(
-        room, (r for r in _runs(span.blocks) if span.cache.size(r.count, tokens) <= span.cache_bytes)
+        device, (r for r in _runs(span.blocks) if span.cache.size(r.count, tokens) <= span.cache_bytes)
     )
 
 
 def _legs_possible(offer: Offer, tokens: int) -> Legs:
-    (room,) = offer.rooms
-    sizes = room.footprint
+    (device,) = offer.devices
+    sizes = device.footprint
     runs = _runs(Blocks(0, len(sizes.block_bytes)))
     return _legs(
-        room, (r for r in runs if sizes.weights(r) + sizes.cache.size(r.count, tokens) <= room.memory)
+        device, (r for r in runs if sizes.weights(r) + sizes.cache.size(r.count, tokens) <= device.memory)
     )
 
 
 def best_seconds(offers: Sequence[Offer], tokens: int) -> float:
     """The brute force: a token's time in the best of all placements with cache for `tokens`."""
-    total = len(offers[0].rooms[0].footprint.block_bytes)
+    total = len(offers[0].devices[0].footprint.block_bytes)
     return _fastest([_legs_possible(offer, tokens) for offer in offers], total)
 
 
@@ -198,7 +198,7 @@ def random_offers(chance: random.Random) -> list[Offer]:
 
 
 def grown(offers: Sequence[Offer], chance: random.Random, together: bool = False) -> Swarm:
-    swarm = Swarm(len(offers[0].rooms[0].footprint.block_bytes), chance)
+    swarm = Swarm(len(offers[0].devices[0].footprint.block_bytes), chance)
     for name, offer in zip(chance.sample(range(1000), len(offers)), offers, strict=True):
         swarm.add(f"peer{name}", offer)
         if not together:
@@ -221,8 +221,8 @@ class Outcome(NamedTuple):
 
 def slowed_by_joiner(swarm: Swarm, like: Offer, chance: random.Random) -> bool:
     before = [swarm.seconds(tokens) for tokens in CONTEXTS]
-    (room,) = random_offer(like.rooms[0].footprint, chance, most=1.5).rooms
-    swarm.add("slow", replace(like, rooms=(replace(room, bytes_per_second=5e9),)))
+    (device,) = random_offer(like.devices[0].footprint, chance, most=1.5).devices
+    swarm.add("slow", replace(like, devices=(replace(device, bytes_per_second=5e9),)))
     swarm.settle()
     return any(swarm.seconds(t) > seconds * 1.000001 for t, seconds in zip(CONTEXTS, before, strict=True))
 

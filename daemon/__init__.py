@@ -1,4 +1,12 @@
-"""One peer put together. `run_peer` runs one inside a program; see `docs/client.md`."""
+"""One peer put together. `run_peer` runs one inside a program; see `docs/client.md`.
+
+    settings/  flags, variables and the config file
+    state/     the state folder
+    admin/     the socket for the peer's owner
+    gateway/   HTTP
+
+`peer.py` starts and stops it all. The daemon may import `actors`, `engine`, `network` and `protocol`.
+"""
 
 from typing import TYPE_CHECKING, Any
 

@@ -39,7 +39,7 @@ from peerd.protocol.routes.adapter_names import check_announceable
 
 class _Place(NamedTuple):
     options: EngineOptions
-    room: DeviceOffer
+    offered: DeviceOffer
 
 
 class ThisMachine:
@@ -58,7 +58,7 @@ class ThisMachine:
         self._threads = threads
         self._loading = threading.Lock()  # a cancelled load runs on to its next report
         self.offer = Offer(
-            tuple(place.room for place in places),
+            tuple(place.offered for place in places),
             loader.settings.attn_cache_size,
             loader.max_length(checkpoint),
             movable=loader.settings.blocks == "auto",
@@ -68,7 +68,7 @@ class ThisMachine:
         check_announceable(self.offer.adapters, len(places))
 
     def look_at_disk(self) -> None:
-        on_disk = self._checkpoint.blocks_on_disk(tied=self.offer.rooms[0].footprint.shared_bytes > 0)
+        on_disk = self._checkpoint.blocks_on_disk(tied=self.offer.devices[0].footprint.shared_bytes > 0)
         self.offer = msgspec.structs.replace(self.offer, on_disk=tuple(on_disk))
 
     async def load(self, blocks: Blocks, progress: OnProgress) -> list[SpanActor]:
@@ -103,14 +103,16 @@ class ThisMachine:
     def _load_all(self, blocks: Blocks, report: OnProgress) -> dict[int, tuple[Engine, int]]:
         spans = spans_in(blocks, self.offer)
         for index, part in spans.items():  # a refusal should come before any download
-            self._cache_bytes(part, self._places[index].room)
+            self._cache_bytes(part, self._places[index].offered)
         loaded = {index: self._load(part, self._places[index], report) for index, part in spans.items()}
         self.look_at_disk()
         trio.from_thread.check_cancelled()
         return loaded
 
-    def _cache_bytes(self, blocks: Blocks, room: DeviceOffer) -> int:
-        return cache_budget(blocks, room.footprint, room.memory, self.offer.cache, self.offer.max_length)
+    def _cache_bytes(self, blocks: Blocks, offered: DeviceOffer) -> int:
+        return cache_budget(
+            blocks, offered.footprint, offered.memory, self.offer.cache, self.offer.max_length
+        )
 
     def _load(self, blocks: Blocks, place: _Place, report: OnProgress) -> tuple[Engine, int]:
         checkpoint, options, log = self._checkpoint, place.options, self._world.log
@@ -118,7 +120,7 @@ class ThisMachine:
         if declined:
             log.warning("not using the native kernel, which is faster", reason=declined)
         sizes = stored_footprint(checkpoint, blocks, options, report)
-        cache = self._cache_bytes(blocks, msgspec.structs.replace(place.room, footprint=sizes))
+        cache = self._cache_bytes(blocks, msgspec.structs.replace(place.offered, footprint=sizes))
         log.info(
             "loading",
             blocks=str(blocks),
@@ -174,7 +176,7 @@ async def open_host(
             raise
         world.log.warning(f"the swarm uses {quantization}, which this peer cannot", reason=str(error))
         places = await loader.off_loop(lambda _: _survey(loader, checkpoint, "none", spent, adapters))
-    check_cache_size(loader.settings.attn_cache_size, places[0].room.footprint, 1)
+    check_cache_size(loader.settings.attn_cache_size, places[0].offered.footprint, 1)
     with ExitStack() as stack:
         threads = [stack.enter_context(open_compute_thread()) for _ in places]
         host = ThisMachine(world, loader, checkpoint, places, threads)

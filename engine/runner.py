@@ -155,15 +155,15 @@ class Runner:
             raise ValueError(f"blocks {cache.blocks} do not end the model, so they cannot sample")
 
     def _compute(self, batch: list[Work]) -> None:
-        rows = [self._rows(work) for work in batch]
+        segments = [self._segment(work) for work in batch]
         for work in batch:
             work.cache.rewind(work.position)
-        for work, hidden in zip(batch, self._backend.forward(rows), strict=True):
+        for work, hidden in zip(batch, self._backend.forward(segments), strict=True):
             if not all_finite(hidden):
                 raise FloatingPointError(f"blocks {work.cache.blocks} gave values that are not finite")
             work.cache.outputs.append(hidden)
 
-    def _rows(self, work: Work) -> Segment:
+    def _segment(self, work: Work) -> Segment:
         ids = work.tokens[work.position :]
         if max(ids) < 0 and work.hidden is not None:
             return Segment(

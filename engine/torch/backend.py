@@ -80,9 +80,9 @@ class TorchBackend:
 
     @torch.inference_mode()
     def forward(self, batch: Sequence[Segment]) -> list[Floats]:
-        for rows in batch:
-            rows.state.rewind(rows.position)
-            rows.state.room = rows.room
+        for segment in batch:
+            segment.state.rewind(segment.position)
+            segment.state.room = segment.room
         outputs: dict[int, Floats] = {}
         for call in self._calls(batch):
             together = [batch[index] for index in call]
@@ -99,13 +99,13 @@ class TorchBackend:
         return _to_floats(self._model(input_ids=ids, use_cache=False, return_dict=True).logits[:, 0])
 
     def _calls(self, batch: Sequence[Segment]) -> Iterator[list[int]]:
-        """Which rows share each call: those of the same blocks, adapter and number of tokens."""
+        """Which segments share each call: those of the same blocks, adapter and number of tokens."""
         alike: dict[Hashable, list[int]] = defaultdict(list)
-        for index, rows in sorted(enumerate(batch), key=lambda item: item[1].position):
-            start = bool(rows.position) if self.pads else rows.position
-            alike[rows.state.blocks, rows.state.adapter, len(rows.ids), start, rows.hidden is None].append(
-                index
-            )
+        for index, segment in sorted(enumerate(batch), key=lambda item: item[1].position):
+            start = bool(segment.position) if self.pads else segment.position
+            alike[
+                segment.state.blocks, segment.state.adapter, len(segment.ids), start, segment.hidden is None
+            ].append(index)
         for indices in alike.values():
             call: list[int] = []
             held = 0
@@ -119,11 +119,11 @@ class TorchBackend:
             yield call
 
     def _forward(self, batch: Sequence[Segment]) -> Floats:
-        states: list[FamilyState] = [rows.state for rows in batch]
-        inputs = [rows.hidden for rows in batch if rows.hidden is not None]
+        states: list[FamilyState] = [segment.state for segment in batch]
+        inputs = [segment.hidden for segment in batch if segment.hidden is not None]
         self._running = states[0].blocks
         self._inputs = self._to_device(np.stack(inputs)) if inputs else None
-        ids = torch.tensor([rows.ids for rows in batch], device=self._numerics.device)
+        ids = torch.tensor([segment.ids for segment in batch], device=self._numerics.device)
         cache = self._cache = BatchCache(self._split.kinds, states)
         try:
             output = self._until_leave(input_ids=ids, cache=cache, use_cache=True, **self._padding(batch))
@@ -135,12 +135,14 @@ class TorchBackend:
         return hidden
 
     def _forward_stepwise(self, batch: Sequence[Segment]) -> Floats:
-        starts = [(rows.position, rows.state.recurrent) for rows in batch]
+        starts = [(segment.position, segment.state.recurrent) for segment in batch]
         try:
-            steps = [self._forward([_token(rows, at) for rows in batch]) for at in range(len(batch[0].ids))]
+            steps = [
+                self._forward([_token(segment, at) for segment in batch]) for at in range(len(batch[0].ids))
+            ]
         finally:
-            for rows, start in zip(batch, starts, strict=True):
-                rows.state.before_last_step = start
+            for segment, start in zip(batch, starts, strict=True):
+                segment.state.before_last_step = start
         return np.concatenate(steps, axis=1)
 
     def _run_block(self, index: int, hidden: torch.Tensor, state: FamilyState | None) -> torch.Tensor:
@@ -154,7 +156,7 @@ class TorchBackend:
             self._cache = self._inputs = None
 
     def _padding(self, batch: Sequence[Segment]) -> dict[str, torch.Tensor]:
-        positions, count = [rows.position for rows in batch], len(batch[0].ids)
+        positions, count = [segment.position for segment in batch], len(batch[0].ids)
         past, device = max(positions), self._numerics.device
         if min(positions) == past or not any(kind.attends for kind in self._split.kinds):
             return {}
@@ -211,9 +213,9 @@ class TorchBackend:
         return output
 
 
-def _token(rows: Segment, at: int) -> Segment:
-    hidden = None if rows.hidden is None else rows.hidden[at : at + 1]
-    return Segment(rows.state, rows.position + at, rows.ids[at : at + 1], hidden)
+def _token(segment: Segment, at: int) -> Segment:
+    hidden = None if segment.hidden is None else segment.hidden[at : at + 1]
+    return Segment(segment.state, segment.position + at, segment.ids[at : at + 1], hidden)
 
 
 def _to_floats(tensor: torch.Tensor) -> Floats:

@@ -51,12 +51,12 @@ _longest_session = functools.lru_cache(maxsize=4)(longest_session)
 
 
 def _roomiest(holders: Sequence[Holder], total: int) -> list[Holder]:
-    def room(holder: Holder) -> float:
+    def device(holder: Holder) -> float:
         span = holder.span
         share = span.cache_bytes / span.cache.size(span.blocks.count, span.max_length)
         return min(share, 1) * span.max_length
 
-    ranked = sorted(holders, key=room, reverse=True)
+    ranked = sorted(holders, key=device, reverse=True)
     chosen: list[Holder] = []
     for block in range(total):
         here = [holder for holder in ranked if holder.span.blocks.start <= block < holder.span.blocks.end]
@@ -67,11 +67,11 @@ def _roomiest(holders: Sequence[Holder], total: int) -> list[Holder]:
 def lacking_memory(live: Sequence[PeerRecord], context: int) -> int:
     """The smallest further machine with which the memory on offer holds the model; 0 if it does already."""
     offering = [record for record in live if not (record.intent.paused or record.intent.stopping)]
-    rooms = [room for record in offering if record.intent.offer for room in record.intent.offer.rooms]
-    if not 0 < len(rooms) <= _MEMORY_RECKONED_UP_TO:
+    devices = [device for record in offering if record.intent.offer for device in record.intent.offer.devices]
+    if not 0 < len(devices) <= _MEMORY_RECKONED_UP_TO:
         return 0
-    footprint = min((room.footprint for room in rooms), key=lambda each: sum(each.block_bytes))
-    return missing_memory(footprint, [room.memory for room in rooms], least_tokens(context))
+    footprint = min((device.footprint for device in devices), key=lambda each: sum(each.block_bytes))
+    return missing_memory(footprint, [device.memory for device in devices], least_tokens(context))
 
 
 def stages_of_route(live: Sequence[PeerRecord], entry: str, total: int) -> list[Stage]:

@@ -50,9 +50,9 @@ class DeviceOffer(msgspec.Struct, frozen=True):
 
 
 class Offer(msgspec.Struct, frozen=True):
-    """What a peer could hold. Its `rooms` fill in order, with one span each."""
+    """What a peer could hold. Its `devices` fill in order, with one span each."""
 
-    rooms: Annotated[tuple[DeviceOffer, ...], msgspec.Meta(min_length=1)]
+    devices: Annotated[tuple[DeviceOffer, ...], msgspec.Meta(min_length=1)] = msgspec.field(name="rooms")
     cache: Positive | None  # bytes on each device, if its owner chose
     max_length: Positive
     movable: bool  # False if its owner chose the blocks

@@ -45,8 +45,8 @@ def check_contents(record: PeerRecord, model: ModelInfo) -> None:
         claimed.append(claim.blocks)
     if offer := record.intent.offer:
         claimed += offer.on_disk
-        for room in offer.rooms:
-            if (count := len(room.footprint.block_bytes)) != model.blocks:
+        for device in offer.devices:
+            if (count := len(device.footprint.block_bytes)) != model.blocks:
                 raise BadRecord(f"{record.peer} gives the sizes of {count} blocks, not {model.blocks}")
     for blocks in claimed:
         if not blocks.start < blocks.end <= model.blocks:

@@ -58,8 +58,8 @@ class Member:
     peer: str
     holding: Holding | None  # what it claims, else what it serves
     offer: Offer | None  # None if it cannot move
-    work: "BytesRead"
-    pace: float  # seconds for each unit of `work`
+    reads: "BytesRead"
+    pace: float  # seconds for each unit of `reads`
     hop: float
 
     def window(self, tokens: int) -> Window:
@@ -67,11 +67,11 @@ class Member:
 
     def seconds(self, start: int, end: int) -> float:
         """What a leg adds to each token."""
-        return self.hop + (self.work.before[end] - self.work.before[start]) * self.pace
+        return self.hop + (self.reads.before[end] - self.reads.before[start]) * self.pace
 
     def moved_to(self, blocks: Blocks) -> "Member":
         holding = _once_loaded(blocks, self.offer) if self.offer else self.holding
-        return _member(self.peer, holding, self.offer, self.work, self.pace, self.hop)
+        return _member(self.peer, holding, self.offer, self.reads, self.pace, self.hop)
 
     def has_on_disk(self, blocks: Blocks) -> bool:
         return self.offer is not None and any(run.covers(blocks) for run in self.offer.on_disk)
@@ -126,7 +126,7 @@ def _member_of(same: _Same, total: int, heed_claim: bool) -> Member | None:
     offer, claim = record.intent.offer, record.intent.claim
     if record.leaving or record.intent.paused or record.intent.stopping:
         return None
-    if offer and any(len(room.footprint.block_bytes) != total for room in offer.rooms):
+    if offer and any(len(device.footprint.block_bytes) != total for device in offer.devices):
         offer = None
     if offer and claim and heed_claim and Blocks(0, total).covers(claim.blocks):
         holding: Holding | None = _once_loaded(claim.blocks, offer)
@@ -139,23 +139,23 @@ def _member_of(same: _Same, total: int, heed_claim: bool) -> Member | None:
     if not offer:
         pace = record.spans[0].seconds_per_block or _UNMEASURED_BLOCK_SECONDS
         return _member(record.peer, holding, None, _work((1,) * total, 0), pace, hop)
-    work, pace = _speed_of(offer)
-    return _member(record.peer, holding, offer if offer.movable else None, work, pace, hop)
+    reads, pace = _speed_of(offer)
+    return _member(record.peer, holding, offer if offer.movable else None, reads, pace, hop)
 
 
 @functools.lru_cache(maxsize=1024)
 def _speed_of(offer: Offer) -> tuple[BytesRead, float]:
-    sizes, shares = offer.rooms[0].footprint, [room.memory + 1 for room in offer.rooms]
-    pace = statistics.fmean([1 / room.bytes_per_second for room in offer.rooms], shares)
+    sizes, shares = offer.devices[0].footprint, [device.memory + 1 for device in offer.devices]
+    pace = statistics.fmean([1 / device.bytes_per_second for device in offer.devices], shares)
     return _work(sizes.block_bytes, sizes.head_bytes), pace
 
 
 @functools.lru_cache(maxsize=1024)
 def _once_loaded(blocks: Blocks, offer: Offer) -> Holding:
-    spans = ((offer.rooms[index], span) for index, span in spans_in(blocks, offer).items())
+    spans = ((offer.devices[index], span) for index, span in spans_in(blocks, offer).items())
     caches = tuple(
-        (span.count, room.footprint.cache, offer.cache or room.memory - room.footprint.weights(span))
-        for room, span in spans
+        (span.count, device.footprint.cache, offer.cache or device.memory - device.footprint.weights(span))
+        for device, span in spans
     )
     return Holding(blocks, offer.max_length, caches)
 
@@ -190,23 +190,23 @@ class Reach:
     """The spans that an offer can hold with cache for `tokens` in every block."""
 
     def __init__(self, offer: Offer | None, tokens: int, total: int) -> None:
-        self._total, self._rooms = total, []
+        self._total, self._devices = total, []
         self.runs = offer.on_disk if offer and offer.only_on_disk else None
         if not offer or tokens > offer.max_length:
             return
         reserved = 0 if offer.cache else max(tokens, min(offer.max_length, LEAST_CACHE_TOKENS))
-        for room in reversed(offer.rooms):
-            shape = room.footprint.cache
-            memory = room.memory - (offer.cache or shape.size(0, reserved))
+        for device in reversed(offer.devices):
+            shape = device.footprint.cache
+            memory = device.memory - (offer.cache or shape.size(0, reserved))
             most = _blocks_cached(shape, tokens, offer.cache) if offer.cache else total
-            self._rooms.append((room.footprint, _bytes_before(room.footprint, reserved), memory, most))
+            self._devices.append((device.footprint, _bytes_before(device.footprint, reserved), memory, most))
 
     def start(self, end: int) -> int:
         """The lowest start of a span that ends at `end`; `end` itself if none fits."""
         lowest = 0
         if self.runs is not None:
             lowest = min((run.start for run in self.runs if run.start < end <= run.end), default=end)
-        for sizes, before, memory, most in self._rooms:
+        for sizes, before, memory, most in self._devices:
             last = end == self._total
             excess = before[end] + last * sizes.head_bytes - memory
             fits_from_zero = excess + sizes.embedding_bytes - last * sizes.shared_bytes <= 0

@@ -23,7 +23,7 @@ from peerd.protocol.placing.holdings import (
     uncovered_end,
 )
 from peerd.protocol.placing.placement import CONTEXTS, LONG_CONTEXT
-from peerd.protocol.placing.rearranging import LEAST_GAIN, Search, Step, TooHard
+from peerd.protocol.placing.rearranging import LEAST_GAIN, Search, Shift, TooHard
 from peerd.protocol.placing.timing import ROUNDING, StreamTiming, route_seconds
 
 Reason = Literal["join", "gap", "context", "speed", "spare"]
@@ -91,7 +91,7 @@ def _without_downloads(member: Member, downloading: bool) -> Member:
 class _Course(NamedTuple):
     """What the swarm as a whole is to do."""
 
-    steps: tuple[Step, ...]
+    shifts: tuple[Shift, ...]
     reason: Reason
     tokens: int  # the context that spans leave cache for
     route: int | None = None  # a bit for each member that must stay for speed; None if no search says
@@ -117,9 +117,9 @@ class _Swarm:
     def move_of(self, index: int) -> Move | None:
         if self.complete and (self._claimed or self._awaits_joiner):
             return None  # one move at a time, so each is judged among peers that really serve
-        steps, reason, tokens, route = self._course
-        if steps or not self.complete:
-            window = dict(steps[:1] if self.complete else steps).get(index)
+        shifts, reason, tokens, route = self._course
+        if shifts or not self.complete:
+            window = dict(shifts[:1] if self.complete else shifts).get(index)
             return Move(window.blocks, reason) if window else None
         needed = (route or 0) >> index & 1 or self._needs(index)
         window = self._faster_place(index, tokens, LEAST_GAIN) if route is None else None
@@ -131,12 +131,12 @@ class _Swarm:
         return None
 
     def place_to_join(self, index: int, claimed: Blocks | None) -> Window | None:
-        steps, _, tokens, route = self._course
-        if planned := next((window for mover, window in steps if mover == index), None):
+        shifts, _, tokens, route = self._course
+        if planned := next((window for mover, window in shifts if mover == index), None):
             return planned
         if route is None and self._context and (faster := self._faster_place(index, self._context, 0)):
             return faster
-        places = (self._neediest(index, t, steps, claimed) for t in self._contexts if t <= tokens)
+        places = (self._neediest(index, t, shifts, claimed) for t in self._contexts if t <= tokens)
         return next(filter(None, places), None)
 
     def can_do_without(self, index: int, longest: int) -> bool:
@@ -183,7 +183,7 @@ class _Swarm:
         for tokens in self._contexts:
             try:
                 if chain := self._search(tokens).fastest():
-                    return _Course(chain.steps, "gap", tokens, chain.used)
+                    return _Course(chain.shifts, "gap", tokens, chain.used)
             except TooHard:
                 if tokens == self._context:
                     return _Course((), "gap", tokens)
@@ -195,17 +195,17 @@ class _Swarm:
     def _improvement(self) -> _Course:
         if len(self.members) > _SEARCHED_PEERS:
             return _Course((), "speed", self._context)
-        if self._wish.steps and not self._awaits_joiner and self._outcome() is self:
+        if self._wish.shifts and not self._awaits_joiner and self._outcome() is self:
             return _Course((), "speed", self._context, 0)
         return self._wish
 
     def _outcome(self) -> "_Swarm":
         """Where the moves end: peers plan afresh after each, and stop if the end would be slower."""
         path = [self]
-        while steps := path[-1]._wish.steps:
+        while shifts := path[-1]._wish.shifts:
             if len(path) > _STEPS_FORESEEN:
                 return self
-            path.append(path[-1]._after(steps[:1]))
+            path.append(path[-1]._after(shifts[:1]))
         outcome = path.pop()
         for earlier in reversed(path):
             if outcome._slower_than(earlier):
@@ -225,13 +225,15 @@ class _Swarm:
                 with contextlib.suppress(TooHard):
                     if not (best := Search(members, self._total, tokens).fastest_safe(kept)):
                         break
-                    if not best.steps or not self._after(best.steps)._slower_than(self):
-                        return _Course(best.steps, "speed" if tokens == now else "context", tokens, best.used)
+                    if not best.shifts or not self._after(best.shifts)._slower_than(self):
+                        return _Course(
+                            best.shifts, "speed" if tokens == now else "context", tokens, best.used
+                        )
         return _Course((), "speed", now)
 
-    def _after(self, steps: Sequence[Step]) -> "_Swarm":
+    def _after(self, shifts: Sequence[Shift]) -> "_Swarm":
         members = list(self.members)
-        for index, window in steps:
+        for index, window in shifts:
             members[index] = members[index].moved_to(window.blocks)
         return _swarm(tuple(members), tuple(members), False, frozenset(), self._total)
 
@@ -264,20 +266,20 @@ class _Swarm:
         ]
         return min(found)[1] if found else None
 
-    def _holders(self, tokens: int, without: int, steps: Sequence[Step] = ()) -> list[int]:
+    def _holders(self, tokens: int, without: int, shifts: Sequence[Shift] = ()) -> list[int]:
         changes = [0] * (self._total + 1)
         for _, end, limit in (
-            dict(enumerate(self._windows(tokens))) | dict(steps) | {without: NOTHING}
+            dict(enumerate(self._windows(tokens))) | dict(shifts) | {without: NOTHING}
         ).values():
             changes[end - limit] += 1
             changes[end] -= 1
         return list(itertools.accumulate(changes[:-1]))
 
     def _neediest(
-        self, index: int, tokens: int, steps: Sequence[Step] = (), claimed: Blocks | None = None
+        self, index: int, tokens: int, shifts: Sequence[Shift] = (), claimed: Blocks | None = None
     ) -> Window | None:
         """The span over the most blocks with the fewest other holders."""
-        member, holders = self.members[index], self._holders(tokens, index, steps)
+        member, holders = self.members[index], self._holders(tokens, index, shifts)
         need = [
             0,
             *itertools.accumulate(self._total ** max(0, 3 - count) * 720 // (1 + count) for count in holders),

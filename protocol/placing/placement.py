@@ -21,19 +21,19 @@ def spans_in(blocks: Blocks, offer: Offer) -> dict[int, Blocks]:
     """
     for tokens in CONTEXTS:
         spans, rest = {}, blocks
-        for index, room in enumerate(offer.rooms):
-            if span := _leading(rest, room, offer.cache, min(tokens, offer.max_length)):
+        for index, device in enumerate(offer.devices):
+            if span := _leading(rest, device, offer.cache, min(tokens, offer.max_length)):
                 spans[index], rest = span, Blocks(span.end, rest.end)
         if not rest.count:
             return spans
-    last = len(offer.rooms) - 1
+    last = len(offer.devices) - 1
     return spans | {last: Blocks(spans.get(last, rest).start, rest.end)}
 
 
-def _leading(wanted: Blocks, room: DeviceOffer, cache: int | None, tokens: int) -> Blocks | None:
+def _leading(wanted: Blocks, device: DeviceOffer, cache: int | None, tokens: int) -> Blocks | None:
     for end in range(wanted.end, wanted.start, -1):
-        blocks, sizes = Blocks(wanted.start, end), room.footprint
-        if sizes.weights(blocks) + (cache or sizes.cache.size(blocks.count, tokens)) <= room.memory:
+        blocks, sizes = Blocks(wanted.start, end), device.footprint
+        if sizes.weights(blocks) + (cache or sizes.cache.size(blocks.count, tokens)) <= device.memory:
             return blocks
     return None
 
@@ -45,16 +45,16 @@ def refusal(offer: Offer) -> DoesNotFit:
             "the model's folder holds the weights of no whole block. "
             "Copy the weight files into it, or use `--blocks none` to be only an entry."
         )
-    room = max(offer.rooms, key=lambda room: room.memory)
-    sizes = room.footprint
+    device = max(offer.devices, key=lambda device: device.memory)
+    sizes = device.footprint
     runs = offer.on_disk if offer.only_on_disk else (Blocks(0, len(sizes.block_bytes)),)
     weights, block = min((sizes.weights(Blocks(b, b + 1)), b) for r in runs for b in range(r.start, r.end))
     cache = offer.cache or sizes.cache.size(1, min(offer.max_length, LEAST_CACHE_TOKENS))
     return DoesNotFit(
         f"not even block {block} fits: it needs {format_size(weights)} of weights and "
-        f"{format_size(cache)} of cache, and this peer may use {format_size(room.memory)}. "
+        f"{format_size(cache)} of cache, and this peer may use {format_size(device.memory)}. "
         "Raise --memory, or use `--blocks none` to be only an entry."
-        + _cache_advice(weights, offer.cache, room.memory)
+        + _cache_advice(weights, offer.cache, device.memory)
     )
 
 

@@ -17,8 +17,8 @@ _CRAMPED_COST = 0.1
 
 _EFFORT = 3000  # chains looked at, after which the search gives up
 
-Step = tuple[int, Window]  # a member's index, and where it goes
-Steps = tuple[Step, ...]
+Shift = tuple[int, Window]  # a member's index, and where it goes
+Shifts = tuple[Shift, ...]
 
 
 class TooHard(Exception):
@@ -34,7 +34,7 @@ class Chain(NamedTuple):
     member: int = -1
     used: int = 0  # a bit for each member in it
     seconds: float = 0.0
-    steps: Steps = ()
+    shifts: Shifts = ()
 
 
 class Search:
@@ -52,28 +52,28 @@ class Search:
             for m, r in zip(members, self._reaches, strict=True)
         ]
         self._rates = sorted(
-            (member.work.block * member.pace + member.hop / width, width, 1 << index)
+            (member.reads.block * member.pace + member.hop / width, width, 1 << index)
             for index, member in enumerate(members)
             if (width := max(self._held[index].limit, self._reaches[index].widest))
         )
         # A token's time if the fastest held all they can. It does not change as they move.
         self._scale, left = 0.0, total
-        for m in sorted(members, key=lambda m: m.work.block * m.pace):
+        for m in sorted(members, key=lambda m: m.reads.block * m.pace):
             width = reach_of(m.offer, tokens, total).widest if m.offer else m.window(tokens).limit
-            self._scale += m.work.block * m.pace * min(width, left)
+            self._scale += m.reads.block * m.pace * min(width, left)
             left -= min(width, left)
 
     def fastest(self) -> Chain | None:
         return next(self._chains(by_moves=False), None)
 
     def fastest_safe(self, tokens: int) -> Chain | None:
-        """Of the chains whose moves keep a context of `tokens` throughout, with the steps in that order."""
+        """Of the chains whose moves keep a context of `tokens` throughout, with the shifts in that order."""
         best = None
         for chain in self._chains(by_moves=True):
             if best and best.estimate <= chain.estimate:
                 break
-            if (steps := _in_safe_order(chain, self._members, self._total, tokens)) is not None:
-                ordered = chain._replace(estimate=chain.seconds + self._toll(steps), steps=steps)
+            if (shifts := _in_safe_order(chain, self._members, self._total, tokens)) is not None:
+                ordered = chain._replace(estimate=chain.seconds + self._toll(shifts), shifts=shifts)
                 best = min(best or ordered, ordered)
         return best
 
@@ -84,7 +84,7 @@ class Search:
         while queue and (chain := heapq.heappop(queue)).estimate < math.inf:
             if effort > _EFFORT:
                 raise TooHard
-            key = (chain.start, chain.end, chain.member, chain.used, by_moves and chain.steps)
+            key = (chain.start, chain.end, chain.member, chain.used, by_moves and chain.shifts)
             if not chain.start:
                 effort += len(self._members)  # for ordering its moves
                 yield chain
@@ -102,13 +102,13 @@ class Search:
                 continue
             start = max(held.start, at - held.limit) if held.start < at <= held.end else at
             if start < at:
-                yield self._with(chain, index, start, min(held.end, start + held.limit), chain.steps)
+                yield self._with(chain, index, start, min(held.end, start + held.limit), chain.shifts)
             for window in {self._reaches[index].window(at), self._roomy[index].window(at)}:
                 gains = window.start < start or window.limit > held.limit or not window.start
                 if window.start < at and gains:
-                    yield self._with(chain, index, window.start, window.end, (*chain.steps, (index, window)))
+                    yield self._with(chain, index, window.start, window.end, (*chain.shifts, (index, window)))
 
-    def _with(self, chain: Chain, index: int, start: int, furthest: int, steps: Steps) -> Chain:
+    def _with(self, chain: Chain, index: int, start: int, furthest: int, shifts: Shifts) -> Chain:
         member, end = self._members[index], chain.start
         seconds = member.seconds(start, end)
         if chain.used and (cut := min(furthest, chain.end - 1)) > end:
@@ -117,8 +117,10 @@ class Search:
             if shifted < seconds:  # the faster of the two runs the blocks that both hold
                 seconds, end = shifted, cut
         seconds, used = chain.seconds + seconds, chain.used | 1 << index
-        to_come = start and self._least_to_come(start, used, end - start - 1, member.work.block * member.pace)
-        return Chain(seconds + self._toll(steps) + to_come, start, end, index, used, seconds, steps)
+        to_come = start and self._least_to_come(
+            start, used, end - start - 1, member.reads.block * member.pace
+        )
+        return Chain(seconds + self._toll(shifts) + to_come, start, end, index, used, seconds, shifts)
 
     def _least_to_come(self, blocks: int, used: int, spare: int, spare_rate: float) -> float:
         """The fastest unused peers run `blocks`, and up to `spare` more that now cost `spare_rate` each."""
@@ -135,19 +137,19 @@ class Search:
                     break
         return math.inf if blocks else seconds
 
-    def _toll(self, steps: Sequence[Step]) -> float:
-        moves = sum(self._members[index].holding is not None for index, _ in steps)
-        fetches = sum(not self._members[index].has_on_disk(window.blocks) for index, window in steps)
-        cramped = sum(self._roomy[index].start(window.end) > window.start for index, window in steps)
+    def _toll(self, shifts: Sequence[Shift]) -> float:
+        moves = sum(self._members[index].holding is not None for index, _ in shifts)
+        fetches = sum(not self._members[index].has_on_disk(window.blocks) for index, window in shifts)
+        cramped = sum(self._roomy[index].start(window.end) > window.start for index, window in shifts)
         each = moves * _MOVE_COST + fetches * _FETCH_COST + cramped * _CRAMPED_COST
         return self._scale * (bool(moves) * LEAST_GAIN + each)
 
 
-def _in_safe_order(chain: Chain, members: Sequence[Member], total: int, tokens: int) -> Steps | None:
+def _in_safe_order(chain: Chain, members: Sequence[Member], total: int, tokens: int) -> Shifts | None:
     """Orders its moves so that others always cover the mover, with cache for `tokens`. Idle peers help."""
     held = {index: member.window(tokens) for index, member in enumerate(members)}
     idle = [index for index in held if not chain.used >> index & 1]
-    waiting, steps = dict(chain.steps), list[Step]()
+    waiting, shifts = dict(chain.shifts), list[Shift]()
 
     def hole(without: int, moved: dict[int, Window]) -> int:
         return uncovered_end((held | moved | {without: NOTHING}).values(), total)
@@ -164,7 +166,7 @@ def _in_safe_order(chain: Chain, members: Sequence[Member], total: int, tokens: 
         if not (moved := min(filter(None, map(after_stand_ins, waiting)), key=len, default=None)):
             return None
         for index, window in moved.items():
-            steps.append((index, window))
+            shifts.append((index, window))
             held[index] = members[index].moved_to(window.blocks).window(tokens)
             waiting.pop(index, None)
-    return tuple(steps)
+    return tuple(shifts)

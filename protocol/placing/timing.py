@@ -52,7 +52,7 @@ class StreamTiming:
 
 
 def _times(members: Sequence[Member], legs: Sequence[Window], total: int) -> _Times:
-    held = [(m.work.before, m.pace, m.hop, leg) for m, leg in zip(members, legs, strict=True) if leg.limit]
+    held = [(m.reads.before, m.pace, m.hop, leg) for m, leg in zip(members, legs, strict=True) if leg.limit]
     return _Times(_sweep(held, total, 1), _sweep(held, total, -1))
 
 
@@ -60,22 +60,22 @@ def _sweep(held: Sequence[tuple[list[int], float, float, Window]], total: int, d
     """The least time between each boundary and the model's start (direction 1) or end (-1)."""
     origin = 0 if direction > 0 else total
     entering: dict[int, list[tuple[float, list[int], float, float, int]]] = {}
-    for work, pace, hop, leg in held:
+    for reads, pace, hop, leg in held:
         first, last = (leg.start, leg.end)[::direction]
-        entering.setdefault(first, []).append((math.inf, work, pace * direction, hop, last))
+        entering.setdefault(first, []).append((math.inf, reads, pace * direction, hop, last))
     times = [math.inf] * (total + 1)
     times[origin] = best = 0.0
     running: list[tuple[float, list[int], float, float, int]] = []
     for at in range(origin, total - origin, direction):
         following, before, best, continuing = at + direction, best, math.inf, []
-        for seconds, work, pace, hop, last in running + entering.get(at, []):
+        for seconds, reads, pace, hop, last in running + entering.get(at, []):
             if seconds > before + hop:
                 seconds = before + hop
-            seconds += (work[following] - work[at]) * pace
+            seconds += (reads[following] - reads[at]) * pace
             if seconds < best:
                 best = seconds
             if following != last:
-                continuing.append((seconds, work, pace, hop, last))
+                continuing.append((seconds, reads, pace, hop, last))
         times[following], running = best, continuing
     return times
 
@@ -83,10 +83,11 @@ def _sweep(held: Sequence[tuple[list[int], float, float, Window]], total: int, d
 def _times_through(member: Member, windows: Sequence[Window], times: _Times) -> list[tuple[float, Window]]:
     """For each window, the time of the fastest route that has a leg in it."""
     into = [
-        seconds - work * member.pace for seconds, work in zip(times.before, member.work.before, strict=True)
+        seconds - reads * member.pace
+        for seconds, reads in zip(times.before, member.reads.before, strict=True)
     ]
     out = [
-        seconds + work * member.pace for seconds, work in zip(times.after, member.work.before, strict=True)
+        seconds + reads * member.pace for seconds, reads in zip(times.after, member.reads.before, strict=True)
     ]
     found = []
     for window in windows:

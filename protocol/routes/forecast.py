@@ -78,14 +78,14 @@ class Forecaster:
         vars(self).pop("_distances", None)
         self._own_peaks = {p: peak for p, peak in self._own_peaks.items() if now - peak[1] < _RECORD_SECONDS}
         for record in records:
-            rooms = record.intent.offer.rooms if record.intent.offer else ()
+            devices = record.intent.offer.devices if record.intent.offer else ()
             for index, load in enumerate(record.spans):
                 name = record.peer, load.span.service
                 sighting = self._spans[name] = known.get(name) or _Sighting()
-                if index < len(rooms) and any(sizes := rooms[index].footprint.block_bytes):
+                if index < len(devices) and any(sizes := devices[index].footprint.block_bytes):
                     block_bytes = sum(sizes) / len(sizes)
-                    sighting.offered = block_bytes / rooms[index].bytes_per_second
-                    self._head_blocks = rooms[index].footprint.head_bytes / block_bytes
+                    sighting.offered = block_bytes / devices[index].bytes_per_second
+                    self._head_blocks = devices[index].footprint.head_bytes / block_bytes
                 if record.sequence != sighting.sequence or record.peer == self._entry:
                     sighting.sequence = record.sequence
                     # The record may count legs of ours that have ended since.

@@ -30,8 +30,8 @@ class SelfPlacing(Peer):
 
     def __init__(self, swarm, name, holds, *, speed=1.0, blocks=None, **options):
         super().__init__(swarm, name, None, seconds=0.01 / speed, **options)
-        room = DeviceOffer(FOOTPRINT, holds * BLOCK_BYTES + 10**6, BLOCK_BYTES / self.seconds)
-        self.offer = Offer((room,), None, self.max_length, blocks is None, (Blocks(0, BLOCKS),))
+        device = DeviceOffer(FOOTPRINT, holds * BLOCK_BYTES + 10**6, BLOCK_BYTES / self.seconds)
+        self.offer = Offer((device,), None, self.max_length, blocks is None, (Blocks(0, BLOCKS),))
         self.loads = []
         self.loading_seconds = LOADING_SECONDS
         self.unreadable = set()  # blocks that fail to load
@@ -61,7 +61,7 @@ class SelfPlacing(Peer):
             raise SetupError("a file is damaged")
         self.blocks, self.engine = blocks, FakeEngine(blocks, **self._engine_options)
         self.engine.misuses = self.swarm.observer.violations
-        cache = cache_budget(blocks, FOOTPRINT, self.offer.rooms[0].memory, None, self.max_length)
+        cache = cache_budget(blocks, FOOTPRINT, self.offer.devices[0].memory, None, self.max_length)
         self.span = WatchedSpan(
             self.world, self.engine, self._compute, cache_bytes=cache, max_length=self.max_length
         )

@@ -94,8 +94,8 @@ def test_missing_blocks_name_the_peer_that_had_them():
 
 
 def test_too_little_memory_says_how_much_more_is_needed():
-    room = DeviceOffer(Footprint((10_000,) * 6, 0, 0, 0, SHAPE), memory=45_000)
-    found = findings(record("a", 0, 4, intent=Intent(Offer((room,), None, 1000, True))))["memory"]
+    device = DeviceOffer(Footprint((10_000,) * 6, 0, 0, 0, SHAPE), memory=45_000)
+    found = findings(record("a", 0, 4, intent=Intent(Offer((device,), None, 1000, True))))["memory"]
     assert found.level == "fault" and "--memory 23KB" in found.fix and "--quantize" in found.fix
 
 

@@ -38,11 +38,11 @@ def learn(directory, record, now=0.0, age=0.0, doubted=False):
     return directory.learn(record, Rumour(replace(signed(record), age=age), doubted), now)
 
 
-def offering(block_bytes=(10,) * 6, on_disk=(), **room):
-    room = DeviceOffer(
-        **{"footprint": Footprint(block_bytes, 1, 1, 0, CacheShape(1, 1)), "memory": 100} | room
+def offering(block_bytes=(10,) * 6, on_disk=(), **device):
+    device = DeviceOffer(
+        **{"footprint": Footprint(block_bytes, 1, 1, 0, CacheShape(1, 1)), "memory": 100} | device
     )
-    return signed(record_of(intent=Intent(Offer((room,), None, 100, True, on_disk))))
+    return signed(record_of(intent=Intent(Offer((device,), None, 100, True, on_disk))))
 
 
 def test_a_record_is_refused_if_any_byte_changes():
@@ -82,7 +82,7 @@ def test_a_bad_record_is_refused_with_the_reason(envelope, reason):
 
 def test_the_record_of_a_large_machine_fits():
     name, large, cache = "12D3KooW" + "x" * 42, 7 * 2**30, CacheShape(2**20, 2**20, 64, 2**20)
-    room = DeviceOffer(Footprint((large,) * 126, large, large, large, cache), 20 * large)
+    device = DeviceOffer(Footprint((large,) * 126, large, large, large, cache), 20 * large)
     span = replace(
         holder("a", 0, 6).span, cache=cache, cache_bytes=large, precision="f" * 64, device="cuda:7"
     )
@@ -90,7 +90,7 @@ def test_the_record_of_a_large_machine_fits():
     record = record_of(
         contact=Contact(name, (Address("f" * 39, 65535),) * limits.ADDRESSES_PER_PEER),
         spans=(SpanLoad(span, 1000, large, large, 0.1),) * 8,
-        intent=Intent(Offer((room,) * 8, large, 2**20, True, on_disk), Claim(Blocks(0, 126), "s" * 200)),
+        intent=Intent(Offer((device,) * 8, large, 2**20, True, on_disk), Claim(Blocks(0, 126), "s" * 200)),
         round_trips={f"{name}{number}": 0.1 for number in range(limits.ROUND_TRIPS)},
     )
     assert len(signed(record).payload) <= limits.RECORD_BYTES

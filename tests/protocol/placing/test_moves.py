@@ -223,8 +223,8 @@ def test_a_gap_waits_for_a_download_only_if_no_spare_has_the_weights_on_disk(mov
 
 
 def test_a_peer_with_several_devices_takes_what_they_hold_together():
-    (room,) = offer(5).rooms
-    assert swarm_of(a=replace(offer(5), rooms=(room, room))).ask("a") == Move(Blocks(0, 10), "join")
+    (device,) = offer(5).devices
+    assert swarm_of(a=replace(offer(5), devices=(device, device))).ask("a") == Move(Blocks(0, 10), "join")
 
 
 @pytest.mark.parametrize("limit", [{"cache": 100}, {"max_length": 64}])

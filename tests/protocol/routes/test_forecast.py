@@ -19,8 +19,8 @@ from tests.protocol.swarms import SHAPE, holder
 def record(peer, start=0, end=TOTAL, *, measured=None, offered=None, head=0, **fields):
     contact, span = holder(peer, start, end)
     if offered:
-        room = DeviceOffer(Footprint((100,) * TOTAL, 0, 100 * head, 0, SHAPE), 10**9, 100 / offered)
-        fields["intent"] = Intent(Offer((room,), None, 100, True))
+        device = DeviceOffer(Footprint((100,) * TOTAL, 0, 100 * head, 0, SHAPE), 10**9, 100 / offered)
+        fields["intent"] = Intent(Offer((device,), None, 100, True))
     return PeerRecord(contact, 1, "model", "1", 60, (SpanLoad(span, seconds_per_block=measured),), **fields)
 
 

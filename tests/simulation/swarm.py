@@ -304,18 +304,21 @@ class Swarm:
 @asynccontextmanager
 async def open_swarm(seed=0, *, patience=3600):
     """Fails if an invariant was broken, or if the block takes more than `patience` virtual seconds."""
-    with ungrouped():
-        async with trio.open_nursery() as nursery:
-            swarm = Swarm(nursery, seed)
-            try:
-                with trio.move_on_after(patience) as waiting:
-                    yield swarm
-                swarm.observer.require(not waiting.cancelled_caught, "something hangs")
-            finally:
-                violations = list(swarm.observer.violations)
-                for machine in [*swarm.clients, *swarm.peers]:
-                    machine.kill()
-                assert not violations, violations[0]
+    violations = []
+    try:
+        with ungrouped():
+            async with trio.open_nursery() as nursery:
+                swarm = Swarm(nursery, seed)
+                try:
+                    with trio.move_on_after(patience) as waiting:
+                        yield swarm
+                    swarm.observer.require(not waiting.cancelled_caught, "something hangs")
+                finally:
+                    violations += swarm.observer.violations
+                    for machine in [*swarm.clients, *swarm.peers]:
+                        machine.kill()
+    finally:
+        assert not violations, violations[0]  # rather than any crash that followed from it
 
 
 def simulated(story):

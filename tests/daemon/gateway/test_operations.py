@@ -84,7 +84,7 @@ async def test_metrics_show_a_request_that_waits_for_cache(swarm):
 
 
 def test_the_manual_lists_every_metric():
-    page = (Path(__file__).parents[2] / "docs" / "monitoring.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "monitoring.md").read_text()
     families = [family for family in Metrics().registry.collect() if family.name.startswith("peerd_")]
     served = {(family.name + "_total" * (family.type == "counter"), family.type) for family in families}
     assert set(re.findall(r"^\| `(peerd_\w+)` \| (\w+) \|", page, re.MULTILINE)) == served

@@ -110,7 +110,7 @@ def test_the_demo_installed_from_a_wheel_answers_through_a_killed_peer(built, tm
     assert route["legs"][1]["peer"] not in [leg["peer"] for leg in done["closed"]]
     assert (processes_using(temporary), list(temporary.iterdir())) == ([], [])
     # Python leaves bytecode beside what it ran: the demo itself, and its peers' actors.
-    assert {"demo", "span"} <= {file.name.split(".")[0] for file in venv.rglob("*.pyc")}
+    assert {"demo", "leg"} <= {file.name.split(".")[0] for file in venv.rglob("*.pyc")}
     subprocess.run([venv / "bin/python", "-c", "import peerd.engine.native._kernel"], check=True, **outside)
 
 

@@ -40,7 +40,11 @@ def revision_option(command: Command) -> Command:
     def pinned(model: str | None, revision: str | None, **others: Any) -> Any:
         if model is None and revision is not None:
             raise InvalidRequest("--revision needs a MODEL")
-        return command(model=model and at_revision(model, revision), **others)
+        try:
+            model = model and at_revision(model, revision)
+        except ValueError as error:
+            raise InvalidRequest(str(error)) from None
+        return command(model=model, **others)
 
     option = click.option("--revision", metavar="REV", help="The model's branch, tag or commit on the Hub.")
     return cast(Command, option(pinned))

@@ -10,6 +10,7 @@ from peerd.protocol import limits
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
+REVISION = r"\w[\w.+=-]*(/\w[\w.+=-]*)*"  # It becomes a path in the Hub's cache.
 ADAPTER_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_./+-]{0,63}\Z"
 ADAPTER_NAME_RULE = "a name of up to 64 letters, digits and _./+-"
 Digest = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]

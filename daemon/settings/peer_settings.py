@@ -258,4 +258,11 @@ def load_settings(
         )
     if merged.get("new_swarm") and merged.get("join"):
         raise SetupError("--new-swarm starts a swarm and --join enters one; give only one of them.")
-    return Settings(**merged)
+    settings = Settings(**merged)
+    try:
+        values.at_revision(settings.model, settings.revision)
+        for other in filter(None, [settings.draft, *dict(settings.adapter).values()]):
+            values.at_revision(other)
+    except ValueError as error:
+        raise SetupError(f"{error}.") from None
+    return settings

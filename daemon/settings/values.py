@@ -14,7 +14,7 @@ from peerd.protocol import limits
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.membership.contact import Address
 from peerd.protocol.membership.invite import Invite, parse_invites
-from peerd.protocol.model import ADAPTER_NAME, ADAPTER_NAME_RULE, Blocks
+from peerd.protocol.model import ADAPTER_NAME, ADAPTER_NAME_RULE, REVISION, Blocks
 
 
 class Listen(NamedTuple):
@@ -30,8 +30,15 @@ def text(value: Any) -> str:
     return value.strip()
 
 
-def at_revision(model: str, revision: str | None) -> str:
+def at_revision(model: str, revision: str | None = None) -> str:
     """`--revision` is another way to write NAME@REVISION, which serves for drafts and adapters too."""
+    pinned = re.fullmatch(r"\w[\w.-]*(?:/[\w.-]+)?@(.*)", model)
+    given = [pinned[1]] if pinned and not os.path.isdir(model) else []
+    given += [] if revision is None else [revision]
+    if len(given) > 1:
+        raise ValueError(f"{model} and --revision {revision} give two revisions; keep one")
+    if given and not re.fullmatch(REVISION, given[0]):
+        raise ValueError(f"{given[0]!r} is not a revision for {model}; give one branch, tag or commit")
     return model if revision is None else f"{model}@{revision}"
 
 

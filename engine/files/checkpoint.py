@@ -21,7 +21,7 @@ from peerd.engine.files.unusable import gguf_refusal, other_format
 from peerd.engine.files.weights import Header, Safetensors, damaged, read_header
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import OtherModel, SetupError
-from peerd.protocol.model import Blocks, Manifest, ModelInfo
+from peerd.protocol.model import REVISION, Blocks, Manifest, ModelInfo
 from peerd.protocol.routes.routing import missing_blocks
 
 T = TypeVar("T")
@@ -39,7 +39,6 @@ TEXT_FILES = (
     "chat_template.json",
 )
 OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
-REVISION = r"\w[\w.+=-]*(/\w[\w.+=-]*)*"  # It becomes a path in the Hub's cache.
 
 
 class Index(msgspec.Struct, frozen=True):

@@ -14,9 +14,9 @@ from humanfriendly import format_size
 from peerd.engine.files.hub_cache import remove_abandoned_downloads
 from peerd.engine.files.hub_requests import HubUnreachable, call_hub, no_room
 from peerd.protocol.engine import OnProgress
+from peerd.protocol.errors import SetupError
 
 ATTEMPTS = 3  # from the start of a file, when huggingface_hub gives up part of the way through
-CHUNK_BYTES = 16 << 10  # The library's 10 MiB are too coarse for progress and resumption on a slow link.
 
 
 class _Transfer:
@@ -25,7 +25,7 @@ class _Transfer:
     def __init__(self, file: str) -> None:
         self.file = file
         self.done = self.total = 0
-        self.rate_limited = self.abandoned = self.through_xet = False
+        self.rate_limited = self.abandoned = False
 
     def report(self, progress: OnProgress) -> None:
         label = "Rate limited by the Hub" if self.rate_limited else f"Downloading {self.file}"
@@ -40,7 +40,6 @@ _transfer: ContextVar[_Transfer] = ContextVar("transfer")
 
 
 def download(name: str, revision: str, file: str, progress: OnProgress) -> Path:
-    constants.DOWNLOAD_CHUNK_SIZE = CHUNK_BYTES
     for _ in range(ATTEMPTS - 1):
         transfer = _Transfer(file)
         try:
@@ -61,9 +60,9 @@ def _attempt(name: str, revision: str, transfer: _Transfer, progress: OnProgress
 
     try:
         path = Path(call_hub(run, lambda: transfer.report(progress), name, revision, transfer.file))
-    except BaseException:
+    except BaseException as error:
         transfer.abandoned = True
-        if transfer.through_xet:
+        if not isinstance(error, SetupError):  # It still runs, and no public call stops Xet from here.
             abort_xet_session()  # type: ignore[no-untyped-call]
         raise
     size = path.stat().st_size
@@ -81,12 +80,8 @@ def _keep_resumable(response: httpx2.Response) -> None:
     if response.request.method == "HEAD":
         if constants.HUGGINGFACE_HEADER_X_LINKED_ETAG in response.headers:
             response.headers.pop("Location", None)  # Each try then asks the Hub for a fresh link.
-    elif response.is_server_error or (status in (400, 403, 410) and not _is_the_hubs(response.url)):
+    elif response.is_server_error:
         raise httpx2.ReadError(f"HTTP status {status}")
-
-
-def _is_the_hubs(url: httpx2.URL) -> bool:
-    return str(url).startswith(f"{constants.ENDPOINT}/") and ("/resolve/" in url.path or "/api/" in url.path)
 
 
 class _Bar:
@@ -95,7 +90,6 @@ class _Bar:
     def __init__(self, *, total: int | None, **options: object) -> None:
         self._transfer = _transfer.get()
         self._transfer.stop_if_abandoned()
-        self._transfer.through_xet = "bar_format" in options
         self.total = self._transfer.total = total or 0
         if self.total > (free := shutil.disk_usage(constants.HF_HUB_CACHE).free):
             raise no_room(
@@ -107,8 +101,7 @@ class _Bar:
 
     def update(self, count: int) -> None:
         self._transfer.done += count
-        if not self._transfer.through_xet:
-            self._transfer.stop_if_abandoned()
+        self._transfer.stop_if_abandoned()
 
     def _ignore(self, *arguments: object, **options: object) -> None:
         pass

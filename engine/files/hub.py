@@ -11,15 +11,13 @@ from huggingface_hub import constants, errors
 
 from peerd.engine.files.download import download
 from peerd.engine.files.hub_cache import cached, discard, is_intact, is_sha256, name_commit, tag_of
-from peerd.engine.files.hub_requests import QUESTION_RETRIES, HubUnreachable, describe, describe_file
+from peerd.engine.files.hub_requests import MAIN, QUESTION_RETRIES, HubUnreachable, describe, describe_file
 from peerd.engine.files.memo import file_hash, recall, remember
 from peerd.engine.files.sources import Folder, Source
 from peerd.engine.files.weights import damaged
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Manifest
-
-MAIN = constants.DEFAULT_REVISION
 
 
 def open_hub(
@@ -64,13 +62,17 @@ def _resolve(
         if snapshot:
             return _Snapshot(snapshot, name, snapshot.name, expected)
         raise
+    except SetupError:
+        if snapshot and snapshot.name == revision:  # A commit never changes, and mirrors may not list it.
+            return _Snapshot(snapshot, name, revision, expected)
+        raise
     files = info.siblings or []
     hashes = {file.rfilename: file.lfs.sha256 for file in files if file.lfs and is_sha256(file.lfs.sha256)}
     return HubModel(name, info.sha or revision, [file.rfilename for file in files], hashes, key, info)
 
 
 class _Snapshot(Folder):
-    """What another program has cached, while the Hub is out of reach."""
+    """What another program has cached, while the Hub does not describe it."""
 
     def fetch(self, file: str, progress: OnProgress) -> Path:
         if not is_intact(path := super().fetch(file, progress), None, progress):

@@ -18,11 +18,13 @@ from peerd.protocol.errors import SetupError
 
 T = TypeVar("T")
 
+MAIN = constants.DEFAULT_REVISION
 ANSWER_SECONDS = 10.0  # for each try at a question about a model or a file
 QUESTION_RETRIES = 3  # after 1, 2 and 4 s, or as long as a rate limit says
 POLL_SECONDS = 0.1
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+_PROXY_VARIABLES = ("all_proxy", "http_proxy", "https_proxy")
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
@@ -35,7 +37,7 @@ def describe(
 ) -> hub.ModelInfo:
     """The sizes and hashes of all files. `HfApi.model_info` asks the same, but only once."""
     url = f"{constants.ENDPOINT}/api/models/{name}"
-    url += "" if revision == constants.DEFAULT_REVISION else f"/revision/{quote(revision, safe='')}"
+    url += "" if revision == MAIN else f"/revision/{quote(revision, safe='')}"
 
     def ask() -> hub.ModelInfo:
         response = utils.http_backoff(  # type: ignore[attr-defined]
@@ -84,15 +86,19 @@ def _prepare_library() -> None:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "Not enough free disk space", module="huggingface_hub")
     # Desktops write a SOCKS proxy as socks://, which httpx refuses.
-    for variable, value in list(os.environ.items()):
-        if variable.lower() in ("all_proxy", "http_proxy", "https_proxy") and value.startswith("socks://"):
+    for variable, value in _proxies().items():
+        if value.startswith("socks://"):
             os.environ[variable] = value.replace("socks", "socks5h", 1)
+
+
+def _proxies() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if value and name.lower() in _PROXY_VARIABLES}
 
 
 def no_room(file: str, reason: str) -> SetupError:
     return SetupError(
         f"Cannot save {file} in {constants.HF_HUB_CACHE}: {reason}. "
-        "Make room on that disk and start again, or set HF_HOME to another folder."
+        "Make room on that disk and start again, or set HF_HUB_CACHE to another folder."
     )
 
 
@@ -101,6 +107,11 @@ def _explained(error: BaseException, name: str, revision: str, file: str) -> Set
         error = error.__cause__
     if isinstance(error, SetupError):
         return error
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return HubUnreachable(
+            f"{name} needs {file} of revision {revision} from the Hub, but offline mode is on. "
+            "Unset HF_HUB_OFFLINE, or give a folder that holds the model."
+        )
     if isinstance(error, errors.HfHubHTTPError):
         return _refusal(error, name, revision, file)
     if isinstance(error, OSError) and (error.filename or error.errno in _DISK_FAULTS):
@@ -111,9 +122,11 @@ def _explained(error: BaseException, name: str, revision: str, file: str) -> Set
 
 
 def _unreachable(name: str, file: str, reason: str) -> HubUnreachable:
+    variables = " or ".join(sorted(_proxies()))  # never their values, which may hold a password
+    proxy = f"the proxy in {variables}" if variables else "any proxy"
     return HubUnreachable(
         f"{name} needs {file} from {constants.ENDPOINT}, which cannot be reached ({reason}). "
-        "Check the connection and any proxy, and try again, or give a folder that holds the model."
+        f"Check the connection and {proxy}, and try again, or give a folder that holds the model."
     )
 
 
@@ -146,6 +159,11 @@ def _refusal(error: errors.HfHubHTTPError, name: str, revision: str, file: str) 
         return SetupError(
             f"The Hub refuses {file} for {name} (HTTP status 403). Check the spelling, and that your token "
             "and any proxy allow it, or give a folder that holds the model."
+        )
+    if status == 404 and revision != MAIN and not isinstance(error, errors.RepositoryNotFoundError):
+        return SetupError(  # A mirror may not say which of the two it lacks.
+            f"The Hub offers no revision {revision} of {name} (HTTP status 404). "
+            "Check the spelling of both, or give another branch, tag or commit."
         )
     if status in (401, 404):
         return SetupError(

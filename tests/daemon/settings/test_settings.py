@@ -83,3 +83,23 @@ def test_folders_in_the_config_file_start_at_the_file(config, tmp_path):
 def test_a_config_path_with_a_mistyped_home_is_named():
     with pytest.raises(SetupError, match=r"cannot read the config file ~\.config/peerd\.toml"):
         load_settings({}, {}, "~.config/peerd.toml")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"model": "o/m@main", "revision": "v2"}, "two revisions"),
+        ({"model": "o/m@"}, "'' is not a revision"),
+        ({"model": "o/m", "revision": "a b"}, "'a b' is not a revision"),
+        ({"model": "o/m", "draft": "o/d@"}, "not a revision for o/d"),
+    ],
+)
+def test_a_malformed_revision_is_a_bad_setting(flags, message):
+    with pytest.raises(SetupError, match=message):
+        load_settings(flags, {})
+
+
+def test_a_folders_name_holds_no_revision(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine@").mkdir()
+    assert load_settings({"model": "mine@"}, {}).model == "mine@"

@@ -18,7 +18,13 @@ from tests.engine.mock_hub import NAME, serve_proxy
 from tests.product.harness import wait_until
 
 FILE = "block-0.safetensors"
-PART = 6 * download.CHUNK_BYTES  # a third of the file
+CHUNK = 16 << 10
+PART = 6 * CHUNK  # a third of the file
+
+
+@pytest.fixture(autouse=True)
+def chunks_to_scale(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "DOWNLOAD_CHUNK_SIZE", CHUNK)
 
 
 @pytest.fixture
@@ -88,6 +94,7 @@ def test_an_interrupted_xet_download_stops_too(hub, fetch, monkeypatch, tmp_path
 def test_the_partial_file_of_a_killed_process_is_removed(hub, fetch, original, tmp_path):
     hub.pauses_after = PART
     code = "from peerd.engine.files.checkpoint import open_checkpoint\n"
+    code += f"from huggingface_hub import constants; constants.DOWNLOAD_CHUNK_SIZE = {CHUNK}\n"
     code += f"open_checkpoint({NAME!r}, progress=print).source.fetch({FILE!r}, print)"
     environment = os.environ | hub.environment(tmp_path)
     with subprocess.Popen(
@@ -102,9 +109,9 @@ def test_the_partial_file_of_a_killed_process_is_removed(hub, fetch, original, t
 
 
 def test_cut_connections_are_resumed_for_as_long_as_bytes_arrive(hub, fetch, original):
-    hub.spoils = lambda body: body[: download.CHUNK_BYTES]
+    hub.spoils = lambda body: body[:CHUNK]
     assert fetch() == original
-    assert hub.offsets == list(range(0, len(original), download.CHUNK_BYTES))
+    assert hub.offsets == list(range(0, len(original), CHUNK))
 
 
 def test_a_stalled_connection_is_replaced(hub, fetch, original, monkeypatch):
@@ -123,9 +130,8 @@ def test_an_expired_link_is_renewed_and_the_download_resumed(hub, fetch, origina
     assert (fetch(), hub.offsets) == (original, [0, 2 * PART])
 
 
-@pytest.mark.parametrize("status", [403, 503])
-def test_a_storage_that_fails_once_part_of_the_way_is_resumed(hub, fetch, original, status):
-    answers = [None, None, status, None]
+def test_a_storage_that_fails_once_part_of_the_way_is_resumed(hub, fetch, original):
+    answers = [None, None, 503, None]
     hub.spoils, hub.storage_answers_instead = lambda body: body[: 2 * PART], answers.pop
     assert (fetch(), hub.offsets) == (original, [0, 2 * PART])
 
@@ -204,7 +210,7 @@ def files_end_at(size):
 
 
 def test_a_disk_that_fills_is_named_and_the_partial_file_is_not_used(hub, fetch, original, tmp_path):
-    with pytest.raises(SetupError, match=f"Cannot save {FILE}.*Make room.*HF_HOME"), files_end_at(PART):
+    with pytest.raises(SetupError, match=f"Cannot save {FILE}.*Make room.*HF_HUB_CACHE"), files_end_at(PART):
         fetch()
     assert (kept(tmp_path), is_published(tmp_path)) == ([], False)
     assert fetch() == original

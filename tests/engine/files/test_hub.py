@@ -1,6 +1,7 @@
 """Checkpoints on a mock Hub."""
 
 import hashlib
+import os
 import shutil
 
 import pytest
@@ -11,7 +12,7 @@ from peerd.engine.files import hub_requests
 from peerd.engine.files.checkpoint import open_checkpoint
 from peerd.protocol.errors import SetupError
 from tests.engine.driving import PATHS, checkpoint_of, load, quiet
-from tests.engine.mock_hub import NAME
+from tests.engine.mock_hub import NAME, serve_proxy
 from tests.models import save_tiny_llama
 
 NORM = "model.norm.weight"
@@ -199,6 +200,38 @@ def test_a_revision_other_than_the_swarms_is_refused(hub, newer):
     assert checkpoint_of(f"{NAME}@main", swarm).info.manifest == swarm
     with pytest.raises(SetupError, match=f"The swarm runs.*--revision {'b' * 40}"):
         checkpoint_of(f"{NAME}@v1.0", swarm)
+
+
+def test_a_mirrors_bare_404_names_the_revision(hub):
+    hub.refusal = (404, "")
+    with pytest.raises(SetupError, match=f"no revision nope of {NAME}"):
+        checkpoint_of(f"{NAME}@nope")
+
+
+def test_a_cached_commit_starts_though_the_hub_denies_it(hub):
+    first = checkpoint_of(NAME)
+    first.fetch_weights(quiet)
+    hub.refusal = (404, "")
+    assert checkpoint_of(f"{NAME}@{'a' * 40}").info == first.info
+
+
+def test_offline_mode_is_named(hub, monkeypatch):
+    checkpoint = checkpoint_of(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(SetupError, match=r"revision v2 .* Unset HF_HUB_OFFLINE"):
+        checkpoint_of(f"{NAME}@v2")
+    with pytest.raises(SetupError, match="Unset HF_HUB_OFFLINE"):
+        checkpoint.fetch_weights(quiet)
+
+
+def test_a_dead_proxy_is_named_without_its_password(hub, monkeypatch):
+    for variable in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(variable)
+    with serve_proxy(hub) as address:
+        monkeypatch.setenv("ALL_PROXY", f"socks5://me:secret@{address}")
+    with pytest.raises(SetupError, match="the proxy in ALL_PROXY") as refusal:
+        checkpoint_of(NAME)
+    assert "secret" not in str(refusal.value)
 
 
 def test_revisions_that_cannot_be(hub, hub_folder):

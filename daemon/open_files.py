@@ -21,9 +21,22 @@ def raise_file_limit() -> None:
 
 def affordable(connections: int) -> int:
     """Under a low limit, the swarm's connections and the gateway's shrink in proportion."""
-    spare = _finite(resource.getrlimit(resource.RLIMIT_NOFILE)[0]) - RESERVED_FILES
+    spare = _file_limit() - RESERVED_FILES
     share = connections * spare // (limits.CONNECTIONS + limits.HTTP_CONNECTIONS)
     return min(connections, max(FEWEST_CONNECTIONS, share))
+
+
+def advice_on_files() -> dict[str, str]:
+    """For a log line about a lack of connections, if the limit is to blame."""
+    enough = RESERVED_FILES + limits.CONNECTIONS + limits.HTTP_CONNECTIONS
+    if (limit := _file_limit()) >= enough:
+        return {}
+    how = "`ulimit -n`, or LimitNOFILE under systemd"
+    return {"advice": f"raise the limit on open files from {limit} to {enough} with {how}"}
+
+
+def _file_limit() -> int:
+    return _finite(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
 
 
 def _finite(limit: int) -> int:

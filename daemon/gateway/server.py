@@ -21,7 +21,7 @@ from hypercorn.trio.worker_context import WorkerContext
 from starlette.types import ASGIApp
 from structlog.typing import FilteringBoundLogger
 
-from peerd.daemon.open_files import affordable
+from peerd.daemon.open_files import advice_on_files, affordable
 from peerd.protocol import limits
 from peerd.protocol.errors import SetupError
 from peerd.protocol.membership.contact import Address
@@ -139,7 +139,9 @@ class Server:
 
     async def _shed(self) -> None:
         await trio.sleep(FULL_SECONDS)
-        self._log.warning("turning HTTP clients away", connections=len(self._connections))
+        self._log.warning(
+            "turning HTTP clients away", connections=len(self._connections), **advice_on_files()
+        )
         while True:
             with (await self._accept()).socket as caller, suppress(OSError):
                 await caller.send(_FULL_ANSWER)  # a new socket has room for it

@@ -56,3 +56,4 @@ async def test_at_a_hard_limit_on_files_callers_are_shed_and_the_peer_serves_on(
                 assert len(await token_ids(client, "Once", max_new_tokens=2, **GREEDY)) == 2
         wait_until(lambda: get(f"{url}/ready").status_code == 200)
         assert "Too many open files" not in peer.log
+        assert "open files from 256 to 1120 with `ulimit -n`" in peer.log

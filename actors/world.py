@@ -21,6 +21,10 @@ class Offload(Protocol):
     async def __call__(self, function: Callable[[], Result], /) -> Result: ...
 
 
+# Where to compile schemas of so many bytes.
+Compilers = Callable[[int], Offload]
+
+
 @dataclass(frozen=True)
 class World:
     network: Network

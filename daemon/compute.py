@@ -1,13 +1,17 @@
-"""The thread on which an engine runs."""
+"""The threads on which an engine runs and schemas are compiled."""
 
 import queue
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import outcome
 import trio
+
+from peerd.actors.world import Compilers
+from peerd.protocol import limits
 
 Result = TypeVar("Result")
 
@@ -47,3 +51,10 @@ def open_compute_thread() -> Iterator[ComputeThread]:
     finally:
         compute.stop()
         thread.join()
+
+
+def new_compilers() -> Compilers:
+    """Small schemas have threads of their own, so that they never wait behind large ones."""
+    small, large = (trio.CapacityLimiter(limits.COMPILING_SCHEMAS) for _ in range(2))
+    offload = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
+    return lambda size: partial(offload, limiter=small if size <= limits.SMALL_SCHEMA_BYTES else large)

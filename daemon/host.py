@@ -12,7 +12,7 @@ from humanfriendly import format_size
 
 from peerd.actors.span.actor import SpanActor
 from peerd.actors.world import Offload, World
-from peerd.daemon.compute import open_compute_thread
+from peerd.daemon.compute import new_compilers, open_compute_thread
 from peerd.daemon.preparing import Loader
 from peerd.engine.adapters import Adapter
 from peerd.engine.engines import (
@@ -86,6 +86,7 @@ class ThisMachine:
                 self._world,
                 engine,
                 self._threads[index],
+                new_compilers(),
                 cache_bytes=cache_bytes,
                 max_length=self.offer.max_length,
                 device=self._places[index].options.device,

@@ -21,7 +21,7 @@ from peerd.actors.tree import taking_requests
 from peerd.actors.world import World
 from peerd.daemon.admin.server import AdminServer
 from peerd.daemon.admin.upkeep import Serving, Upkeep
-from peerd.daemon.compute import open_compute_thread
+from peerd.daemon.compute import new_compilers, open_compute_thread
 from peerd.daemon.host import open_host
 from peerd.daemon.listening import listening
 from peerd.daemon.preparing import Loader
@@ -146,15 +146,16 @@ async def _load_entry(
     max_length = loader.max_length(checkpoint)
     text = await loader.off_loop(lambda _: load_text(checkpoint))
     await loader.off_loop(lambda _: text.index_large_vocabulary())
-    draft, spent = None, 0
+    draft, spent, compilers = None, 0, new_compilers()
     if loader.settings.draft is not None:
         engine, cache_bytes, spent = await loader.draft(loader.settings.draft, text, max_length)
-        draft = Draft(engine, services.enter_context(open_compute_thread()), cache_bytes=cache_bytes)
+        draft = Draft(
+            engine, services.enter_context(open_compute_thread()), compilers, cache_bytes=cache_bytes
+        )
     # Tokenizing holds nothing, so an ending need not wait for it.
     offload = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
-    for_schemas = partial(offload, limiter=trio.CapacityLimiter(limits.COMPILING_SCHEMAS))
     large = partial(offload, limiter=trio.CapacityLimiter(limits.LARGE_PROMPTS))
-    entry = EntrySettings(text, offload, max_length, draft, offload_schemas=for_schemas, offload_large=large)
+    entry = EntrySettings(text, offload, max_length, draft, compilers=compilers, offload_large=large)
     return entry, spent
 
 

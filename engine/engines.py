@@ -138,7 +138,7 @@ def load_engine(
     return Runner(
         backend,
         model,
-        lambda grammar: text().follower(grammar),
+        lambda grammar, check: text().follower(grammar, check),
         tuple(adapter.id for adapter in options.adapters),
     )
 

@@ -1,9 +1,8 @@
 """The engine over either backend: checks inputs, batches them, keeps outputs and samples."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import msgspec
 import numpy as np
@@ -15,7 +14,7 @@ from peerd.engine.gradients import Gradients, Sliced, in_slices, through_blocks
 from peerd.engine.outputs import Outputs
 from peerd.engine.sampler import Ids, sample, score
 from peerd.engine.tally import Tallies
-from peerd.protocol.engine import Outcome, Work
+from peerd.protocol.engine import Check, Outcome, Work
 from peerd.protocol.model import Adapters, Blocks, ModelInfo, Tensor
 
 if TYPE_CHECKING:
@@ -45,7 +44,11 @@ class Runner:
     """
 
     def __init__(
-        self, backend: Backend, model: ModelInfo, follow: Callable[[str], "Follower"], adapters: Adapters = ()
+        self,
+        backend: Backend,
+        model: ModelInfo,
+        follow: Callable[[str, Check], "Follower"],
+        adapters: Adapters = (),
     ) -> None:
         self.info = msgspec.structs.replace(backend.info, adapters=adapters)
         self._backend = backend
@@ -77,9 +80,8 @@ class Runner:
         cache.outputs.truncate(length)
         cache.follower, cache.tallies = None, Tallies()
 
-    def prepare(self, grammar: str) -> None:
-        with suppress(Exception):  # `run` meets the same error, and keeps it to that request
-            self._follow(grammar)
+    def prepare(self, grammar: str, check: Check) -> "Follower":
+        return self._follow(grammar, check)
 
     def run(self, batch: Sequence[Work]) -> list[Outcome]:
         if len(batch) > 1 and len({id(work.cache) for work in batch}) < len(batch):
@@ -139,7 +141,7 @@ class Runner:
         if (grammar := work.sampling.grammar) is None:
             return None
         if cache.follower is None or cache.follower.grammar != grammar:
-            cache.follower = self._follow(grammar)
+            cache.follower = cast("Follower", work.compiled).fresh()
         return cache.follower.allowed(work.tokens, work.sampling.answer_start, position)
 
     def _check(self, work: Work) -> None:

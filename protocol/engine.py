@@ -12,6 +12,9 @@ from peerd.protocol.requests.options import Options
 # One leg's attention cache and outputs. Only its engine looks inside; dropping it frees it.
 Cache = Any
 
+# A grammar that an engine has prepared. Any number of legs may share it.
+Compiled = Any
+
 # Called with a label, the amount done and the total, in bytes. It may raise to abandon the work.
 OnProgress = Callable[[str, int, int], None]
 
@@ -36,6 +39,7 @@ class Work(msgspec.Struct, frozen=True):
     samples: int = 0  # sample the token that follows each of this many last positions
     sampling: Sampling = Sampling()
     room: int = 0  # the cache may take memory for this many positions at once, until it is truncated
+    compiled: Compiled = None  # the grammar of `sampling`, if it has one
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -74,8 +78,8 @@ class Engine(Protocol):
     def truncate(self, cache: Cache, length: int) -> None:
         """Keep the first `length` positions and give back the memory of the rest."""
 
-    def prepare(self, grammar: str) -> None:
-        """Compiles it on any other thread, so that `run` need not. Only `run` reports a bad one."""
+    def prepare(self, grammar: str, check: Check) -> Compiled:
+        """Called on any other thread, since it is slow. Raises if the grammar cannot be followed."""
 
     def run(self, batch: Sequence[Work]) -> list[Outcome]:
         """One outcome for each work. Raises on malformed inputs and on values that are not finite."""

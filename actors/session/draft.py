@@ -4,9 +4,9 @@ from functools import partial
 
 import trio
 
-from peerd.actors.span.turn import run_turn
-from peerd.actors.world import Offload
-from peerd.protocol.engine import Engine, Work
+from peerd.actors.span.turn import describe_failure, run_turn
+from peerd.actors.world import Compilers, Offload
+from peerd.protocol.engine import Compiled, Engine, Work
 from peerd.protocol.model import Sampling
 from peerd.protocol.span.ledger import CacheEdit, CacheKey, Ledger, Slot, common_prefix
 
@@ -20,9 +20,10 @@ class DraftFailed(Exception):
 class Draft:
     """What the entry's sessions share."""
 
-    def __init__(self, engine: Engine, compute: Offload, *, cache_bytes: int) -> None:
+    def __init__(self, engine: Engine, compute: Offload, compilers: Compilers, *, cache_bytes: int) -> None:
         self.engine = engine
         self.compute = compute
+        self.compilers = compilers
         self.ledger = Ledger(cache_bytes, engine.info.cache, engine.new_cache, rewinds=True)
         self.turn = trio.Lock()
 
@@ -34,6 +35,7 @@ class Drafter:
         self._draft = draft
         self._room = room
         self._sampling = sampling
+        self._compiled: Compiled = None
         self._slot: Slot | None = None
         self._agreed = 0  # how many of the slot's ids are known to be the session's, whose list only grows
 
@@ -43,6 +45,7 @@ class Drafter:
     async def run(self, tokens: list[int], count: int) -> list[int]:
         """Goes on from `tokens` for `count` more, drawing with the session's seed. For 0, reads a little."""
         draft, edit = self._draft, None
+        await self._compile()
         async with draft.turn:
             if self._slot is None:
                 reservation = draft.ledger.reserve(CacheKey(draft.engine.info.blocks, ""), tokens, self._room)
@@ -63,13 +66,28 @@ class Drafter:
         if self._slot is not None:
             self._draft.ledger.release(self._slot)
 
+    async def _compile(self) -> None:
+        if (grammar := self._sampling.grammar) is not None and self._compiled is None:
+            prepare = partial(self._draft.engine.prepare, grammar, trio.from_thread.check_cancelled)
+            try:
+                self._compiled = await self._draft.compilers(len(grammar))(prepare)
+            except Exception as error:
+                raise DraftFailed(describe_failure(error)) from None
+
     def _go_on(
         self, slot: Slot, edits: list[CacheEdit], ids: list[int], position: int, count: int
     ) -> list[int]:
         """Appends to `ids` all guesses but the last, which the cache does not hold."""
         guesses: list[int] = []
         while True:
-            work = Work(slot.cache, ids, position, samples=min(count, 1), sampling=self._sampling)
+            work = Work(
+                slot.cache,
+                ids,
+                position,
+                samples=min(count, 1),
+                sampling=self._sampling,
+                compiled=self._compiled,
+            )
             outcomes, failures = run_turn(self._draft.engine, edits, {slot: work})
             if failures:
                 raise DraftFailed(failures[slot].reason)

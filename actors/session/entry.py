@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import trio
 
 from peerd.actors.session.draft import Draft
-from peerd.actors.world import Offload, World
+from peerd.actors.world import Compilers, Offload, World
 from peerd.protocol import limits
 from peerd.protocol.engine import Text
 from peerd.protocol.membership.records import PeerRecord
@@ -35,7 +35,7 @@ class EntrySettings:
     max_length: int
     draft: Draft | None = None
     report: Callable[[CallReport], None] = lambda _: None
-    offload_schemas: Offload | None = None  # threads of their own, so that tokenizing never waits for them
+    compilers: Compilers | None = None  # threads of their own, so that tokenizing never waits for them
     offload_large: Offload | None = None  # few threads, since each takes much memory or holds the GIL
 
 

@@ -24,6 +24,8 @@ _PIECE_CHARACTERS = 2**15
 _FEW_MESSAGES = 64
 # Prose and code have fewer, so a prompt that fits is seldom counted first.
 _BYTES_PER_TOKEN = 6
+# Far more than cutting a text in two adds to its tokens.
+_TOKENS_PER_CUT = 64
 # Checking these takes too long for the loop.
 _STRUCTURES = ("json_schema", "tools", "tool_choice", "chat_template_kwargs")
 
@@ -74,8 +76,9 @@ def _offload(entry: Entry, *, large: bool) -> Offload:
     return (large and entry.settings.offload_large) or entry.settings.offload
 
 
-def _for_schemas(entry: Entry) -> Offload:
-    return entry.settings.offload_schemas or entry.settings.offload
+def _for_schemas(entry: Entry, *schemas: object) -> Offload:
+    compilers = entry.settings.compilers
+    return compilers(len(msgspec.json.encode(schemas))) if compilers else entry.settings.offload
 
 
 async def _tokenize(prompt: str, entry: Entry, *, first: bool) -> list[int]:
@@ -91,7 +94,7 @@ async def _tokenize(prompt: str, entry: Entry, *, first: bool) -> list[int]:
 async def _refuse_if_far_too_long(prompt: str, entry: Entry) -> None:
     """Counts piece by piece, since tokenizing takes over a hundred times a text's size in memory.
 
-    A cut adds a few tokens at most, so only twice the limit is proof. A near miss gets its numbers later.
+    A near miss gets its exact numbers later.
     """
     context, offload = entry.world.model.context, _offload(entry, large=True)
     limit, tokens = min(context, entry.settings.max_length), 0
@@ -99,8 +102,10 @@ async def _refuse_if_far_too_long(prompt: str, entry: Entry) -> None:
         return
     for start in range(0, len(prompt), _PIECE_CHARACTERS):
         piece = prompt[start : start + _PIECE_CHARACTERS]
-        tokens += len(await offload(partial(entry.settings.text.encode, piece, first=False)))
-        if tokens > 2 * limit:
+        tokens += (
+            len(await offload(partial(entry.settings.text.encode, piece, first=False))) - _TOKENS_PER_CUT
+        )
+        if tokens > limit:
             bound = "the model's context" if limit == context else "the entry peer's --max-length"
             raise TooLong(
                 f"a prompt of {len(prompt)} characters is over {bound} of {limit} tokens; shorten it"
@@ -109,7 +114,7 @@ async def _refuse_if_far_too_long(prompt: str, entry: Entry) -> None:
 
 async def _write_grammar(options: Options, form: ReplyForm, entry: Entry) -> str:
     write = partial(entry.settings.text.grammar, options, form, trio.from_thread.check_cancelled)
-    return await _for_schemas(entry)(write)
+    return await _for_schemas(entry, options.json_schema, options.offered_tools)(write)
 
 
 async def _grammar_without_chat(request: Generate, entry: Entry) -> str | None:
@@ -124,5 +129,5 @@ async def _grammar_without_chat(request: Generate, entry: Entry) -> str | None:
     if grammar is not None and (goes_on or request.grammar):
         answer = request.history[len(request.history) - request.answered :] if goes_on else []
         check = partial(entry.settings.text.check_answer, grammar, answer, trio.from_thread.check_cancelled)
-        await _for_schemas(entry)(check)
+        await _for_schemas(entry, grammar)(check)
     return grammar

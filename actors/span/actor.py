@@ -12,7 +12,7 @@ from peerd.actors.span.backward_leg import BackwardLeg
 from peerd.actors.span.leg import Leg
 from peerd.actors.span.schedule import Schedule
 from peerd.actors.span.turn import Failure, run_turn
-from peerd.actors.world import Offload, Result, World
+from peerd.actors.world import Compilers, Offload, Result, World
 from peerd.protocol import limits
 from peerd.protocol.engine import Engine, Work
 from peerd.protocol.membership.records import SpanInfo, SpanLoad
@@ -45,6 +45,7 @@ class SpanActor:
         world: World,
         engine: Engine,
         compute: Offload,
+        compilers: Compilers,
         *,
         cache_bytes: int,
         max_length: int,
@@ -73,8 +74,8 @@ class SpanActor:
         self._dht = world.link_to_dht(self._mailbox)
         self._legs: dict[Link, Leg] = {}  # by control link
         self._edits: list[CacheEdit] = []
-        self._compiling: set[str] = set()
-        self._compilers = trio.CapacityLimiter(limits.COMPILING_SCHEMAS)
+        self._compiling: dict[str, trio.CancelScope] = {}  # by grammar
+        self._compilers = compilers
         self._backward: deque[BackwardLeg] = deque()  # those that have all their rows
         self._idle = trio.lowlevel.ParkingLot()
         self._schedule = Schedule(
@@ -179,21 +180,34 @@ class SpanActor:
         if opening.next is None and (grammar := opening.sampling.grammar) is not None:
             leg.note(LegEvent.COMPILE)
             if grammar not in self._compiling:
-                self._compiling.add(grammar)
-                self._nursery.start_soon(self._compile, grammar)
+                scope = self._compiling[grammar] = trio.CancelScope()
+                self._nursery.start_soon(self._compile, grammar, scope)
         self._report()
         link.send(LegOpened(len(leg.slot.ids), self._load))
         log.info("leg opened", reserved_tokens=opening.reserve, cached_tokens=len(leg.slot.ids))
 
-    async def _compile(self, grammar: str) -> None:
+    async def _compile(self, grammar: str, scope: trio.CancelScope) -> None:
         """Beside the turns, so that only the legs that follow it wait."""
-        prepare = partial(self._engine.prepare, grammar)
-        await trio.to_thread.run_sync(prepare, abandon_on_cancel=True, limiter=self._compilers)
-        self._compiling.remove(grammar)
-        for leg in self._schedule.legs.values():
-            if leg.state is LegState.COMPILING and leg.opening.sampling.grammar == grammar:
-                leg.note(LegEvent.RETURN)
+        prepare = partial(self._engine.prepare, grammar, trio.from_thread.check_cancelled)
+        compiled = failure = None
+        with scope:
+            try:
+                compiled = await self._compilers(len(grammar))(prepare)
+            except Exception as error:
+                failure = Failure.of(error)
+        if scope.cancel_called:
+            return
+        del self._compiling[grammar]
+        for leg in self._awaiting(grammar):
+            leg.note(LegEvent.RETURN)
+            leg.compiled = compiled
+            if failure:
+                self._fail(leg, failure)
         self._idle.unpark()
+
+    def _awaiting(self, grammar: str) -> list[Leg]:
+        compiling = (leg for leg in self._schedule.legs.values() if leg.state is LegState.COMPILING)
+        return [leg for leg in compiling if leg.opening.sampling.grammar == grammar]
 
     def _forward_leg(
         self, link: Link, opening: OpenLeg, kept: Leg | None, log: FilteringBoundLogger
@@ -243,6 +257,8 @@ class SpanActor:
             self._stop(leg)
             leg.note(LegEvent.CLOSE)
             del self._schedule.legs[leg.opening.leg]
+            if (grammar := leg.opening.sampling.grammar) in self._compiling and not self._awaiting(grammar):
+                self._compiling.pop(grammar).cancel()
         if not keep:
             del self._legs[leg.control]
             self.ledger.release(leg.slot)
@@ -332,8 +348,10 @@ class SpanActor:
             self.ledger.spoil(slot)
         for leg in self._schedule.legs.values():
             if leg.slot in failures:
-                fault, reason = failures[leg.slot]
-                leg.fail(fault, f"blocks {leg.opening.blocks} failed on it: {reason}")
+                self._fail(leg, failures[leg.slot])
+
+    def _fail(self, leg: Leg, failure: Failure) -> None:
+        leg.fail(failure.fault, f"blocks {leg.opening.blocks} failed on it: {failure.reason}")
 
     @property
     def _stalled(self) -> bool:

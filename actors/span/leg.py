@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from structlog.typing import FilteringBoundLogger
 
 from peerd.protocol import limits
-from peerd.protocol.engine import Outcome, Work
+from peerd.protocol.engine import Compiled, Outcome, Work
 from peerd.protocol.span.joined_tokens import JoinedTokens
 from peerd.protocol.span.ledger import Slot, common_prefix
 from peerd.protocol.span.leg_state import LegEvent, LegState, next_state
@@ -24,6 +24,7 @@ class Leg:
     log: FilteringBoundLogger
     steps: deque[Step] = field(default_factory=deque)
     state: LegState = LegState.OPEN
+    compiled: Compiled = None  # its grammar
     due: float = 0  # until when its next step is worth waiting for
     deferred: list[Message] = field(default_factory=list)  # what must wait for its engine call
     has_sent: bool = False  # any activations
@@ -126,6 +127,7 @@ class Leg:
             samples,
             self.opening.sampling,
             self.opening.reserve,
+            self.compiled,
         )
 
     def finish(self, work: Work, outcome: Outcome) -> None:

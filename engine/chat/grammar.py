@@ -52,15 +52,16 @@ class Vocabulary:
         self._verdicts: dict[bytes, Verdict] = {}  # by the grammar's hash, oldest first
         self._remembering = threading.Lock()
 
-    def compile(self, grammar: str) -> LLMatcher:
+    def compile(self, grammar: str, check: Check) -> LLMatcher:
         """A shared matcher, only to be copied. Raises ValueError for a grammar that is not safe to compile.
 
         It is more patient than an entry, so that a slower machine follows what a faster one accepted.
         """
         _check_bounds(grammar)
-        with closing(Trial(self.tokens.vocab_size, limits.LEG_COMPILE_SECONDS, lambda: None)) as trial:
+        with closing(Trial(self.tokens.vocab_size, limits.LEG_COMPILE_SECONDS, check)) as trial:
             if not self._verdict(trial, grammar).finished:
                 raise ValueError(f"the grammar cannot be followed: {_TOO_SLOW}")
+        check()  # what follows cannot be stopped
         return self._compiled(grammar)
 
     @contextmanager
@@ -126,11 +127,14 @@ def _check_bounds(grammar: str) -> None:
 class Follower:
     """One grammar's matcher, which reads each token once. Whoever replaces tokens must `rewind` it."""
 
-    def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
+    def __init__(self, vocabulary: Vocabulary, grammar: str, unused: LLMatcher) -> None:
         self.grammar = grammar
         self._vocabulary = vocabulary
-        self._unused = vocabulary.compile(grammar)
+        self._unused = unused
         self._restart(start=0)
+
+    def fresh(self) -> "Follower":
+        return Follower(self._vocabulary, self.grammar, self._unused)
 
     def _restart(self, start: int) -> None:
         self._matcher = self._unused.deep_copy()

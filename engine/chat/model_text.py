@@ -86,16 +86,17 @@ class ModelText:
         if not answer:
             return
         try:
-            self.follower(grammar).allowed(answer)
+            self.follower(grammar, check).allowed(answer)
         except ValueError:
             raise InvalidRequest(
                 "json_schema does not fit what was generated since the last prompt; give a new prompt"
             ) from None
 
-    def follower(self, grammar: str) -> "Follower":
+    def follower(self, grammar: str, check: Check) -> "Follower":
         from peerd.engine.chat.grammar import Follower
 
-        return Follower(self._grammar_vocabulary(), grammar)
+        vocabulary = self._grammar_vocabulary()
+        return Follower(vocabulary, grammar, vocabulary.compile(grammar, check))
 
     def index_large_vocabulary(self) -> None:
         """Indexing holds the GIL. Left to the first schema, a large one could silence a busy peer."""

@@ -32,7 +32,10 @@ def engine(tiny_model):
 
 
 def next_token(engine, cache, tokens, position, sampling):
-    return engine.run([Work(cache, tokens, position, samples=1, sampling=sampling)])[0].sampled[0]
+    compiled = sampling.grammar and engine.prepare(sampling.grammar, lambda: None)
+    return engine.run([Work(cache, tokens, position, samples=1, sampling=sampling, compiled=compiled)])[
+        0
+    ].sampled[0]
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS, ids=["penalties", "grammar"])

@@ -63,7 +63,12 @@ class SelfPlacing(Peer):
         self.engine.misuses = self.swarm.observer.violations
         cache = cache_budget(blocks, FOOTPRINT, self.offer.rooms[0].memory, None, self.max_length)
         self.span = WatchedSpan(
-            self.world, self.engine, self._compute, cache_bytes=cache, max_length=self.max_length
+            self.world,
+            self.engine,
+            self._compute,
+            lambda _: self._run_briefly,
+            cache_bytes=cache,
+            max_length=self.max_length,
         )
         self.span.observer = self.swarm.observer
         return [self.span]

@@ -137,14 +137,17 @@ class Peer(Machine):
             self.engine = self._kind(self.blocks, **self._engine_options)
             self.engine.misuses = swarm.observer.violations
             limits = {"cache_bytes": self.cache_bytes, "max_length": self.max_length}
-            self.span = WatchedSpan(world, self.engine, self._compute, **limits)
+            self.span = WatchedSpan(world, self.engine, self._compute, lambda _: self._run_briefly, **limits)
             self.span.observer = swarm.observer
             await services.enter_async_context(running(self.span.run))
         if self._draft_errors:
             self.draft_engine = FakeDraft(self._draft_errors)
             self.draft_engine.misuses = swarm.observer.violations
             self.draft = Draft(
-                self.draft_engine, self._run_briefly, cache_bytes=SHAPE.size(BLOCKS, 2 * self.max_length)
+                self.draft_engine,
+                self._run_briefly,
+                lambda _: self._run_briefly,
+                cache_bytes=SHAPE.size(BLOCKS, 2 * self.max_length),
             )
         settings = EntrySettings(FakeText(), self._run_briefly, self.max_length, self.draft)
         self.sessions = await services.enter_async_context(taking_requests(world, settings))

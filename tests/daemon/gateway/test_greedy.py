@@ -42,6 +42,15 @@ def first_arguments(monkeypatch, method):
     return seen
 
 
+def asking(peer, fields):
+    """A client's socket, whose request has been sent."""
+    url, body = httpx.URL(peer.url), json.dumps(fields)
+    head = f"POST {PATH} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
+    client = socket.create_connection((url.host, url.port))
+    client.sendall(f"{head}content-length: {len(body)}\r\n\r\n{body}".encode())
+    return client
+
+
 def compilers():
     found = []
     for child in psutil.Process().children():
@@ -62,6 +71,18 @@ def test_a_megabyte_with_32_choices_is_refused_with_most_of_it_unread(peer, monk
     tokenized = first_arguments(monkeypatch, "encode")
     assert error_of(peer.http.post(path, json=body | {"n": 32}))[:2] == TOO_LONG
     assert sum(map(len, tokenized)) < len(MEGABYTE) / 20
+
+
+def test_text_of_few_tokens_to_the_character_is_not_read_twice(peer, monkeypatch):
+    read, context = [], peer.http.get("/v1/models").json()["data"][0]["max_model_len"]
+
+    def half_as_much_again(self, text, first):
+        read.append(len(text))
+        return [5] * (len(text) * context * 3 // 2 // 2**16)
+
+    monkeypatch.setattr(ModelText, "encode", half_as_much_again)
+    assert error_of(peer.http.post("/v1/completions", json={"prompt": " " * 2**16}))[:2] == TOO_LONG
+    assert sum(read) <= 2**16
 
 
 def test_half_a_character_in_a_long_chat_is_the_clients_error(peer):
@@ -130,17 +151,35 @@ def test_a_costly_schema_is_stopped_at_the_limit(peer, monkeypatch):
 
 def test_costly_schemas_hold_up_no_other_and_end_when_their_clients_leave(peer, monkeypatch):
     monkeypatch.setattr(limits, "COMPILE_SECONDS", 10 * PATIENCE_SECONDS)
-    url = httpx.URL(peer.url)
     with ExitStack() as clients:
-        for patterns in (2001, 2002):
-            body = json.dumps(CHAT | with_schema(costly_schema(patterns)))
-            head = f"POST {PATH} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
-            client = clients.enter_context(socket.create_connection((url.host, url.port)))
-            client.sendall(f"{head}content-length: {len(body)}\r\n\r\n{body}".encode())
-        wait_until(lambda: len(compilers()) == 2)
+        for more in range(limits.COMPILING_SCHEMAS + 2):
+            clients.enter_context(asking(peer, CHAT | with_schema(costly_schema(2001 + more))))
+        wait_until(lambda: len(compilers()) == limits.COMPILING_SCHEMAS)
         assert peer.http.post(PATH, json=CHAT | with_schema({"const": "small"})).status_code == 200
-        assert len(compilers()) == 2
+        assert len(compilers()) == limits.COMPILING_SCHEMAS
     wait_until(lambda: not compilers())
+
+
+@pytest.fixture
+def lenient_entry(monkeypatch):
+    monkeypatch.setattr(Vocabulary, "_objection", lambda *_: None)
+
+
+def test_the_last_leg_stops_compiling_when_its_client_leaves(peer, monkeypatch, lenient_entry):
+    monkeypatch.setattr(limits, "LEG_COMPILE_SECONDS", 10 * PATIENCE_SECONDS)
+    with asking(peer, CHAT | with_schema(costly_schema(2100)) | {"n": 2}):
+        wait_until(compilers)
+    wait_until(lambda: not compilers())
+
+
+def test_the_last_leg_neither_compiles_again_nor_retries_on_its_engine(peer, monkeypatch):
+    prepared = first_arguments(monkeypatch, "follower")
+    assert peer.http.post(PATH, json=CHAT | with_schema({"const": "once"})).status_code == 200
+    assert len(prepared) == 1
+    monkeypatch.setattr(Vocabulary, "_compile", lambda *_: int("no grammar"))
+    refusal = peer.http.post(PATH, json=CHAT | with_schema({"const": "never"}))
+    assert "no grammar" in refusal.json()["error"]["message"]
+    assert len(prepared) == 2
 
 
 def test_the_last_leg_compiles_a_schema_while_its_engine_serves_others(peer, monkeypatch):

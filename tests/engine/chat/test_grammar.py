@@ -46,6 +46,10 @@ def text_of(tmp_path_factory):
     return load
 
 
+def follow(text, grammar):
+    return text.follower(grammar, lambda: None)
+
+
 def prepare(text, messages=HELLO, **options):
     options = check_options(options)
     prompt, form = text.render_chat(check_messages(messages), options)
@@ -58,7 +62,7 @@ def plain_grammar(text, schema, check=lambda: None):
 
 
 def admits(text, prepared, reply):
-    follower, ids = text.follower(prepared.grammar), text.encode(reply, first=False)
+    follower, ids = follow(text, prepared.grammar), text.encode(reply, first=False)
     try:
         return END in follower.allowed(ids)
     except ValueError:
@@ -67,11 +71,11 @@ def admits(text, prepared, reply):
 
 def wander(text, prepared, seed):
     """The reply of a model that picks any allowed token."""
-    follower, ids, choose = text.follower(prepared.grammar), [], random.Random(seed).choice
+    follower, ids, choose = follow(text, prepared.grammar), [], random.Random(seed).choice
     while END not in ids:
         allowed = follower.allowed(ids).tolist()
         if len(ids) % 16 == seed:
-            assert allowed == text.follower(prepared.grammar).allowed(ids).tolist()  # as at a new tail
+            assert allowed == follow(text, prepared.grammar).allowed(ids).tolist()  # as at a new tail
         ids.append(choose(allowed))
     parser, tokens = ReplyParser(prepared.form), []
     for count, token in enumerate(ids, 1):
@@ -175,9 +179,9 @@ def test_a_leg_refuses_an_oversized_grammar_and_survives_the_deepest_that_fits(t
     def grammar(length):
         return "start: %json " + json.dumps(chain(length, lambda link: link), separators=(",", ":"))
 
-    assert END not in text_of("hermes").follower(grammar(8400)).allowed([])
+    assert END not in follow(text_of("hermes"), grammar(8400)).allowed([])
     with pytest.raises(ValueError, match="over the limit"):
-        text_of("hermes").follower(grammar(9000))
+        follow(text_of("hermes"), grammar(9000))
     for fields in ({"grammar": grammar(9000)}, {"logit_bias": dict.fromkeys(range(5000), 1.0)}):
         with pytest.raises(msgspec.ValidationError, match="length"):
             msgspec.convert(fields, Sampling)
@@ -199,13 +203,13 @@ def test_only_an_entry_refuses_a_schema_for_being_slow(text_of, monkeypatch):
     monkeypatch.setattr(limits, "COMPILE_SECONDS", 0.001)
     with pytest.raises(InvalidRequest, match="too long to compile"):
         text.check_answer(grammar, [], lambda: None)
-    assert len(text.follower(grammar).allowed([]))
+    assert len(follow(text, grammar).allowed([]))
 
 
 def test_a_leg_stops_compiling_too(text_of, monkeypatch):
     monkeypatch.setattr(limits, "LEG_COMPILE_SECONDS", 0.05)
     with pytest.raises(ValueError, match="too long to compile"):
-        text_of("hermes").follower("start: %json " + json.dumps(costly_schema(500)))
+        follow(text_of("hermes"), "start: %json " + json.dumps(costly_schema(500)))
 
 
 def test_the_tools_of_one_request_share_a_time_limit(text_of, monkeypatch):
@@ -218,11 +222,11 @@ def test_the_tools_of_one_request_share_a_time_limit(text_of, monkeypatch):
 
 def test_a_limit_met_in_mid_answer_is_blamed_on_the_schema(text_of):
     text = text_of("hermes")
-    follower = text.follower('start: "x" many\nmany: ' + " | ".join(f'"a" "{i}"' for i in range(2500)))
+    follower = follow(text, 'start: "x" many\nmany: ' + " | ".join(f'"a" "{i}"' for i in range(2500)))
     with pytest.raises(SchemaTooComplex):
         follower.allowed(text.encode("xa", first=False))
     with pytest.raises(ValueError, match="does not follow"):
-        text.follower('start: "x"').allowed(text.encode("y", first=False))
+        follow(text, 'start: "x"').allowed(text.encode("y", first=False))
 
 
 @pytest.mark.parametrize(("size", "indexed"), [(49_152, 0), (150_000, 1)])
@@ -297,10 +301,12 @@ def test_guesses_right_or_against_the_grammar_leave_the_answer_unchanged(tmp_pat
     model = save_tool_model(tmp_path, "hermes")
     grammar = plain_grammar(load_text(checkpoint_of(model)), CITY)
     engine, sampling = load(model, 0, 1), Sampling(seed=5, grammar=grammar, answer_start=2)
-    cache = engine.new_cache(Blocks(0, 1))
+    cache, compiled = engine.new_cache(Blocks(0, 1)), engine.prepare(grammar, lambda: None)
 
     def step(tokens, guesses=()):
-        work = Work(cache, [*tokens, *guesses], 0, samples=1 + len(guesses), sampling=sampling)
+        work = Work(
+            cache, [*tokens, *guesses], 0, samples=1 + len(guesses), sampling=sampling, compiled=compiled
+        )
         return list(engine.run([work])[0].sampled)
 
     tokens = [10, 11]

@@ -24,7 +24,7 @@ def load_span(folder, start, end, **numerics):
     backend = torch_engine.load(
         structure, weights, Blocks(start, end), torch_engine.Numerics(**numerics), 1, quiet
     )
-    return Runner(backend, checkpoint.info, lambda grammar: load_text(checkpoint).follower(grammar))
+    return Runner(backend, checkpoint.info, lambda *given: load_text(checkpoint).follower(*given))
 
 
 def load_spans(folder, *boundaries, **numerics):

@@ -1,6 +1,10 @@
 """An idle peer's traffic in simulated swarms of 20 and of 200: `python -m bench.gossip`.
 
 These are counts on a virtual clock, so they are the same on every machine. Kademlia's traffic is left out.
+
+Both sizes have the same churn. The bytes, in and out, include heartbeats, packet headers and an allowance
+for each handshake. The swarms gather without the exchange with every peer that precedes `ready`; those who
+join or restart during the churn do make it. A run takes about three minutes of one core.
 """
 
 import argparse

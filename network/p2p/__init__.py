@@ -1,4 +1,8 @@
-"""`Transport` on py-libp2p: TCP, the swarm's key, Noise, yamux and Kademlia. See `docs/libp2p.md`."""
+"""`Transport` on py-libp2p: TCP, the swarm's key, Noise, yamux and Kademlia.
+
+It composes the library's layers without its host, which refuses every connection after its 250th, dials
+unasked and trims connections. The release is pinned, because some workarounds use its private names.
+"""
 
 from peerd.network.p2p import importing
 

@@ -1,4 +1,7 @@
-"""Reaches a peer at whichever of its addresses answers first, or says what went wrong at each."""
+"""Reaches a peer at whichever of its addresses answers first, or says what went wrong at each.
+
+The library's host waits 250 ms to connect, tries one address, and bans a peer after a failure.
+"""
 
 import errno
 import socket

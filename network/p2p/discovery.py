@@ -1,4 +1,10 @@
-"""Finds peers through the library's Kademlia, over connections that no pipe shares."""
+"""Finds peers through the library's Kademlia, over connections that no pipe shares.
+
+Left alone, the library answers `find_providers` from its local store, with duplicates, and waits 20 s for
+each frozen peer. It drops newcomers once a key has 20 providers, serves 12 callers at once, and fails every
+answer that names a peer whose address has expired. Here the 20 newest offers stay, so in a larger swarm one
+round lists a sample.
+"""
 
 import contextlib
 import hashlib

@@ -1,4 +1,8 @@
-"""From a TCP connection to an authenticated one: the swarm's key, then Noise, then agreeing on yamux."""
+"""From a TCP connection to an authenticated one: the swarm's key, then Noise, then agreeing on yamux.
+
+Left alone, the library accepts plaintext, takes 40 s to fail on a wrong key and 120 s on a frozen peer,
+and has a listener greet first, so that its own greeting sent back passes for a member's.
+"""
 
 import os
 from collections.abc import Sequence

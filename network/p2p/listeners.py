@@ -1,4 +1,7 @@
-"""The listening sockets, and the addresses at which others can reach them."""
+"""The listening sockets, and the addresses at which others can reach them.
+
+They are our own, because the library raises nothing for a used port, and lets two hosts share one.
+"""
 
 import contextlib
 import errno

@@ -1,4 +1,7 @@
-"""Between our addresses and libp2p's. What has no counterpart is left out."""
+"""Between our addresses and libp2p's. What has no counterpart is left out.
+
+So a name with an underscore, or an IPv6 address with a zone, can be dialled, but is not passed on.
+"""
 
 import contextlib
 import ipaddress

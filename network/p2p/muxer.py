@@ -1,4 +1,8 @@
-"""The library's yamux, without its locks and timers, and a direct way to a stream's bytes."""
+"""The library's yamux, without its locks and timers, and a direct way to a stream's bytes.
+
+Its locks, tiny reads and a window update for each read would dominate a message's cost. Its sender polls an
+empty window and fails after 5 s, its receiver does not enforce the window, and a local reset wakes no reader.
+"""
 
 import struct
 from typing import Any, cast

@@ -2,6 +2,8 @@
 
 A write that cannot be interrupted cannot leave half a frame or a skipped nonce behind, so the layers above
 need neither locks nor shields. Senders get their back-pressure from `drain`.
+
+The library also takes a nonce that arrives in pieces for an error, and spends 0.2 s on each closing.
 """
 
 import contextlib

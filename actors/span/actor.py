@@ -9,6 +9,7 @@ import trio
 from structlog.typing import FilteringBoundLogger
 
 from peerd.actors.span.backward_leg import BackwardLeg
+from peerd.actors.span.grammars import Grammars
 from peerd.actors.span.leg import Leg
 from peerd.actors.span.schedule import Schedule
 from peerd.actors.span.turn import Failure, run_turn
@@ -74,13 +75,12 @@ class SpanActor:
         self._dht = world.link_to_dht(self._mailbox)
         self._legs: dict[Link, Leg] = {}  # by control link
         self._edits: list[CacheEdit] = []
-        self._compiling: dict[str, trio.CancelScope] = {}  # by grammar
-        self._compilers = compilers
         self._backward: deque[BackwardLeg] = deque()  # those that have all their rows
         self._idle = trio.lowlevel.ParkingLot()
         self._schedule = Schedule(
             info.blocks.count, world.model.blocks, info.cache.output_bytes, self._idle.unpark
         )
+        self._grammars = Grammars(engine, compilers, self._idle.unpark)
         self._turn_seconds: int | None = None  # of the running turn, counted by the watchdog
         self._last_sessions: set[str] | None = None  # while it drains, the only ones that it serves
         self._emptied = trio.lowlevel.ParkingLot()
@@ -90,7 +90,7 @@ class SpanActor:
             self._nursery = nursery
             try:
                 with self._world.network.serve(self.info.service, lambda _: self._mailbox):
-                    nursery.start_soon(self._take_turns, nursery)
+                    nursery.start_soon(self._take_turns)
                     nursery.start_soon(self._watch_engine)
                     self._report()
                     task_status.started()
@@ -177,37 +177,10 @@ class SpanActor:
             link.send(LegFailed("busy", f"no room for {opening.reserve} tokens"))
             return
         self._legs[link] = self._schedule.legs[opening.leg] = leg
-        if opening.next is None and (grammar := opening.sampling.grammar) is not None:
-            leg.note(LegEvent.COMPILE)
-            if grammar not in self._compiling:
-                scope = self._compiling[grammar] = trio.CancelScope()
-                self._nursery.start_soon(self._compile, grammar, scope)
+        self._grammars.compile_for(leg, self._nursery)
         self._report()
         link.send(LegOpened(len(leg.slot.ids), self._load))
         log.info("leg opened", reserved_tokens=opening.reserve, cached_tokens=len(leg.slot.ids))
-
-    async def _compile(self, grammar: str, scope: trio.CancelScope) -> None:
-        """Beside the turns, so that only the legs that follow it wait."""
-        prepare = partial(self._engine.prepare, grammar, trio.from_thread.check_cancelled)
-        compiled = failure = None
-        with scope:
-            try:
-                compiled = await self._compilers(len(grammar))(prepare)
-            except Exception as error:
-                failure = Failure.of(error)
-        if scope.cancel_called:
-            return
-        del self._compiling[grammar]
-        for leg in self._awaiting(grammar):
-            leg.note(LegEvent.RETURN)
-            leg.compiled = compiled
-            if failure:
-                self._fail(leg, failure)
-        self._idle.unpark()
-
-    def _awaiting(self, grammar: str) -> list[Leg]:
-        compiling = (leg for leg in self._schedule.legs.values() if leg.state is LegState.COMPILING)
-        return [leg for leg in compiling if leg.opening.sampling.grammar == grammar]
 
     def _forward_leg(
         self, link: Link, opening: OpenLeg, kept: Leg | None, log: FilteringBoundLogger
@@ -257,8 +230,7 @@ class SpanActor:
             self._stop(leg)
             leg.note(LegEvent.CLOSE)
             del self._schedule.legs[leg.opening.leg]
-            if (grammar := leg.opening.sampling.grammar) in self._compiling and not self._awaiting(grammar):
-                self._compiling.pop(grammar).cancel()
+            self._grammars.forget(leg)
         if not keep:
             del self._legs[leg.control]
             self.ledger.release(leg.slot)
@@ -283,7 +255,7 @@ class SpanActor:
     def _report(self) -> None:
         self._dht.send(self._load)
 
-    async def _take_turns(self, nursery: trio.Nursery) -> None:
+    async def _take_turns(self) -> None:
         while True:
             if (due := self._schedule.stragglers_due()) > trio.current_time():
                 with trio.move_on_at(due):
@@ -295,7 +267,7 @@ class SpanActor:
             elif not self._backward:
                 await self._idle.park()
             if self._backward:  # a slice between two turns, so that neither kind starves the other
-                await self._run_backward(self._backward[0], nursery)
+                await self._run_backward(self._backward[0])
 
     async def _run(self, batch: dict[Leg, Work]) -> None:
         edits, self._edits = self._edits, []
@@ -314,7 +286,7 @@ class SpanActor:
                 leg.finish(work, outcomes[leg.slot])
             self._catch_up(leg)
 
-    async def _run_backward(self, leg: BackwardLeg, nursery: trio.Nursery) -> None:
+    async def _run_backward(self, leg: BackwardLeg) -> None:
         result = None
         if not leg.halted:
             if not leg.budget:  # only the one that runs gets more than it must have
@@ -325,7 +297,7 @@ class SpanActor:
             leg.note(LegEvent.RETURN)
         if result is not None or leg.halted:
             self._backward.popleft()
-            leg.conclude(result or "it was halted", nursery)
+            leg.conclude(result or "it was halted", self._nursery)
             self.ledger.shrink(leg.slot)
         self._catch_up(leg)
 
@@ -348,10 +320,7 @@ class SpanActor:
             self.ledger.spoil(slot)
         for leg in self._schedule.legs.values():
             if leg.slot in failures:
-                self._fail(leg, failures[leg.slot])
-
-    def _fail(self, leg: Leg, failure: Failure) -> None:
-        leg.fail(failure.fault, f"blocks {leg.opening.blocks} failed on it: {failure.reason}")
+                leg.fail_in_engine(*failures[leg.slot])
 
     @property
     def _stalled(self) -> bool:

@@ -63,7 +63,7 @@ class BackwardLeg(Leg):
 
     def conclude(self, result: Tensor | str, nursery: trio.Nursery) -> None:
         if isinstance(result, str):
-            self.fail("request", f"blocks {self.opening.blocks} failed on it: {result}")
+            self.fail_in_engine("request", result)
         elif not self.halted:
             nursery.start_soon(self._send, result)
         self.note(LegEvent.HALT)

@@ -69,6 +69,9 @@ class Leg:
             self.log.warning("leg failed", fault=fault, reason=reason)
             self.control.send(LegFailed(fault, reason))
 
+    def fail_in_engine(self, fault: Fault, reason: str) -> None:
+        self.fail(fault, f"blocks {self.opening.blocks} failed on it: {reason}")
+
     def queue(self, step: Step) -> None:
         if self.halted:
             return

@@ -9,10 +9,11 @@ import trio
 from structlog.typing import FilteringBoundLogger
 
 from peerd.actors.span.backward_leg import BackwardLeg
+from peerd.actors.span.grammars import Grammars
 from peerd.actors.span.leg import Leg
 from peerd.actors.span.schedule import Schedule
 from peerd.actors.span.turn import Failure, run_turn
-from peerd.actors.world import Offload, Result, World
+from peerd.actors.world import Compilers, Offload, Result, World
 from peerd.protocol import limits
 from peerd.protocol.engine import Engine, Work
 from peerd.protocol.membership.records import SpanInfo, SpanLoad
@@ -45,6 +46,7 @@ class SpanActor:
         world: World,
         engine: Engine,
         compute: Offload,
+        compilers: Compilers,
         *,
         cache_bytes: int,
         max_length: int,
@@ -73,13 +75,12 @@ class SpanActor:
         self._dht = world.link_to_dht(self._mailbox)
         self._legs: dict[Link, Leg] = {}  # by control link
         self._edits: list[CacheEdit] = []
-        self._compiling: set[str] = set()
-        self._compilers = trio.CapacityLimiter(limits.COMPILING_SCHEMAS)
         self._backward: deque[BackwardLeg] = deque()  # those that have all their rows
         self._idle = trio.lowlevel.ParkingLot()
         self._schedule = Schedule(
             info.blocks.count, world.model.blocks, info.cache.output_bytes, self._idle.unpark
         )
+        self._grammars = Grammars(engine, compilers, self._idle.unpark)
         self._turn_seconds: int | None = None  # of the running turn, counted by the watchdog
         self._last_sessions: set[str] | None = None  # while it drains, the only ones that it serves
         self._emptied = trio.lowlevel.ParkingLot()
@@ -89,7 +90,7 @@ class SpanActor:
             self._nursery = nursery
             try:
                 with self._world.network.serve(self.info.service, lambda _: self._mailbox):
-                    nursery.start_soon(self._take_turns, nursery)
+                    nursery.start_soon(self._take_turns)
                     nursery.start_soon(self._watch_engine)
                     self._report()
                     task_status.started()
@@ -176,24 +177,10 @@ class SpanActor:
             link.send(LegFailed("busy", f"no room for {opening.reserve} tokens"))
             return
         self._legs[link] = self._schedule.legs[opening.leg] = leg
-        if opening.next is None and (grammar := opening.sampling.grammar) is not None:
-            leg.note(LegEvent.COMPILE)
-            if grammar not in self._compiling:
-                self._compiling.add(grammar)
-                self._nursery.start_soon(self._compile, grammar)
+        self._grammars.compile_for(leg, self._nursery)
         self._report()
         link.send(LegOpened(len(leg.slot.ids), self._load))
         log.info("leg opened", reserved_tokens=opening.reserve, cached_tokens=len(leg.slot.ids))
-
-    async def _compile(self, grammar: str) -> None:
-        """Beside the turns, so that only the legs that follow it wait."""
-        prepare = partial(self._engine.prepare, grammar)
-        await trio.to_thread.run_sync(prepare, abandon_on_cancel=True, limiter=self._compilers)
-        self._compiling.remove(grammar)
-        for leg in self._schedule.legs.values():
-            if leg.state is LegState.COMPILING and leg.opening.sampling.grammar == grammar:
-                leg.note(LegEvent.RETURN)
-        self._idle.unpark()
 
     def _forward_leg(
         self, link: Link, opening: OpenLeg, kept: Leg | None, log: FilteringBoundLogger
@@ -243,6 +230,7 @@ class SpanActor:
             self._stop(leg)
             leg.note(LegEvent.CLOSE)
             del self._schedule.legs[leg.opening.leg]
+            self._grammars.forget(leg)
         if not keep:
             del self._legs[leg.control]
             self.ledger.release(leg.slot)
@@ -267,7 +255,7 @@ class SpanActor:
     def _report(self) -> None:
         self._dht.send(self._load)
 
-    async def _take_turns(self, nursery: trio.Nursery) -> None:
+    async def _take_turns(self) -> None:
         while True:
             if (due := self._schedule.stragglers_due()) > trio.current_time():
                 with trio.move_on_at(due):
@@ -279,7 +267,7 @@ class SpanActor:
             elif not self._backward:
                 await self._idle.park()
             if self._backward:  # a slice between two turns, so that neither kind starves the other
-                await self._run_backward(self._backward[0], nursery)
+                await self._run_backward(self._backward[0])
 
     async def _run(self, batch: dict[Leg, Work]) -> None:
         edits, self._edits = self._edits, []
@@ -298,7 +286,7 @@ class SpanActor:
                 leg.finish(work, outcomes[leg.slot])
             self._catch_up(leg)
 
-    async def _run_backward(self, leg: BackwardLeg, nursery: trio.Nursery) -> None:
+    async def _run_backward(self, leg: BackwardLeg) -> None:
         result = None
         if not leg.halted:
             if not leg.budget:  # only the one that runs gets more than it must have
@@ -309,7 +297,7 @@ class SpanActor:
             leg.note(LegEvent.RETURN)
         if result is not None or leg.halted:
             self._backward.popleft()
-            leg.conclude(result or "it was halted", nursery)
+            leg.conclude(result or "it was halted", self._nursery)
             self.ledger.shrink(leg.slot)
         self._catch_up(leg)
 
@@ -332,8 +320,7 @@ class SpanActor:
             self.ledger.spoil(slot)
         for leg in self._schedule.legs.values():
             if leg.slot in failures:
-                fault, reason = failures[leg.slot]
-                leg.fail(fault, f"blocks {leg.opening.blocks} failed on it: {reason}")
+                leg.fail_in_engine(*failures[leg.slot])
 
     @property
     def _stalled(self) -> bool:

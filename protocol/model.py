@@ -123,6 +123,9 @@ class Footprint(msgspec.Struct, frozen=True):
     head_bytes: int
     shared_bytes: int  # counted in both of the above, but held once by a peer with both ends
     cache: CacheShape
+    read_bytes: tuple[
+        int, ...
+    ] = ()  # of each block by one token, if less than all: it uses only some experts
 
     def weights(self, blocks: Blocks) -> int:
         first, last = blocks.start == 0, blocks.end == len(self.block_bytes)

@@ -1,10 +1,10 @@
 """Chooses how to run a span, says what it will cost, and loads it."""
 
 import importlib.util
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 import structlog
@@ -95,6 +95,10 @@ def footprint(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
     if choose_path(checkpoint, options)[0] == "native":
         dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
         return _native_footprint(checkpoint, dtype, options)
+    return _torch_footprint(config, options)
+
+
+def _torch_footprint(config: Mapping[str, Any], options: EngineOptions) -> Footprint:
     from peerd.engine import torch as torch_engine
 
     sizes = torch_engine.SplitModel(config).footprint(
@@ -122,12 +126,15 @@ def stored_footprint(
     checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, progress: OnProgress
 ) -> Footprint:
     """Like `footprint`, but fetches a shard if the stored dtype matters, since a config may misstate it."""
-    if options.quantize != "none" or choose_path(checkpoint, options)[0] != "native":
+    if options.quantize != "none" or options.device != "cpu":
         return footprint(checkpoint, options)
     weights = checkpoint.weights(progress)
-    if native.declines_weights(weights, blocks):
-        return footprint(checkpoint, replace(options, path="transformers"))
-    return _native_footprint(checkpoint, native.stored_dtype(weights, blocks), options)
+    if choose_path(checkpoint, options)[0] == "native" and not native.declines_weights(weights, blocks):
+        return _native_footprint(checkpoint, native.stored_dtype(weights, blocks), options)
+    from peerd.engine import torch as torch_engine
+
+    dtype = torch_engine.stored_dtype(torch_engine.SplitModel(checkpoint.config), weights, blocks.start)
+    return _torch_footprint({**checkpoint.config, "dtype": dtype}, options)
 
 
 def load_engine(

@@ -5,8 +5,8 @@ Of the other rooms, it imports only `files` and `adapters`.
 
 from peerd.engine.torch.adapters import adapter_bytes, linear_layers
 from peerd.engine.torch.backend import TorchBackend
-from peerd.engine.torch.loader import load
+from peerd.engine.torch.loader import load, stored_dtype
 from peerd.engine.torch.numerics import Numerics
 from peerd.engine.torch.structure import SplitModel
 
-__all__ = ["Numerics", "SplitModel", "TorchBackend", "adapter_bytes", "linear_layers", "load"]
+__all__ = ["Numerics", "SplitModel", "TorchBackend", "adapter_bytes", "linear_layers", "load", "stored_dtype"]

@@ -9,7 +9,8 @@ from torch import nn
 
 from peerd.engine.files.weights import Safetensors
 from peerd.engine.torch.backend import TorchBackend
-from peerd.engine.torch.numerics import Numerics, is_out_of_memory
+from peerd.engine.torch.narrow import Narrow
+from peerd.engine.torch.numerics import NARROW_DTYPES, Numerics, is_out_of_memory
 from peerd.engine.torch.structure import SplitModel
 from peerd.engine.torch.tensors import Tensors
 from peerd.engine.torch.tracing import stand_in
@@ -80,9 +81,7 @@ def _load_span(
     model = None
     for group in _groups(blocks, homes, sizes):
         wanted = {*range(group.start, group.end), *([None] if model is None else [])}
-        values = {
-            name: tensors.read(name, numerics.dtype, advance) for name in homes if homes[name] in wanted
-        }
+        values = {name: _read(tensors, name, numerics, advance) for name in homes if homes[name] in wanted}
         part = load_part(split, values | buffers, group, owned if model is None else set(), foreign)
         del values
         model = part if model is None else model
@@ -91,6 +90,23 @@ def _load_span(
             numerics.place_block(block)
     assert model is not None
     return model.to(numerics.device)
+
+
+def _read(tensors: Tensors, name: str, numerics: Numerics, advance: Callable[[int], None]) -> torch.Tensor:
+    if (
+        numerics.device == "cpu"
+        and tensors.is_matrix(name)
+        and (stored := tensors.dtype(name)) in NARROW_DTYPES
+    ):
+        return Narrow(tensors.read(name, getattr(torch, stored), advance))
+    return tensors.read(name, numerics.dtype, advance)
+
+
+def stored_dtype(split: SplitModel, weights: Safetensors, block: int) -> str:
+    """Of a block's largest tensor."""
+    tensors = Tensors(weights)
+    names = [name for name in tensors if split.block_of(split.destination(name) or "") == block]
+    return tensors.dtype(max(names, key=tensors.size)) if names else "float32"
 
 
 def _owned_ends(split: SplitModel, blocks: Blocks, stored: set[str]) -> set[str]:
@@ -139,6 +155,10 @@ def load_part(
             config=config,
             state_dict=values,
             dtype=foreign.dtype,
+            # Its loop takes only the chosen experts' weights, where the others would widen them all.
+            experts_implementation="eager"
+            if any(isinstance(each, Narrow) for each in values.values())
+            else None,
             use_kernels=False,  # They are code from the Hub.
             output_loading_info=True,
             ignore_mismatched_sizes=True,

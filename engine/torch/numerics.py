@@ -9,6 +9,8 @@ from torch import nn
 
 from peerd.protocol.weight_formats import weight_format
 
+NARROW_DTYPES = ("bfloat16", "float16")
+
 CPU_PAGE = 32
 GPU_PAGE = 256
 
@@ -23,12 +25,17 @@ class Numerics:
     device: str = "cpu"
     dtype: torch.dtype = torch.float32
     quantize: str = "none"
+    narrow: bool = False  # matrices stay in their 16 bits, though `dtype` is float32
 
     @classmethod
     def choose(cls, device: str, quantize: str, config: Mapping[str, Any]) -> "Numerics":
+        settings = {**(config.get("text_config") or {}), **config}
+        stored = settings.get("dtype") or settings.get("torch_dtype")
         if device == "cpu":
-            return cls(device, torch.float32, quantize)
-        stored = config.get("dtype") or config.get("torch_dtype")
+            # MXFP4 unpacks exactly into bfloat16, but FP8 times its scale does not.
+            packing = (config.get("quantization_config") or {}).get("quant_method")
+            narrow = packing == "mxfp4" or (packing is None and stored in NARROW_DTYPES)
+            return cls(device, torch.float32, quantize, narrow)
         # bfloat16 has the range that most models were trained with, and the int4 kernel takes nothing else.
         half = (stored == "float16" and not weight_format(quantize).gpu_needs_bfloat16) or not has_bfloat16(
             device
@@ -46,7 +53,10 @@ class Numerics:
         return "-".join(["transformers", *weights, dtype_name(self.dtype)])
 
     def plain_bytes(self, parameters: Iterable[torch.Tensor]) -> int:
-        return self.dtype.itemsize * sum(parameter.numel() for parameter in parameters)
+        return sum(
+            each.numel() * (2 if self.narrow and each.ndim > 1 else self.dtype.itemsize)
+            for each in parameters
+        )
 
     def block_bytes(self, block: nn.Module) -> int:
         packed = [module.get_parameter("weight") for module in filter(self._quantises, block.modules())]

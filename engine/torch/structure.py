@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import logging
+import operator
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
@@ -94,13 +95,22 @@ class SplitModel:
     def footprint(self, numerics: Numerics) -> Footprint:
         embedding = {self.outer[name] for name in self.embedding}
         head = {self.outer[name] for name in self.head}
+        sizes = tuple(map(numerics.block_bytes, self.hollow_blocks))
+        unread = [self._unread_bytes(block, numerics) for block in self.hollow_blocks]
         return Footprint(
-            block_bytes=tuple(map(numerics.block_bytes, self.hollow_blocks)),
+            block_bytes=sizes,
             embedding_bytes=numerics.plain_bytes(embedding),
             head_bytes=numerics.plain_bytes(head),
             shared_bytes=numerics.plain_bytes(embedding & head),
             cache=self.cache_shape(numerics),
+            read_bytes=tuple(map(operator.sub, sizes, unread)) if any(unread) else (),
         )
+
+    def _unread_bytes(self, block: nn.Module, numerics: Numerics) -> int:
+        """Those of the experts that a token does not choose. transformers stacks them in one tensor."""
+        chosen = getattr(self.config, "num_experts_per_tok", None)
+        stacks = [each for name, each in block.named_parameters() if "experts." in name and each.ndim == 3]
+        return sum(numerics.plain_bytes([each[chosen:]]) for each in stacks) if isinstance(chosen, int) else 0
 
     def cache_shape(self, numerics: Numerics) -> CacheShape:
         return CacheShape(

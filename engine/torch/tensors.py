@@ -36,6 +36,17 @@ class Tensors:
         """The number of values once unpacked."""
         return math.prod(self._shape(self._stored[name]))
 
+    def dtype(self, name: str) -> str:
+        """Of the values once unpacked, or the checkpoint's own name for it."""
+        return (
+            "bfloat16"
+            if self._is_mxfp4(self._stored[name])
+            else self._weights.describe(self._stored[name])[0]
+        )
+
+    def is_matrix(self, name: str) -> bool:
+        return len(self._shape(self._stored[name])) > 1
+
     def read(self, name: str, dtype: torch.dtype, advance: Callable[[int], None]) -> torch.Tensor:
         """Converted a few rows at a time, and `advance` is told of each part's size."""
         stored = self._stored[name]

@@ -82,7 +82,7 @@ class Forecaster:
             for index, load in enumerate(record.spans):
                 name = record.peer, load.span.service
                 sighting = self._spans[name] = known.get(name) or _Sighting()
-                if index < len(devices) and any(sizes := devices[index].footprint.block_bytes):
+                if index < len(devices) and any(sizes := devices[index].footprint.block_reads):
                     block_bytes = sum(sizes) / len(sizes)
                     sighting.offered = block_bytes / devices[index].bytes_per_second
                     self._head_blocks = devices[index].footprint.head_bytes / block_bytes

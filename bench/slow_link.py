@@ -24,6 +24,7 @@ from peerd.protocol import limits
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RIG = Path(__file__).parents[1] / "tests" / "product" / "rig"  # which records each peer's longest queue
 STREAM_TOKENS = 1000
+CACHE = "2GB"  # room for every prompt, so that only the link holds them back
 
 
 class Crowd:
@@ -38,7 +39,7 @@ class Crowd:
         async with trio.open_nursery() as streaming:
             await streaming.start(self._stream)
             async with trio.open_nursery() as asking:
-                asking.start_soon(self._cancel, tokens)
+                await asking.start(self._cancel, tokens)
                 for _ in range(count - 1):
                     asking.start_soon(self._ask, tokens)
             streaming.cancel_scope.cancel()
@@ -63,12 +64,13 @@ class Crowd:
             self.endings[error.code] += 1
             self.slowest_refusal = max(self.slowest_refusal, time.perf_counter() - trace.began)
 
-    async def _cancel(self, tokens: int) -> None:
-        """Once its first step is through, when the others fill the link and its own next steps wait there."""
+    async def _cancel(self, tokens: int, task_status: trio.TaskStatus[None]) -> None:
+        """Once its second step is through, when the others fill the link and its next steps wait there."""
         try:
             async with self._swarm.generate(self._prompts.cold(tokens), **request(2)) as stream:
+                task_status.started()
                 async for event in stream.events():
-                    if getattr(event, "done", 0):
+                    if getattr(event, "done", 0) == 2 * limits.STEP_TOKENS:
                         cancelled = time.perf_counter()
                         stream.cancel()
         except SwarmError as error:
@@ -132,7 +134,7 @@ def main() -> None:
     with local_swarm(options.model) as peers:
         for span in options.spans:
             rigged = {"PYTHONPATH": str(RIG), "RIG_QUEUES": "1", "HF_HUB_OFFLINE": "1"}
-            peers.launch(span, "--threads", "1", environment=rigged).wait_ready()
+            peers.launch(span, "--threads", "1", "--attn-cache-size", CACHE, environment=rigged).wait_ready()
         rows = trio.run(measure, peers, options, conditions)
     print_heading(f"{options.tokens:,}-token prompts beside a stream, at 5 Mbit/s")
     header = [

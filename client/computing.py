@@ -118,11 +118,11 @@ async def run_forward(
     deadline: float,
     on_waiting: Callable[[], None] | None = None,
 ) -> States:
-    assert isinstance(request.work, Forward)
+    assert isinstance(request.direction, Forward)
     exchange = _Exchange(request, {request.blocks.start: hidden}, None, deadline)
     exchange.on_waiting = on_waiting
     await _run(dialogue, exchange)
-    return {block: exchange.result(block, request.work.wanted) for block in sorted(exchange.results)}
+    return {block: exchange.result(block, request.direction.wanted) for block in sorted(exchange.results)}
 
 
 async def forward_once(

@@ -18,7 +18,7 @@ from peerd.engine.runner import Runner
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks, Footprint
-from peerd.protocol.weight_formats import weight_format
+from peerd.protocol.weight_formats import CacheDtype, weight_format
 
 log = structlog.get_logger()
 
@@ -28,7 +28,7 @@ class EngineOptions:
     threads: int
     path: Literal["auto", "native", "transformers"] = "auto"
     quantize: str = "none"
-    cache_dtype: native.CacheDtype = "auto"  # auto: float16 for quantised weights, else float32
+    cache_dtype: CacheDtype = "auto"  # auto: float16 for quantised weights, else float32
     device: str = "cpu"  # or "cuda:N" or "mps"
     adapters: tuple[Adapter, ...] = ()
 
@@ -45,6 +45,8 @@ def device_declines(options: EngineOptions) -> str | None:
         return "the native kernel runs only on the CPU. Use --device cpu, or --engine auto"
     if options.cache_dtype == "float32":
         return "a GPU keeps its cache in 16 bits. Use --device cpu, or leave --cache-dtype out"
+    if options.quantize != "none" and weight_format(options.quantize).gpu_bits is None:
+        return f"only the CPU runs {options.quantize} weights. Use --device cpu"
     if options.quantize != "none" and options.device == "mps":
         return f"MPS cannot run {options.quantize} weights. Use --device cpu, or do not quantise"
     if options.quantize != "none" and importlib.util.find_spec("torchao") is None:

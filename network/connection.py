@@ -95,7 +95,7 @@ class Connection:
         elif frame.kind == Kind.CREDIT:
             self.outbox.window.credit(trio.current_time())
             self._writer.unpark()
-        elif frame.kind == Kind.PART:
+        elif frame.kind == Kind.PIECE:
             self.outbox.put(Frame(Kind.CREDIT))
             self.table.handle(frame)
         elif frame.kind == Kind.STAY:

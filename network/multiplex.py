@@ -6,7 +6,7 @@ from typing import Protocol
 
 from peerd.protocol import limits
 from peerd.protocol.wire.flow import Lane, lane_of
-from peerd.protocol.wire.frames import Frame, Kind, Malformed, PartReader, decode_message, encode_message
+from peerd.protocol.wire.frames import Frame, Kind, Malformed, PieceReader, decode_message, encode_message
 from peerd.protocol.wire.links import Mailbox
 from peerd.protocol.wire.messages import LinkLost, WireMessage
 
@@ -31,7 +31,7 @@ class MultiplexedLink:
         self.number = number
         self.mailbox = mailbox
         self.service = service  # set on the side that serves it
-        self.parts = PartReader()
+        self.pieces = PieceReader()
 
     @property
     def remote(self) -> str:
@@ -100,9 +100,9 @@ class LinkTable:
             if link is not None:
                 del self.links[frame.link]
                 link.mailbox.offer(link, LinkLost(_text(frame.payload)))
-        elif link is not None and frame.kind in (Kind.MESSAGE, Kind.PART):  # else it crossed our closing
+        elif link is not None and frame.kind in (Kind.MESSAGE, Kind.PIECE):  # else it crossed our closing
             try:
-                payload = link.parts.feed(frame.payload) if frame.kind == Kind.PART else frame.payload
+                payload = link.pieces.feed(frame.payload) if frame.kind == Kind.PIECE else frame.payload
                 if payload is not None and not link.mailbox.offer(link, decode_message(payload)):
                     link.fail("the receiver's mailbox is full")
             except Malformed as error:

@@ -8,9 +8,9 @@ import trio
 
 from peerd.protocol import limits
 from peerd.protocol.wire.flow import CreditWindow, Lane
-from peerd.protocol.wire.frames import Frame, Kind, part_of
+from peerd.protocol.wire.frames import Frame, Kind, piece_of
 
-_PARTS_PER_ROUND = 4  # of which the last lane gets one, so that no crowd of short steps starves it
+_PIECES_PER_ROUND = 4  # of which the last lane gets one, so that no crowd of short steps starves it
 
 
 @dataclass
@@ -21,7 +21,7 @@ class _Waiting:
 
 
 class Outbox:
-    """Small frames leave at once. Large messages leave in parts, against the receiver's credit.
+    """Small frames leave at once. Large messages leave in pieces, against the receiver's credit.
 
     A link's frames keep their order. The links of a lane take turns, a message each.
     """
@@ -35,7 +35,7 @@ class Outbox:
         self._queues: dict[int, deque[_Waiting]] = {}  # by link; each begins with a large message
         self._turns: dict[Lane, dict[int, None]] = {lane: {} for lane in Lane}  # ordered sets of links
         self._wakers: dict[Lane, dict[Callable[[], object], None]] = {lane: {} for lane in Lane}
-        self._parts_sent = 0
+        self._pieces_sent = 0
 
     @property
     def unsent_bytes(self) -> int:
@@ -75,18 +75,18 @@ class Outbox:
         self._wakers[lane][wake] = None
 
     def take(self) -> bytes:
-        """The bytes to write now, which may be none. A part at most, so that control can follow each."""
+        """The bytes to write now, which may be none. A piece at most, so that control can follow each."""
         if self._queues and self.gives_credit is not None and (most := self._most_bytes()):
             lanes = [lane for lane in Lane if self._turns[lane]]
-            self._parts_sent += 1
-            self._advance(lanes[0 if self._parts_sent % _PARTS_PER_ROUND else -1], most)
+            self._pieces_sent += 1
+            self._advance(lanes[0 if self._pieces_sent % _PIECES_PER_ROUND else -1], most)
         data = bytes(self._ready)
         self._ready.clear()
         return data
 
     def _most_bytes(self) -> int:
         """A peer of wire 1 takes only whole messages, and only the pipe holds us back."""
-        return self.window.next_part_bytes(trio.current_time()) if self.gives_credit else limits.FRAME_BYTES
+        return self.window.next_piece_bytes(trio.current_time()) if self.gives_credit else limits.FRAME_BYTES
 
     def _advance(self, lane: Lane, most: int) -> None:
         link = next(iter(self._turns[lane]))
@@ -94,7 +94,7 @@ class Outbox:
         head = queue[0]
         size = min(most, len(head.frame.payload) - head.sent)
         if self.gives_credit:
-            self._ready += part_of(head.frame, head.sent, size).encode()
+            self._ready += piece_of(head.frame, head.sent, size).encode()
             self.window.spend(size, trio.current_time())
         else:
             self._ready += head.frame.encode()

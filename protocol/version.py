@@ -5,4 +5,4 @@ RELEASE = "0.1.0"
 # Two peers talk if each one's WIRE is at least the other's OLDEST_WIRE.
 WIRE = 2
 OLDEST_WIRE = 1
-CREDIT_WIRE = 2  # from this one on, large messages travel in parts, against credit
+CREDIT_WIRE = 2  # from this one on, large messages travel in pieces, against credit

@@ -1,8 +1,10 @@
 """The table of weight formats: what `--quantize` can choose, and what each choice means to each engine."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from peerd.protocol.errors import SetupError
+
+CacheDtype = Literal["auto", "float32", "float16"]
 
 
 class WeightFormat(NamedTuple):
@@ -13,7 +15,7 @@ class WeightFormat(NamedTuple):
     matrices: str | None = None
     sensitive_matrices: str | None = None
     cache_dtype: str = "float32"  # the native kernel's default
-    gpu_bits: int | None = None  # of a weight, once torchao has rounded it
+    gpu_bits: Literal[4, 8] | None = None  # of a weight that torchao has rounded; None if it cannot
     gpu_needs_bfloat16: bool = False
 
 

@@ -15,7 +15,7 @@ from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 from peerd.engine.torch import SplitModel
 from peerd.engine.torch.cache import BatchCache
-from peerd.engine.torch.state import FamilyState
+from peerd.engine.torch.state import TorchState
 from peerd.protocol.errors import InvalidRequest
 from peerd.research.batches import FLOATS, INTEGERS, check_form, check_gaps, check_positions, checked_mask
 from peerd.research.blocks import SwarmBlocks
@@ -140,7 +140,7 @@ class RemoteStack:
 
     def _empty_cache(self, length: int) -> Cache:
         """Tells the position to a family that takes no `position_ids`."""
-        state = FamilyState(self._blocks.span, page=1)
+        state = TorchState(self._blocks.span, page=1)
         state.advance(length, {})
         return BatchCache(self._split.kinds, [state])
 

@@ -24,7 +24,7 @@ from peerd.protocol.requests.hidden_states import (
 from peerd.protocol.routes.adapter_names import serving
 from peerd.protocol.routes.admission import Demand, check_length
 from peerd.protocol.routes.batch_room import check_batch
-from peerd.protocol.routes.part_routes import holders_for, real_hops
+from peerd.protocol.routes.block_ranges import holders_for, real_hops
 from peerd.protocol.routes.routing import Hop, holders_of
 from peerd.protocol.wire.links import Link, send_paced
 from peerd.protocol.wire.messages import NextLeg, OpenLeg, Step
@@ -34,9 +34,11 @@ _BACK_TO_ENTRY = NextLeg("entry", "entry", None)
 
 class Computation(Call[Compute]):
     def __init__(self, entry: Entry, client: Link, route: CurrentRoute, request: Compute) -> None:
-        work = request.work
-        super().__init__(entry, client, route, request, keeps=isinstance(work, Forward) and work.keep)
-        self._rows = len(work.ids) if isinstance(work, Forward) else sum(work.lengths)
+        direction = request.direction
+        super().__init__(
+            entry, client, route, request, keeps=isinstance(direction, Forward) and direction.keep
+        )
+        self._rows = len(direction.ids) if isinstance(direction, Forward) else sum(direction.lengths)
         self._deliver, self._delivered = trio.open_memory_channel[Rows](1)
 
     @property
@@ -53,22 +55,26 @@ class Computation(Call[Compute]):
         return Done("stop", "", self._rows, 0, closed, self._cached_tokens or 0)
 
     async def _serve(self) -> None:
-        request, work, world = self.request, self.request.work, self._entry.world
+        request, direction, world = self.request, self.request.direction, self._entry.world
         self._limit_time(request.timeout)
         whole = Blocks(0, world.model.blocks)
         if not whole.covers(request.blocks):
             raise InvalidRequest(f"blocks {request.blocks} are not some of this model's, {whole}")
-        if self._rows <= (work.wanted if isinstance(work, Forward) else 0):
+        if self._rows <= (direction.wanted if isinstance(direction, Forward) else 0):
             raise InvalidRequest("there are no rows to compute; give at least one")
-        if isinstance(work, Forward):
-            ids, demand, adapter = work.ids, Demand(self._rows, 0, work.max_length), work.adapter
+        if isinstance(direction, Forward):
+            ids, demand, adapter = (
+                direction.ids,
+                Demand(self._rows, 0, direction.max_length),
+                direction.adapter,
+            )
         else:
             ids, demand, adapter = [], Demand(self._rows, 0, None), None
         check_length(demand, world.model.context, self._entry.settings.max_length)
         span_filter = partial(holders_for, request, whole.end, world.contact)
-        if isinstance(work, Forward) and work.batch > 1 and not request.resumed:
+        if isinstance(direction, Forward) and direction.batch > 1 and not request.resumed:
             holders = span_filter(holders_of(serving(adapter, self._entry.usable)))
-            check_batch(holders, whole.end, work.batch, work.max_length or self._rows)
+            check_batch(holders, whole.end, direction.batch, direction.max_length or self._rows)
         admission = self._admit(demand, new=not request.resumed, span_filter=span_filter, adapter=adapter)
 
         async def open_route(plan: list[Hop]) -> None:
@@ -78,21 +84,21 @@ class Computation(Call[Compute]):
 
         async def drive() -> bool:
             self._client.send(Restart(self._route.describe()))
-            await (self._forward(work) if isinstance(work, Forward) else self._backward())
+            await (self._forward(direction) if isinstance(direction, Forward) else self._backward())
             admission.note_success()
             return True
 
         await self._see_through(admission, ids, open_route, drive)
 
     def _amend(self, opening: OpenLeg) -> OpenLeg:
-        work = self.request.work
-        if isinstance(work, Forward):
+        direction = self.request.direction
+        if isinstance(direction, Forward):
             upstream = f"from {self.request.blocks.start} {opening.upstream}"
-            adapter = work.adapter.digest if work.adapter else None
+            adapter = direction.adapter.digest if direction.adapter else None
             return msgspec.structs.replace(
-                opening, next=_BACK_TO_ENTRY, upstream=upstream, scope=work.scope, adapter=adapter
+                opening, next=_BACK_TO_ENTRY, upstream=upstream, scope=direction.scope, adapter=adapter
             )
-        return msgspec.structs.replace(opening, next=_BACK_TO_ENTRY, backward=work.lengths)
+        return msgspec.structs.replace(opening, next=_BACK_TO_ENTRY, backward=direction.lengths)
 
     async def _fetch(self, wanted: Fetch) -> Rows:
         self._client.send(wanted)
@@ -118,13 +124,13 @@ class Computation(Call[Compute]):
         except InvalidRequest as error:
             raise self._route.blame(index, f"it answered wrongly: {error.message}") from None
 
-    async def _forward(self, work: Forward) -> None:
+    async def _forward(self, direction: Forward) -> None:
         """As with a prompt, a window of steps is in the ring, and each leg computes only what it lacks."""
         route, legs = self._route, self._route.describe()
-        tapped = [work.taps != "last"] * (len(legs) - 1) + [True]
+        tapped = [direction.taps != "last"] * (len(legs) - 1) + [True]
         lacking = [leg.cached for leg in legs[1:]] + [self._rows]
-        needed = [min(at, work.wanted) if tap else at for at, tap in zip(lacking, tapped, strict=True)]
-        steps = steps_between(min(route.known, work.wanted), self._rows)
+        needed = [min(at, direction.wanted) if tap else at for at, tap in zip(lacking, tapped, strict=True)]
+        steps = steps_between(min(route.known, direction.wanted), self._rows)
         awaited = [iter(steps) for _ in legs]
         sent = returned = 0
         while returned < len(steps):
@@ -134,7 +140,7 @@ class Computation(Call[Compute]):
                 if end > legs[0].cached:
                     hidden = (await self._fetch(Fetch(False, legs[0].start, start, end))).values
                 await route.send(
-                    0, Step(route.leg_id(0), start, work.ids[start:end], (needed[0],), 0, hidden, start)
+                    0, Step(route.leg_id(0), start, direction.ids[start:end], (needed[0],), 0, hidden, start)
                 )
                 sent += 1
             index, step = await route.answer(Step)

@@ -1,4 +1,4 @@
 """The admin socket, through which a peer's owner looks after it.
 
-Of the rest of the daemon, it imports only `state`.
+Of the other rooms, it may import `settings` and `state`.
 """

@@ -8,7 +8,7 @@ import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import platformdirs
 
@@ -20,7 +20,7 @@ from peerd.protocol.membership.contact import Address
 from peerd.protocol.membership.invite import Invite
 from peerd.protocol.model import Blocks
 from peerd.protocol.requests.options import show
-from peerd.protocol.weight_formats import QUANTIZED, WEIGHT_FORMATS
+from peerd.protocol.weight_formats import QUANTIZED, WEIGHT_FORMATS, CacheDtype
 
 _CONFIG_BYTES = 2**20
 _TOML_HINTS = {
@@ -132,10 +132,10 @@ class Settings:
         + "; ".join(f"{name} {WEIGHT_FORMATS[name].advice}" for name in QUANTIZED)
         + ". auto (the default) does as the swarm does.",
     )
-    cache_dtype: Literal["auto", "float32", "float16"] = _option(
+    cache_dtype: CacheDtype = _option(
         "auto",
-        values.choice("auto", "float32", "float16"),
-        "auto|float32|float16",
+        values.choice(*get_args(CacheDtype)),
+        "|".join(get_args(CacheDtype)),
         "float16 halves the native kernel's attention cache and is faster at long context. "
         "auto takes it with --quantize.",
     )

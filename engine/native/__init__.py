@@ -16,10 +16,9 @@ from peerd.engine.native.extension import variants
 from peerd.engine.native.layout import footprint
 from peerd.engine.native.loader import declines_weights, load, load_kept, stored_dtype
 from peerd.engine.native.lora import adapter_bytes, linear_layers
-from peerd.engine.native.precision import CacheDtype, Formats
+from peerd.engine.native.precision import Formats
 
 __all__ = [
-    "CacheDtype",
     "Formats",
     "adapter_bytes",
     "declines",

@@ -1,12 +1,10 @@
 """How a span stores its weights and its cache."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import get_args
 
 from peerd.protocol.errors import SetupError
-from peerd.protocol.weight_formats import weight_format
-
-CacheDtype = Literal["auto", "float32", "float16"]
+from peerd.protocol.weight_formats import CacheDtype, weight_format
 
 # Peers that report the same precision give the same bits. Any change to the arithmetic needs a new number.
 _ARITHMETIC = "native-1"

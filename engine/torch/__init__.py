@@ -1,6 +1,6 @@
 """The transformers path: any family's own layers, with no code for any one of them.
 
-Of the other rooms, it imports only `files` and `adapters`.
+Of the other rooms, it may import `files`, `chat` and `adapters`.
 """
 
 from peerd.engine.torch.adapters import adapter_bytes, linear_layers

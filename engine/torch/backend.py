@@ -18,7 +18,7 @@ from peerd.engine.torch.adapters import Patch, applied, place
 from peerd.engine.torch.backward import Differentiable, TorchGradients, try_gradients
 from peerd.engine.torch.cache import BatchCache
 from peerd.engine.torch.numerics import Numerics, dtype_name
-from peerd.engine.torch.state import FamilyState
+from peerd.engine.torch.state import TorchState
 from peerd.engine.torch.structure import SplitModel
 from peerd.engine.torch.tracing import Leave, Unsplittable
 from peerd.protocol.engine import EngineInfo
@@ -67,15 +67,15 @@ class TorchBackend:
     def add_adapter(self, digest: str, factors: Mapping[str, Factors]) -> None:
         self._adapters[digest] = place(self._model, factors, self._numerics.device)
 
-    def new_state(self, blocks: Blocks, adapter: str | None = None) -> FamilyState:
-        return FamilyState(blocks, self._numerics.page, adapter)
+    def new_state(self, blocks: Blocks, adapter: str | None = None) -> TorchState:
+        return TorchState(blocks, self._numerics.page, adapter)
 
     @torch.inference_mode()
-    def copy_prefix(self, source: FamilyState, target: FamilyState, length: int) -> None:
+    def copy_prefix(self, source: TorchState, target: TorchState, length: int) -> None:
         target.copy_prefix(source, length)
 
     @torch.inference_mode()
-    def truncate(self, state: FamilyState, length: int) -> None:
+    def truncate(self, state: TorchState, length: int) -> None:
         state.truncate(length)
 
     @torch.inference_mode()
@@ -119,7 +119,7 @@ class TorchBackend:
             yield call
 
     def _forward(self, batch: Sequence[Segment]) -> Floats:
-        states: list[FamilyState] = [segment.state for segment in batch]
+        states: list[TorchState] = [segment.state for segment in batch]
         inputs = [segment.hidden for segment in batch if segment.hidden is not None]
         self._running = states[0].blocks
         self._inputs = self._to_device(np.stack(inputs)) if inputs else None
@@ -145,7 +145,7 @@ class TorchBackend:
                 segment.state.before_last_step = start
         return np.concatenate(steps, axis=1)
 
-    def _run_block(self, index: int, hidden: torch.Tensor, state: FamilyState | None) -> torch.Tensor:
+    def _run_block(self, index: int, hidden: torch.Tensor, state: TorchState | None) -> torch.Tensor:
         self._running, self._inputs = Blocks(index, index + 1), hidden
         self._cache = BatchCache(self._split.kinds, [state or self.new_state(self._running)])
         cache = {"cache": self._cache} if state else {}

@@ -18,7 +18,7 @@ from peerd.engine.backend import Floats
 from peerd.engine.gradients import Costs, Sliced
 from peerd.engine.torch.frozen import FrozenProducts
 from peerd.engine.torch.numerics import Numerics, is_out_of_memory
-from peerd.engine.torch.state import FamilyState, KeysValues
+from peerd.engine.torch.state import KeysValues, TorchState
 from peerd.engine.torch.structure import SplitModel
 from peerd.protocol.model import Blocks
 
@@ -31,10 +31,10 @@ PROBE_TOKENS = 16
 KEPT_SCORES, PASSING_SCORES = 2, 3
 
 # Runs one block on [1, tokens, width], which follow what the state holds. None means no cache at all.
-RunBlock = Callable[[int, torch.Tensor, FamilyState | None], torch.Tensor]
+RunBlock = Callable[[int, torch.Tensor, TorchState | None], torch.Tensor]
 
 
-class History(FamilyState):
+class History(TorchState):
     """The keys and values before a chunk, which autograd can follow, and then those of the chunk."""
 
     def __init__(self, block: int, length: int, past: Sequence[torch.Tensor]) -> None:
@@ -57,7 +57,7 @@ class Graph:
 
 
 @dataclass(slots=True)
-class FamilyRecord:
+class TorchRecord:
     hidden: Floats
     output: Floats
     # Both by the first row of a sequence, which has one or the other, or neither.
@@ -104,12 +104,12 @@ class Differentiable:
 
 
 @dataclass(frozen=True, slots=True)
-class FamilyTape:
+class TorchTape:
     span: Differentiable
     sequences: Sequence[tuple[int, int]]
 
-    def record(self, block: int, hidden: Floats) -> Sliced[FamilyRecord]:
-        record = FamilyRecord(hidden, np.empty_like(hidden))
+    def record(self, block: int, hidden: Floats) -> Sliced[TorchRecord]:
+        record = TorchRecord(hidden, np.empty_like(hidden))
         for first, last in self.sequences:
             chunks = self.span.chunks(block, first, last)
             for start, end in chunks:
@@ -123,11 +123,11 @@ class FamilyTape:
                 yield
         return record
 
-    def output(self, block: int, record: FamilyRecord) -> Sliced[Floats]:
+    def output(self, block: int, record: TorchRecord) -> Sliced[Floats]:
         yield
         return record.output
 
-    def gradient(self, block: int, record: FamilyRecord, gradient: Floats) -> Sliced[Floats]:
+    def gradient(self, block: int, record: TorchRecord, gradient: Floats) -> Sliced[Floats]:
         result = np.empty_like(gradient)
         for first, last in self.sequences:
             # Small gradients would vanish in float16. Scaling by a power of two changes no digit.
@@ -150,8 +150,8 @@ class TorchGradients:
     span: Differentiable
     costs: Costs
 
-    def new_tape(self, lengths: Sequence[int]) -> FamilyTape:
-        return FamilyTape(self.span, list(pairwise(accumulate(lengths, initial=0))))
+    def new_tape(self, lengths: Sequence[int]) -> TorchTape:
+        return TorchTape(self.span, list(pairwise(accumulate(lengths, initial=0))))
 
 
 def try_gradients(span: Differentiable, blocks: Blocks, model: torch.nn.Module) -> TorchGradients | None:

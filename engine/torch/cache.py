@@ -11,7 +11,7 @@ import torch
 from transformers import cache_utils
 
 from peerd.engine.torch.ragged import Ragged
-from peerd.engine.torch.state import FamilyState, KeysValues, Recurrent
+from peerd.engine.torch.state import KeysValues, Recurrent, TorchState
 
 
 class LayerKind(NamedTuple):
@@ -48,7 +48,7 @@ def layer_kinds(config: Any) -> list[LayerKind] | None:
 class AttentionLayer(cache_utils.DynamicLayer):
     is_compileable = False
 
-    def __init__(self, block: int, kind: LayerKind, states: Sequence[FamilyState], past: int) -> None:
+    def __init__(self, block: int, kind: LayerKind, states: Sequence[TorchState], past: int) -> None:
         cache_utils.DynamicLayer.__init__(self)
         self.is_sliding = kind.window is not None
         self._block = block
@@ -78,7 +78,7 @@ class RecurrentLayer(cache_utils.LinearAttentionLayer):
 
     is_compileable = False
 
-    def __init__(self, block: int, kind: LayerKind, states: Sequence[FamilyState], past: int) -> None:
+    def __init__(self, block: int, kind: LayerKind, states: Sequence[TorchState], past: int) -> None:
         cache_utils.LinearAttentionLayer.__init__(self, kind.recurrent_states)
         self._past = past
         self.cumulative_length_linear += past
@@ -104,13 +104,13 @@ class RecurrentLayer(cache_utils.LinearAttentionLayer):
 
 
 class HybridLayer(RecurrentLayer, AttentionLayer):  # type: ignore[misc]
-    def __init__(self, block: int, kind: LayerKind, states: Sequence[FamilyState], past: int) -> None:
+    def __init__(self, block: int, kind: LayerKind, states: Sequence[TorchState], past: int) -> None:
         AttentionLayer.__init__(self, block, kind, states, past)
         RecurrentLayer.__init__(self, block, kind, states, past)
 
 
 class StatelessLayer(cache_utils.DummyLayer):
-    def __init__(self, block: int, kind: LayerKind, states: Sequence[FamilyState], past: int) -> None:
+    def __init__(self, block: int, kind: LayerKind, states: Sequence[TorchState], past: int) -> None:
         cache_utils.DummyLayer.__init__(self)
         self._past = past
 
@@ -129,7 +129,7 @@ _LAYERS: dict[tuple[bool, bool], Any] = {
 class BatchCache(cache_utils.Cache):
     """Lives for one call. Recurrent legs of one batch must be all empty, or none."""
 
-    def __init__(self, kinds: Sequence[LayerKind], states: Sequence[FamilyState]) -> None:
+    def __init__(self, kinds: Sequence[LayerKind], states: Sequence[TorchState]) -> None:
         past = max(state.length for state in states)
         classes = [_LAYERS[kind.attends, bool(kind.recurrent_states)] for kind in kinds]
         super().__init__(layers=[new(block, kinds[block], states, past) for block, new in enumerate(classes)])

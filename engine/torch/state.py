@@ -12,7 +12,7 @@ KeysValues = tuple[torch.Tensor, torch.Tensor]  # each [1, heads, capacity, widt
 
 
 @dataclass(eq=False, slots=True)
-class FamilyState:
+class TorchState:
     """Sliding blocks keep every position too, so that they can go back.
 
     Recurrent blocks can undo only their last step, which lets the works of a failed batch run again.
@@ -52,7 +52,7 @@ class FamilyState:
         for block, stored in self.attention.items():
             self.attention[block] = self._fitted(stored, self.length, fresh=False)
 
-    def copy_prefix(self, source: "FamilyState", length: int) -> None:
+    def copy_prefix(self, source: "TorchState", length: int) -> None:
         self.length, self.recurrent = length, source._recurrent_at(length)
         for block, stored in source.attention.items():
             self.attention[block] = self._fitted(stored, length, fresh=True)

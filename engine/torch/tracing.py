@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from peerd.engine.torch.cache import BatchCache, LayerKind
-from peerd.engine.torch.state import FamilyState
+from peerd.engine.torch.state import TorchState
 from peerd.protocol.model import Blocks
 
 
@@ -57,7 +57,7 @@ def survey(model: Any, stack: str, outer: Sequence[str], kinds: Sequence[LayerKi
             path, _, leaf = name.rpartition(".")
             setattr(model.get_submodule(path), leaf, torch.zeros_like(buffer, device="cpu"))
 
-    state = FamilyState(Blocks(0, len(kinds)), page=1)
+    state = TorchState(Blocks(0, len(kinds)), page=1)
     cache = BatchCache(kinds, [state])
 
     def visit(index: int, block: Callable[..., Any], hidden: Any, *rest: Any, **options: Any) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from peerd.engine.backend import Floats, Segment
 from peerd.engine.torch.backend import TorchBackend
-from peerd.engine.torch.state import FamilyState
+from peerd.engine.torch.state import TorchState
 from peerd.engine.torch.structure import SplitModel
 from peerd.engine.torch.tracing import Unsplittable
 from peerd.protocol.model import Blocks
@@ -95,13 +95,13 @@ class _BlockTrial:
         batch = [_rows(self._filled(held), self.hidden, held, held + 1) for held in (1, length)]
         return self.backend.forward(batch)[0]
 
-    def _filled(self, length: int) -> FamilyState:
+    def _filled(self, length: int) -> TorchState:
         state = self.backend.new_state(self.block)
         self.backend.forward([_rows(state, self.hidden, 0, length)])
         return state
 
 
-def _rows(state: FamilyState, hidden: Floats | None, start: int, end: int) -> Segment:
+def _rows(state: TorchState, hidden: Floats | None, start: int, end: int) -> Segment:
     return Segment(state, start, IDS[start:end], None if hidden is None else hidden[start:end])
 
 

@@ -51,12 +51,12 @@ _longest_session = functools.lru_cache(maxsize=4)(longest_session)
 
 
 def _roomiest(holders: Sequence[Holder], total: int) -> list[Holder]:
-    def device(holder: Holder) -> float:
+    def capacity(holder: Holder) -> float:
         span = holder.span
         share = span.cache_bytes / span.cache.size(span.blocks.count, span.max_length)
         return min(share, 1) * span.max_length
 
-    ranked = sorted(holders, key=device, reverse=True)
+    ranked = sorted(holders, key=capacity, reverse=True)
     chosen: list[Holder] = []
     for block in range(total):
         here = [holder for holder in ranked if holder.span.blocks.start <= block < holder.span.blocks.end]

@@ -1,4 +1,4 @@
 """Which blocks a peer should hold, and when it should move.
 
-It imports only `membership`.
+It may import `membership` and `requests`.
 """

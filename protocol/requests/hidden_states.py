@@ -44,7 +44,7 @@ class Compute(msgspec.Struct, frozen=True, tag="compute"):
 
     session: Name
     blocks: Blocks
-    work: Forward | Backward
+    direction: Forward | Backward = msgspec.field(name="work")
     timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None
     resumed: bool = False
     lost: Annotated[list[PeerId], msgspec.Meta(max_length=limits.ENTRIES_OFFERED)] = []

@@ -14,6 +14,8 @@ def objection_to(opening: OpenLeg, span: SpanInfo, model: ModelInfo) -> str | No
         return f"it has no adapter {opening.adapter[:12]}"
     if opening.next is None and opening.blocks.end != model.blocks:
         return "the route does not end at the last block"
+    if opening.backward and opening.sampling.grammar is not None:
+        return "a backward pass follows no grammar"
     if opening.backward and not (span.backward and sum(opening.backward) <= opening.reserve):
         return "it cannot run that backward pass"
     if not len(opening.tokens) <= opening.reserve <= span.max_length:

@@ -1,4 +1,4 @@
 """From tokens to text: stop strings, the parts of a reply, and guesses at what follows.
 
-It imports only `requests`.
+It may import `membership` and `requests`.
 """

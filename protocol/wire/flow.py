@@ -9,7 +9,7 @@ from peerd.protocol import limits
 from peerd.protocol.requests.hidden_states import Rows
 from peerd.protocol.wire.messages import OpenLeg, Step, WireMessage
 
-_PARTS_PER_WINDOW = 4
+_PIECES_PER_WINDOW = 4
 _HALF_LIFE_SECONDS = 1.0  # of a window that is not used, since the path may have slowed meanwhile
 # Senders that share a queue would each take the others' delay for the path's, and add their own without end.
 _LONGEST_RELEARNED_TRIP_SECONDS = 0.3
@@ -36,7 +36,7 @@ def lane_of(message: WireMessage) -> Lane:
     return Lane.CONTROL
 
 
-class _Part(NamedTuple):
+class _Piece(NamedTuple):
     sent: float
     size: int
     in_flight: int  # bytes, as it left and with its own
@@ -52,34 +52,34 @@ class CreditWindow:
     def __init__(self) -> None:
         self.size: float = limits.LEAST_CREDIT_BYTES
         self.in_flight = 0
-        self._parts: deque[_Part] = deque()
+        self._pieces: deque[_Piece] = deque()
         self._shortest_trip = math.inf
         self._used = 0.0  # when it was last half full
 
-    def next_part_bytes(self, now: float) -> int:
+    def next_piece_bytes(self, now: float) -> int:
         """0 while the window is full."""
         if 2 * self.in_flight >= self.size:
             self._used = now
         elif (halvings := (now - self._used) // _HALF_LIFE_SECONDS) >= 1:
             self.size, self._used = max(self.size * 0.5**halvings, limits.LEAST_CREDIT_BYTES), now
-        return int(self.size) // _PARTS_PER_WINDOW if self.in_flight < self.size else 0
+        return int(self.size) // _PIECES_PER_WINDOW if self.in_flight < self.size else 0
 
     def spend(self, size: int, now: float) -> None:
         self.in_flight += size
-        self._parts.append(_Part(now, size, self.in_flight))
+        self._pieces.append(_Piece(now, size, self.in_flight))
 
     def credit(self, now: float) -> None:
-        """The oldest part has been read."""
-        if not self._parts:
+        """The oldest piece has been read."""
+        if not self._pieces:
             return
-        part = self._parts.popleft()
-        self.in_flight -= part.size
-        trip = now - part.sent
+        piece = self._pieces.popleft()
+        self.in_flight -= piece.size
+        trip = now - piece.sent
         if self.size == limits.LEAST_CREDIT_BYTES:  # so the delay is hardly ours: the path may have changed
             self._shortest_trip = max(self._shortest_trip, min(trip, _LONGEST_RELEARNED_TRIP_SECONDS))
         self._shortest_trip = min(self._shortest_trip, trip)
         wanted_trip = self._shortest_trip + limits.LINK_DELAY_SECONDS
-        fitting = part.in_flight * wanted_trip / max(trip, wanted_trip / 2)
+        fitting = piece.in_flight * wanted_trip / max(trip, wanted_trip / 2)
         # A quick trip with little in flight says nothing against a larger window.
         size = fitting if trip > wanted_trip else max(self.size, fitting)
         self.size = min(max(size, limits.LEAST_CREDIT_BYTES), limits.MOST_CREDIT_BYTES)

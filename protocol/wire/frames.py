@@ -13,7 +13,7 @@ from peerd.protocol.membership.records import Name
 from peerd.protocol.wire.messages import WireMessage
 
 _HEADER = struct.Struct("!IIB")  # payload bytes, link number, kind
-_PART_HEADER = struct.Struct("!II")  # where the part begins, the whole message's bytes
+_PIECE_HEADER = struct.Struct("!II")  # where the piece begins, the whole message's bytes
 _encoder = msgspec.msgpack.Encoder()
 _message_decoder: msgspec.msgpack.Decoder[WireMessage] = msgspec.msgpack.Decoder(WireMessage)
 
@@ -32,8 +32,8 @@ class Kind(enum.IntEnum):
     CLOSE = 4  # the payload gives a reason
     RETIRE = 5  # the sender has no links here, and will open none
     STAY = 6  # refuses a RETIRE that crossed a new link
-    PART = 7  # of a large message
-    CREDIT = 8  # answers each PART
+    PIECE = 7  # of a large message
+    CREDIT = 8  # answers each PIECE
 
 
 class Frame(NamedTuple):
@@ -45,28 +45,28 @@ class Frame(NamedTuple):
         return _HEADER.pack(len(self.payload), self.link, self.kind) + self.payload
 
 
-def part_of(message: Frame, start: int, size: int) -> Frame:
-    header = _PART_HEADER.pack(start, len(message.payload))
-    return Frame(Kind.PART, message.link, header + memoryview(message.payload)[start : start + size])
+def piece_of(message: Frame, start: int, size: int) -> Frame:
+    header = _PIECE_HEADER.pack(start, len(message.payload))
+    return Frame(Kind.PIECE, message.link, header + memoryview(message.payload)[start : start + size])
 
 
-class PartReader:
-    """Joins one link's parts. A message that its sender gave up is replaced by the next."""
+class PieceReader:
+    """Joins one link's pieces. A message that its sender gave up is replaced by the next."""
 
     def __init__(self) -> None:
         self._message = bytearray()
 
     def feed(self, payload: bytes) -> bytearray | None:
-        """The message that this part completes."""
-        if len(payload) <= _PART_HEADER.size:
-            raise Malformed("a part of a message is empty")
-        start, total = _PART_HEADER.unpack_from(payload)
+        """The message that this piece completes."""
+        if len(payload) <= _PIECE_HEADER.size:
+            raise Malformed("a piece of a message is empty")
+        start, total = _PIECE_HEADER.unpack_from(payload)
         if start == 0:
             self._message = bytearray()
-        end = start + len(payload) - _PART_HEADER.size
+        end = start + len(payload) - _PIECE_HEADER.size
         if start != len(self._message) or not end <= total <= limits.FRAME_BYTES:
             raise Malformed(f"bytes {start:,} to {end:,} do not continue a message of {total:,}")
-        self._message += memoryview(payload)[_PART_HEADER.size :]
+        self._message += memoryview(payload)[_PIECE_HEADER.size :]
         if end < total:
             return None
         whole, self._message = self._message, bytearray()

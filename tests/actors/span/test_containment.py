@@ -87,6 +87,7 @@ OPENING = OpenLeg("leg", "session", MODEL.manifest.digest, Blocks(3, 6), [2, 3],
     ("changes", "step", "words"),
     [
         ({"model": "other"}, None, "not model 'other'"),
+        ({"backward": (2,), "sampling": Sampling(grammar="start: /a/")}, None, "follows no grammar"),
         ({"blocks": Blocks(2, 6)}, None, "holds blocks 3:6"),
         ({"blocks": Blocks(3, 5)}, None, "last block"),
         ({"reserve": 10**12}, None, "over its limit"),

@@ -184,7 +184,7 @@ async def cancel_once_recovered(request, had):
 @simulated
 async def test_a_peer_that_gives_no_credit_gets_whole_messages(swarm, monkeypatch):
     monkeypatch.setattr("peerd.protocol.version.CREDIT_WIRE", 1000)
-    monkeypatch.setattr("peerd.network.outbox.part_of", None)
+    monkeypatch.setattr("peerd.network.outbox.piece_of", None)
     client, _ = await slow_swarm(swarm, megabits=20)
     for request in long_prompts(swarm, client, 4):
         await request.assert_reference()
@@ -241,7 +241,7 @@ async def test_a_relayed_prompt_is_turned_away_only_by_a_slow_link(swarm, slow):
 BUGS = {
     "bytes leave without credit": (
         test_a_stream_flows_beside_long_prompts_and_a_cancel_is_confirmed,
-        (CreditWindow.next_part_bytes, "self.in_flight < self.size", "True"),
+        (CreditWindow.next_piece_bytes, "self.in_flight < self.size", "True"),
     ),
     "the credit never grows": (
         test_a_long_fast_link_is_filled,
@@ -257,7 +257,7 @@ BUGS = {
     ),
     "unused credit lasts for ever": (
         test_a_link_that_slowed_while_it_was_idle_is_not_flooded,
-        (CreditWindow.next_part_bytes, "0.5**halvings", "1"),
+        (CreditWindow.next_piece_bytes, "0.5**halvings", "1"),
     ),
     "decoding waits behind prompts": (
         test_guesses_and_wide_decoding_steps_overtake_prompts,

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from peerd.protocol import limits
 from peerd.protocol.span.joined_tokens import JoinedTokens
 from peerd.protocol.wire.flow import CreditWindow, Lane, lane_of
-from peerd.protocol.wire.frames import Frame, Kind, Malformed, PartReader, part_of
+from peerd.protocol.wire.frames import Frame, Kind, Malformed, PieceReader, piece_of
 from peerd.protocol.wire.messages import Halt, Step
 from tests.protocol.seeded import seeded
 
@@ -14,7 +14,7 @@ def settled_window(rate, trip):
     """Its size after a while on a path that carries `rate` bytes a second."""
     window, now, free, credits = CreditWindow(), 0.0, 0.0, []
     for _ in range(2000):
-        while size := window.next_part_bytes(now):
+        while size := window.next_piece_bytes(now):
             window.spend(size, now)
             free = max(free, now) + size / rate
             credits.append(free + trip)
@@ -43,17 +43,17 @@ def test_control_goes_first_and_prompts_last():
 
 @seeded()
 @given(st.binary(min_size=1, max_size=40), st.integers(1, 50), st.binary(min_size=2, max_size=9))
-def test_parts_join_to_their_message_even_after_one_that_was_given_up(payload, size, abandoned):
-    reader, message = PartReader(), Frame(Kind.MESSAGE, 1, payload)
-    assert reader.feed(part_of(Frame(Kind.MESSAGE, 1, abandoned), 0, 1).payload) is None
-    *early, last = [reader.feed(part_of(message, at, size).payload) for at in range(0, len(payload), size)]
+def test_pieces_join_to_their_message_even_after_one_that_was_given_up(payload, size, abandoned):
+    reader, message = PieceReader(), Frame(Kind.MESSAGE, 1, payload)
+    assert reader.feed(piece_of(Frame(Kind.MESSAGE, 1, abandoned), 0, 1).payload) is None
+    *early, last = [reader.feed(piece_of(message, at, size).payload) for at in range(0, len(payload), size)]
     assert last == payload and not any(early)
 
 
 @pytest.mark.parametrize("start, total", [(3, 9), (0, limits.FRAME_BYTES + 1), (0, 0)])
-def test_a_part_that_fits_no_message_is_refused(start, total):
+def test_a_piece_that_fits_no_message_is_refused(start, total):
     with pytest.raises(Malformed):
-        PartReader().feed(part_of(Frame(Kind.MESSAGE, 1, bytes(total)), start, 2).payload)
+        PieceReader().feed(piece_of(Frame(Kind.MESSAGE, 1, bytes(total)), start, 2).payload)
 
 
 @seeded()

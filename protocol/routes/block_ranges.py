@@ -35,10 +35,10 @@ def _parts(call: Compute, span: SpanInfo) -> Iterator[SpanInfo]:
     if not overlap(span.blocks, call.blocks):
         return
     blocks = Blocks(max(span.blocks.start, call.blocks.start), min(span.blocks.end, call.blocks.end))
-    if isinstance(call.work, Backward):
+    if isinstance(call.direction, Backward):
         if span.backward:
             yield msgspec.structs.replace(span, blocks=blocks, cache=span.backward)
-    elif call.work.taps == "blocks":  # a leg gives only its last block's output
+    elif call.direction.taps == "blocks":  # a leg gives only its last block's output
         share = span.cache_bytes // blocks.count
         for block in range(blocks.start, blocks.end):
             yield msgspec.structs.replace(span, blocks=Blocks(block, block + 1), cache_bytes=share)

@@ -6,7 +6,7 @@ Each line may import those above it. Only the first two work if the kernel was n
     precision                                                 the formats of a span's weights and cache
     layout                                                    what the kernel says that the parts take
     lora, backward, backend                                   a loaded span
-    packing, store, loader                                    from a checkpoint or kept files to that span
+    loading/                                                  from a checkpoint or kept files to that span
 
 `extension` imports the kernel, whose sources are in `src/`.
 """
@@ -14,7 +14,7 @@ Each line may import those above it. Only the first two work if the kernel was n
 from peerd.engine.native.architecture import declines
 from peerd.engine.native.extension import variants
 from peerd.engine.native.layout import footprint
-from peerd.engine.native.loader import declines_weights, load, load_kept, stored_dtype
+from peerd.engine.native.loading.loader import declines_weights, load, load_kept, stored_dtype
 from peerd.engine.native.lora import adapter_bytes, linear_layers
 from peerd.engine.native.precision import CacheDtype, Formats
 

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from peerd.engine import native
-from peerd.engine.native.packing import SLICE_BYTES
+from peerd.engine.native.loading.packing import SLICE_BYTES
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
 from tests.engine.native.models import (

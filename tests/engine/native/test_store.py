@@ -16,7 +16,7 @@ from peerd.engine import native
 from peerd.engine.engines import EngineOptions, load_backend
 from peerd.engine.files.checkpoint import Checkpoint
 from peerd.engine.native.extension import kernel
-from peerd.engine.native.store import Store
+from peerd.engine.native.loading.store import Store
 from peerd.protocol.model import Blocks
 from tests.engine.driving import checkpoint_of
 from tests.engine.native.models import (

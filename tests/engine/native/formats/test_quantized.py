@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from peerd.engine import native
-from peerd.engine.native import packing
+from peerd.engine.native.loading import packing
 from peerd.protocol.model import Blocks
 from tests.engine.native.models import (
     FORMATS,

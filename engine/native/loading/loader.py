@@ -15,15 +15,15 @@ from peerd.engine.native.architecture import Architecture, declines
 from peerd.engine.native.backend import NativeBackend
 from peerd.engine.native.config_keys import Config
 from peerd.engine.native.layout import Layout, Slot
-from peerd.engine.native.packing import fill, same_values
+from peerd.engine.native.loading.packing import fill, same_values
+from peerd.engine.native.loading.store import Store, packed_bytes
 from peerd.engine.native.precision import EXACT, Formats
-from peerd.engine.native.store import Store, packed_bytes
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
 
 if TYPE_CHECKING:
-    from peerd.engine.native.store import Tensor
+    from peerd.engine.native.loading.store import Tensor
 
 # By the name of its kept file. A unit is a block or one tensor of an end: a span has all of it or none.
 Units = dict[str, list[Slot]]

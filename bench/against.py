@@ -30,13 +30,14 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("programs", type=Path, help="the folder with the other peerd and swarmctl")
     parser.add_argument("--rounds", type=positive, default=12)
+    parser.add_argument("--quantize", default="none")
     options = parser.parse_args()
     folders = [Path(program("peerd")).parent, options.programs]
     speeds: list[list[float]] = [[], []]
     with ExitStack() as stack:
         swarms = [stack.enter_context(local_swarm(MODEL, str(folder / "peerd"))) for folder in folders]
         for swarm in swarms:
-            swarm.start("0:15", "15:30")
+            swarm.start("0:15", "15:30", options=("--quantize", options.quantize))
         for number in range(options.rounds):
             for side in (number % 2, 1 - number % 2):
                 speeds[side].append(tokens_per_second(folders[side], swarms[side].invite))

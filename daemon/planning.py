@@ -10,11 +10,17 @@ from peerd.engine.engines import EngineOptions, choose_path, footprint
 from peerd.engine.files.checkpoint import WEIGHTS, Checkpoint, outline_checkpoint
 from peerd.engine.files.hub_requests import HubUnreachable
 from peerd.engine.files.shards import files_of_span
+from peerd.engine.hardware.bandwidth import bytes_per_second
+from peerd.engine.hardware.resources import usable_cores
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import InvalidRequest, SetupError, Unreachable
 from peerd.protocol.model import Blocks, Footprint
 from peerd.protocol.placing import sharing
 from peerd.protocol.weight_formats import WEIGHT_FORMATS
+
+# From `bench.speed` and `bench.transformers_path`: how much of the memory's speed an engine uses on a CPU.
+_BANDWIDTH_SHARE = {"native": 0.7, "transformers": 0.2}
+_HOP_SECONDS = 0.003
 
 
 class MachineMemory(NamedTuple):
@@ -43,6 +49,8 @@ class Layout(msgspec.Struct, frozen=True):
     tokens: int
     missing_bytes: int  # the memory of one more machine with which it would fit
     machines: list[MachinePlan]
+    declined: str | None = None  # why the native kernel does not run it
+    tokens_per_second: float | None = None  # of one stream, on processors with this machine's memory speed
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -55,6 +63,7 @@ class Plan(msgspec.Struct, frozen=True):
     layouts: list[Layout]
     unsupported: dict[str, str]  # the reason for each quantisation that has no layout
     notes: list[str]
+    bytes_per_second: float | None = None  # at which this machine reads its memory
 
 
 def make_plan(
@@ -68,7 +77,8 @@ def make_plan(
     try:
         checkpoint = outline_checkpoint(model, progress)
         sizes = checkpoint.source.sizes(checkpoint.weight_files, progress)
-        return _Planner(model, checkpoint, sizes, memories, max_length, device).plan(quantize)
+        bandwidth = bytes_per_second(device, usable_cores()) if device == "cpu" else None
+        return _Planner(model, checkpoint, sizes, memories, max_length, device, bandwidth).plan(quantize)
     except HubUnreachable as error:
         raise Unreachable(str(error)) from error
     except SetupError as error:
@@ -82,6 +92,7 @@ class _Planner(NamedTuple):
     memories: Sequence[MachineMemory]
     max_length: int | None
     device: str
+    bandwidth: float | None
 
     def plan(self, quantize: str | None) -> Plan:
         info = self.checkpoint.info
@@ -108,17 +119,18 @@ class _Planner(NamedTuple):
             layouts,
             unsupported,
             self._notes(),
+            self.bandwidth,
         )
 
     def _layout(self, quantization: str, tokens: int) -> Layout:
         options = EngineOptions(threads=1, quantize=quantization, device=self.device)
-        path, sizes = choose_path(self.checkpoint, options)[0], footprint(self.checkpoint, options)
+        (path, declined), sizes = choose_path(self.checkpoint, options), footprint(self.checkpoint, options)
         weights = sizes.weights(Blocks(0, self.checkpoint.info.blocks))
         memories = [memory.size for memory in self.memories]
         split = sharing.split_blocks(sizes, memories, tokens)
         if split is None:
             missing = sharing.missing_memory(sizes, memories, tokens)
-            return Layout(quantization, path, False, weights, 0, missing, [])
+            return Layout(quantization, path, False, weights, 0, missing, [], declined)
         founder, *joiners = [machine for machine, blocks in enumerate(split) if blocks]
         flags = ["--device", self.device]  # always named, since a peer's own choice could change the sizes
         flags += [] if quantization == "none" else ["--quantize", quantization]
@@ -129,7 +141,14 @@ class _Planner(NamedTuple):
             for machine, (blocks, memory) in enumerate(zip(split, self.memories, strict=True))
         ]
         room = min(machine.tokens for machine in machines if machine.tokens)
-        return Layout(quantization, path, True, weights, room, 0, machines)
+        speed = self._speed(sizes, path, 1 + len(joiners))
+        return Layout(quantization, path, True, weights, room, 0, machines, declined, speed)
+
+    def _speed(self, sizes: Footprint, path: str, peers: int) -> float | None:
+        if self.bandwidth is None:
+            return None
+        reading = sharing.bytes_read(sizes) / (self.bandwidth * _BANDWIDTH_SHARE[path])
+        return float(f"{1 / (reading + peers * _HOP_SECONDS):.2g}")
 
     def _machine(
         self, sizes: Footprint, blocks: Blocks | None, memory: MachineMemory, flags: list[str]

@@ -2,8 +2,6 @@
 
 import functools
 import itertools
-import json
-import math
 import multiprocessing
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -13,12 +11,13 @@ from typing import Any, TypeVar
 
 import trio
 
-from bench.llama.build import model_folder
 from bench.proxy import HOST, delaying_proxy, free_port
 from bench.streams import Prompts, Trace
 from bench.swarm import local_swarm
 from peerd.client import Swarm, connect
+from peerd.engine import native
 from peerd.engine.files.checkpoint import open_checkpoint
+from peerd.protocol.placing.sharing import bytes_read
 
 Result = TypeVar("Result")
 
@@ -33,14 +32,9 @@ def model_spans(model: str, peers: int) -> list[str]:
 
 
 def weights_per_token(model: str) -> int:
-    """How many weights a token reads. Embeddings count only when they are also the output head."""
-    sizes = {}
-    for path in model_folder(model).glob("*.safetensors"):
-        with path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        sizes |= {name: math.prod(tensor["shape"]) for name, tensor in header.items() if "shape" in tensor}
-    unread = sizes.get("model.embed_tokens.weight", 0) if "lm_head.weight" in sizes else 0
-    return sum(sizes.values()) - unread
+    """Of the experts only the chosen count, and the embeddings only when they are also the output head."""
+    config = open_checkpoint(model, progress=lambda *_: None).config
+    return bytes_read(native.footprint(config, "float32")) // 4
 
 
 @contextmanager

@@ -65,7 +65,12 @@ def _print_plan(plan: Plan) -> None:
         _print_ways_out(plan)
     else:
         _print_commands(best, plan)
-    notes = list(plan.notes)
+    notes = [_engine_note(plan.layouts[0]), *plan.notes]
+    if best and plan.bytes_per_second:
+        notes.append(
+            "Speeds are rough: for one stream at a short context, on a LAN of machines that read memory "
+            f"as this one does, at {format_size(round(plan.bytes_per_second, -9))}/s."
+        )
     if missing := list(plan.unsupported):
         notes.append(f"{' and '.join(missing)} cannot be used; --quantize {missing[0]} says why.")
     notes.append(
@@ -74,6 +79,13 @@ def _print_plan(plan: Plan) -> None:
     _say()
     for note in notes:
         _say(Text(harmless(note), "dim"))
+
+
+def _engine_note(layout: Layout) -> str:
+    if layout.path == "native":
+        return "The native kernel runs it."
+    why = f"which is slower, because the native kernel declines it: {layout.declined}"
+    return f"Transformers runs it, {why if layout.declined else 'because the native kernel needs a CPU'}."
 
 
 def _say(text: Text | str = "") -> None:
@@ -85,7 +97,10 @@ def _title(layout: Layout) -> str:
 
 
 def _print_layout(layout: Layout) -> None:
-    outcome = (f"room for {layout.tokens:,} tokens", "green") if layout.fits else ("does not fit", "red")
+    speed = f", about {layout.tokens_per_second:g} tokens a second" if layout.tokens_per_second else ""
+    outcome = (
+        (f"room for {layout.tokens:,} tokens{speed}", "green") if layout.fits else ("does not fit", "red")
+    )
     _say(
         Text.assemble(
             (_title(layout), "bold"), f": {format_size(layout.weights_bytes)} of weights, ", outcome

@@ -86,7 +86,7 @@ class BytesRead:
         self.before[-1] += head_bytes
 
 
-_work = functools.lru_cache(maxsize=64)(BytesRead)
+_bytes_read = functools.lru_cache(maxsize=64)(BytesRead)
 
 
 # Equal members are one object, so that a swarm is recognised by identity and a change of load costs little.
@@ -106,9 +106,9 @@ class _Same:
         return isinstance(other, _Same) and other.record is self.record
 
 
-def member_of(record: PeerRecord, total: int, heed_claim: bool) -> Member | None:
-    """None for a peer that holds and offers nothing."""
-    return _member_of(_Same(record), total, heed_claim)
+def member_of(record: PeerRecord, total: int, heed_claim: bool, sparse: bool = False) -> Member | None:
+    """None for a peer that holds and offers nothing. If `sparse`, a token reads only its own experts."""
+    return _member_of(_Same(record), total, heed_claim, sparse)
 
 
 def _served_by(record: PeerRecord, total: int) -> Holding | None:
@@ -121,7 +121,7 @@ def _served_by(record: PeerRecord, total: int) -> Holding | None:
 
 
 @functools.lru_cache(maxsize=2048)
-def _member_of(same: _Same, total: int, heed_claim: bool) -> Member | None:
+def _member_of(same: _Same, total: int, heed_claim: bool, sparse: bool) -> Member | None:
     record = same.record
     offer, claim = record.intent.offer, record.intent.claim
     if record.leaving or record.intent.paused or record.intent.stopping:
@@ -138,16 +138,16 @@ def _member_of(same: _Same, total: int, heed_claim: bool) -> Member | None:
     hop = max(_LAN_HOP_SECONDS, round(statistics.median(trips) / 2, 3)) if trips else _LAN_HOP_SECONDS
     if not offer:
         pace = record.spans[0].seconds_per_block or _UNMEASURED_BLOCK_SECONDS
-        return _member(record.peer, holding, None, _work((1,) * total, 0), pace, hop)
-    reads, pace = _speed_of(offer)
+        return _member(record.peer, holding, None, _bytes_read((1,) * total, 0), pace, hop)
+    reads, pace = _speed_of(offer, sparse)
     return _member(record.peer, holding, offer if offer.movable else None, reads, pace, hop)
 
 
 @functools.lru_cache(maxsize=1024)
-def _speed_of(offer: Offer) -> tuple[BytesRead, float]:
+def _speed_of(offer: Offer, sparse: bool) -> tuple[BytesRead, float]:
     sizes, shares = offer.devices[0].footprint, [device.memory + 1 for device in offer.devices]
     pace = statistics.fmean([1 / device.bytes_per_second for device in offer.devices], shares)
-    return _work(sizes.block_bytes, sizes.head_bytes), pace
+    return _bytes_read(sizes.block_reads if sparse else sizes.block_bytes, sizes.head_bytes), pace
 
 
 @functools.lru_cache(maxsize=1024)

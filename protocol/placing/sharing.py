@@ -45,6 +45,11 @@ def split_blocks(footprint: Footprint, memories: Sequence[int], tokens: int) -> 
     return best
 
 
+def bytes_read(footprint: Footprint) -> int:
+    """By one token, on its way through the whole model."""
+    return sum(footprint.block_reads) + footprint.head_bytes
+
+
 def missing_memory(footprint: Footprint, memories: Sequence[int], tokens: int) -> int:
     """The memory of the smallest further machine with which the model fits; 0 if it fits already."""
 

@@ -152,3 +152,22 @@ def test_mistakes_are_named(plan, large, tmp_path):
     ]:
         status, error = plan(model, *memories, options=("--json", *options))
         assert (status, error["code"], message in error["message"]) == (2, "invalid_request", True), error
+
+
+def test_a_plan_names_its_engine_and_counts_only_the_chosen_experts_for_speed(large, plan, monkeypatch):
+    monkeypatch.setattr("peerd.daemon.planning.bytes_per_second", lambda *_: 4e10)
+    _, dense = plan(large, "100GB", options=())
+    assert (
+        "The native kernel runs it." in dense and "about 2.5 tokens a second" in dense and "40 GB/s" in dense
+    )
+
+    def layout(experts):
+        config = LARGE | {"model_type": "olmoe", "num_experts": experts, "num_experts_per_tok": 2}
+        (large / "config.json").write_text(json.dumps(config))
+        return plan(large, "1000GB")[1]["layouts"][0]
+
+    few, many = layout(4), layout(16)
+    assert many["weights_bytes"] > 3 * few["weights_bytes"]
+    assert many["tokens_per_second"] == few["tokens_per_second"] > 0
+    assert many["path"] == "transformers" and "olmoe" in many["declined"]
+    assert "declines it: " in plan(large, "1000GB", options=())[1]

@@ -20,6 +20,7 @@ from bench.placement import (
 )
 from peerd.protocol.membership.records import Claim, DeviceOffer, Intent, Offer
 from peerd.protocol.model import Blocks, CacheShape, Footprint
+from peerd.protocol.placing import moves
 from peerd.protocol.placing.moves import Move
 from tests.protocol.seeded import seeded
 
@@ -236,3 +237,12 @@ def test_impossible_claims_and_offers_of_another_model_are_ignored():
     swarm = swarm_of(a=offer(4), b=offer(4, movable=False), c=offer(99, sizes=MODELS[0]))
     swarm.claim("b", Claim(Blocks(0, 99), "loading"))
     assert swarm.ask("a") == Move(Blocks(0, 4), "join")
+
+
+@pytest.mark.parametrize("older_peer", [False, True])
+def test_only_the_chosen_experts_count_for_speed_once_every_peer_says_so(older_peer):
+    sparse = replace(SIZES, read_bytes=(BLOCK // 10_000,) * TOTAL)
+    held = offer(TOTAL, sizes=SIZES if older_peer else sparse)
+    swarm = swarm_of(slow=(held, 0, TOTAL), fast=offer(4, speed=1e11, sizes=sparse))
+    members = moves._swarm_seen_by(swarm.records["fast"], list(swarm.records.values()), TOTAL).members
+    assert {member.reads.block for member in members} == {BLOCK if older_peer else BLOCK // 10_000}

@@ -24,7 +24,7 @@ from peerd.engine.backend import Backend, Segment, SequenceState
 from peerd.engine.files.checkpoint import open_checkpoint
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
-from peerd.protocol.weight_formats import WEIGHT_FORMATS
+from peerd.protocol.weight_formats import WEIGHT_FORMATS, CacheDtype
 
 MODEL = "HuggingFaceTB/SmolLM2-360M"
 CHUNK = 128
@@ -131,7 +131,7 @@ def measure(
     variant: str | None = None,
     rounds: int = 5,
     quantize: str = "none",
-    cache_dtype: native.CacheDtype = "auto",
+    cache_dtype: CacheDtype = "auto",
 ) -> Figures:
     formats = native.Formats(quantize, cache_dtype)
     checkpoint = open_checkpoint(model, progress=lambda *_: None)
@@ -179,7 +179,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--variant", choices=native.variants())
     parser.add_argument("--quantize", choices=list(WEIGHT_FORMATS), default="none")
-    parser.add_argument("--cache-dtype", choices=get_args(native.CacheDtype), default="auto")
+    parser.add_argument("--cache-dtype", choices=get_args(CacheDtype), default="auto")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if options.rounds < 1:

@@ -1,13 +1,11 @@
 """Loads off the loop what a peer needs besides its blocks: the model's description, and its draft."""
 
 import dataclasses
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-import psutil
 import trio
 from humanfriendly import format_size
 from structlog.typing import FilteringBoundLogger
@@ -17,6 +15,7 @@ from peerd.daemon.settings.values import at_revision
 from peerd.engine.chat.model_text import load_text
 from peerd.engine.engines import EngineOptions, choose_path, footprint, load_engine
 from peerd.engine.files.checkpoint import Checkpoint, open_checkpoint
+from peerd.engine.hardware.resources import usable_cores, usable_memory
 from peerd.protocol.engine import Engine, OnProgress, Text
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks, Manifest
@@ -32,11 +31,6 @@ class LoadedDraft(NamedTuple):
     engine: Engine
     cache_bytes: int
     memory: int  # weights and cache
-
-
-def _cores() -> int:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(usable, psutil.cpu_count(logical=False) or usable)
 
 
 @dataclass(frozen=True)
@@ -71,12 +65,12 @@ class Loader:
 
     @property
     def threads(self) -> int:
-        return self.settings.threads or _cores()
+        return self.settings.threads or usable_cores()
 
     @cached_property
     def memory(self) -> int:
         """Taken once, before anything is loaded."""
-        return self.settings.memory or int(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY)
+        return self.settings.memory or int(usable_memory().available * _SHARE_OF_FREE_MEMORY)
 
     async def draft(self, model: str, text: Text, max_length: int) -> LoadedDraft:
         return await self.off_loop(lambda report: self._load_draft(model, text, max_length, report))

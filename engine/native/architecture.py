@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from peerd.engine.native import extension, models
 from peerd.engine.native.config_keys import Config, flag, positive, size, unsupported
 from peerd.engine.native.family import Family
-from peerd.engine.native.parts import Block
+from peerd.engine.native.parts import Block, Ends
 from peerd.protocol.errors import SetupError
 
 
@@ -20,6 +20,7 @@ class Architecture:
     width: int
     epsilon: float  # of the final norm
     tied: bool
+    ends: Ends
 
     @classmethod
     def of(cls, config: Config) -> "Architecture":
@@ -33,6 +34,7 @@ class Architecture:
             width=size(config, "hidden_size"),
             epsilon=positive(config, "rms_norm_eps"),
             tied=flag(config, "tie_word_embeddings"),
+            ends=family.ends(config),
         )
 
 

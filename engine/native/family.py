@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from peerd.engine.native.config_keys import Config, Fixed, check_keys
-from peerd.engine.native.parts import Block
+from peerd.engine.native.parts import Block, Ends
 
 # Keys that leave a forward pass in float32 as it is, whatever their value.
 _HARMLESS = {
@@ -53,6 +53,7 @@ class Family:
     names: Mapping[str, str]
     defaults: Config  # the other keys that it reads, with the defaults that transformers gives them
     fixed: Fixed
+    ends: Callable[[Config], Ends] = lambda _: Ends()
 
     def complete(self, config: Config) -> Config:
         """Adds the defaults. Raises `SetupError` at any key or value that it does not know to be safe."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,7 +86,9 @@ class Layout:
         def fill(slots: Iterable[Slot]) -> dict[str, Any]:
             return {slot.role: tensors[slot.name] for slot in slots if slot.name in tensors}
 
-        settings = {"vocabulary": self.model.vocabulary, "epsilon": self.model.epsilon}
+        settings = {"vocabulary": self.model.vocabulary, "epsilon": self.model.epsilon} | asdict(
+            self.model.ends
+        )
         return [
             self._recipe("ends", settings, fill([self.embedding, self.head, self.final_norm])),
             *(self._recipe(part.kind, vars(part), fill(slots)) for part, slots, *_ in self.parts(blocks)),

@@ -1,7 +1,9 @@
 """The parts that blocks are made of. Their fields are the settings that the kinds in `src/parts/` read."""
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
 
 from peerd.engine.backend import Floats
 from peerd.engine.native.config_keys import LARGEST_SIZE, Config, flag, positive, size, unsupported
@@ -14,6 +16,20 @@ _FULL, _SLIDING = "full_attention", "sliding_attention"
 class Part:
     kind: ClassVar[str]
     epsilon: float  # of its norms
+    _: KW_ONLY
+    norm_offset: float = 0  # added to its norms' weights
+    # How its output joins the hidden states. See `src/ops/join.h`.
+    output_norm: bool = False
+    output_scale: float = 1
+    scales_sum: bool = False  # by its tensor `sum_scale`
+
+
+@dataclass(frozen=True, slots=True)
+class Ends:
+    embedding_scale: float = 1
+    norm_offset: float = 0  # added to the final norm's weights
+    logit_divisor: float = 1
+    logit_cap: float = 0  # unless it is zero, logits become cap * tanh(logit / cap)
 
 
 class Block(NamedTuple):
@@ -27,15 +43,22 @@ class Attention(Part):
     heads: int
     cache_heads: int
     head_size: int
-    frequencies: Floats
+    score_scale: float
+    frequencies: Floats  # RoPE turns two of a head's first dimensions for each
     rotation_scale: float
     input_bias: bool  # of the query, key and value
     output_bias: bool
     head_norms: bool = False  # on each query and each key
     window: int = LARGEST_SIZE  # how many positions a query sees, its own included
+    sinks: bool = False  # each head's softmax also counts its score in the tensor `sink_scores`
+    gated: bool = False  # `query` gives each head its query, then a sigmoid gate for its output
+    fused: bool = False  # `query` gives all queries, then all keys, then all values
+    keys_as_values: bool = False  # `key` gives the values too
+    value_norm: bool = False  # on each value, without weights
 
     @classmethod
-    def of(cls, config: Config) -> Self:
+    def of(cls, config: Config, *, partial_rope: bool = False) -> Self:
+        """With `partial_rope`, for a family that reads `partial_rotary_factor`."""
         heads = size(config, "num_attention_heads")
         cache_heads = size(config, "num_key_value_heads", default=heads)
         head_size = size(config, "head_dim", default=size(config, "hidden_size") // heads)
@@ -43,9 +66,10 @@ class Attention(Part):
             raise unsupported("num_key_value_heads", cache_heads)
         if head_size % 2 or heads * head_size > LARGEST_SIZE:
             raise unsupported("head_dim", head_size)
-        rope, bias = Rope.of(config, head_size), flag(config, "attention_bias", False)
+        rope, bias = Rope.of(config, head_size, partial=partial_rope), flag(config, "attention_bias", False)
         epsilon = positive(config, "rms_norm_eps")
-        return cls(epsilon, heads, cache_heads, head_size, rope.frequencies, rope.scale, bias, bias)
+        scale = float(1 / np.sqrt(np.float32(head_size)))
+        return cls(epsilon, heads, cache_heads, head_size, scale, rope.frequencies, rope.scale, bias, bias)
 
     def in_each_block(self, config: Config, *, slides: bool = False, spared: int = 0) -> list[Self]:
         """If it `slides`: with a window where `layer_types` says, or else after the first `spared` blocks."""
@@ -64,6 +88,8 @@ class GatedMlp(Part):
     kind = "gated_mlp"
     inner: int
     bias: bool
+    gelu: bool = False  # in its tanh form, and not SiLU
+    fused: bool = False  # `gate` has the rows of `up` too, after its own
 
     @classmethod
     def of(cls, config: Config) -> Self:

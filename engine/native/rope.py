@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from peerd.engine.backend import Floats
-from peerd.engine.native.config_keys import Config, check_keys, flag, positive, unsupported
+from peerd.engine.native.config_keys import Config, flag, positive, unsupported
 from peerd.protocol.errors import SetupError
 
-_ORIGINAL = "original_max_position_embeddings"
+_ORIGINAL, _SHARE = "original_max_position_embeddings", "partial_rotary_factor"
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,25 +19,35 @@ class Rope:
     scale: float = 1.0  # of the sines and cosines
 
     @classmethod
-    def of(cls, config: Config, head_size: int) -> "Rope":
+    def of(cls, config: Config, head_size: int, *, partial: bool = False) -> "Rope":
         """transformers 5 writes `rope_parameters`. Earlier releases wrote `rope_theta` and `rope_scaling`."""
         key = "rope_scaling" if config["rope_scaling"] else "rope_parameters"
         given = config[key] or {}
-        if not isinstance(given, Mapping):
+        if not isinstance(given, Mapping) or any(isinstance(value, Mapping) for value in given.values()):
             raise unsupported(key, given)
         rope = {"rope_theta": config["rope_theta"], _ORIGINAL: config["max_position_embeddings"], **given}
+        share = {_SHARE: config.get(_SHARE), **given}
+        if partial:
+            head_size = _turned(share, head_size)
+        elif share[_SHARE] not in (1, None):
+            raise unsupported(key, given)
         plain = _plain(positive(rope, "rope_theta"), head_size)
         kind = given.get("rope_type", given.get("type", "default"))
         if not isinstance(kind, str) or kind not in _SCALINGS:
             raise unsupported(key, given)
-        scaling, keys = _SCALINGS[kind]
         try:
-            check_keys(
-                given, {"rope_theta", "rope_type", "type", *keys}, {"partial_rotary_factor": (1, None)}
-            )
-            return scaling(plain, rope)
+            return _SCALINGS[kind](plain, rope)
         except (SetupError, ArithmeticError):
             raise unsupported(key, given) from None
+
+
+def _turned(rope: Config, head_size: int) -> int:
+    """How many of a head's dimensions RoPE turns."""
+    share = positive(rope, _SHARE, 1)
+    turned = int(head_size * min(share, 1))
+    if share > 1 or turned % 2 or not turned:
+        raise unsupported(_SHARE, share)
+    return turned
 
 
 def _plain(theta: float, head_size: int) -> Floats:
@@ -89,11 +99,10 @@ def _yarn(plain: Floats, rope: Config) -> Rope:
     return Rope(_slowed(plain, factor, share), positive(rope, "attention_factor", scale))
 
 
-_YARN_OPTIONS = ("attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate")
-# Each kind of scaling, and the keys that it reads.
-_SCALINGS: dict[str, tuple[Callable[[Floats, Config], Rope], tuple[str, ...]]] = {
-    "default": (lambda plain, _: Rope(plain), ()),
-    "linear": (_linear, ("factor",)),
-    "llama3": (_llama3, ("factor", _ORIGINAL, "low_freq_factor", "high_freq_factor")),
-    "yarn": (_yarn, ("factor", _ORIGINAL, *_YARN_OPTIONS)),
+# As in transformers, each ignores the keys that it does not read.
+_SCALINGS: dict[str, Callable[[Floats, Config], Rope]] = {
+    "default": lambda plain, _: Rope(plain),
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
 }

@@ -34,7 +34,6 @@ EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.laye
         ("rope_scaling", {"type": "dynamic", "factor": 2.0}),
         ("rope_scaling", {"type": "longrope", "short_factor": [1] * 12, "long_factor": [2] * 12}),
         ("rope_scaling", {"type": "linear", "factor": 0}),
-        ("rope_scaling", {"type": "yarn", "factor": 2.0, "attn_factor": 0.9}),
         ("rope_parameters", {"full_attention": {"rope_type": "default"}}),
         ("rope_parameters", {"rope_type": "llama3", "rope_theta": 5e5}),
         ("rope_parameters", {"rope_type": "default", "partial_rotary_factor": 0.5}),

@@ -14,10 +14,12 @@ Pass::Pass(Processor processor, const Needs& needs)
       width_(needs.width),
       scratch_floats_(Grid::stride_for(std::max(kPassTokens * kPanelRows, needs.scratch_floats))),
       residual_memory_(kPassTokens * Grid::stride_for(width_)),
+      aside_memory_(kPassTokens * Grid::stride_for(width_)),
       rotation_memory_(kPassTokens * Grid::stride_for(needs.rotation_floats)),
       arena_(needs.pass_floats),
       scratch_(pool.threads() * scratch_floats_),
       residual_{residual_memory_.data(), Grid::stride_for(width_)},
+      aside_{aside_memory_.data(), residual_.stride},
       rotations_({rotation_memory_.data(), Grid::stride_for(needs.rotation_floats)}),
       adapters_(variant, pool) {}
 
@@ -33,6 +35,17 @@ void Pass::enter(const Norm& norm, Index state_offset, const Stack* next) {
   state_offset_ = state_offset;
   next_ = next;
   normalize(norm);
+}
+
+void Pass::set_aside() {
+  for_each_token([&](Index token) {
+    std::copy_n(residual_[token], width_, aside_[token]);
+    std::fill_n(residual_[token], width_, 0.0f);
+  });
+}
+
+void Pass::join(const Join& join) {
+  for_each_token([&](Index token) { join.apply(variant, aside_[token], residual_[token], width_); });
 }
 
 void Pass::end() {

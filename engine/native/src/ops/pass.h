@@ -5,6 +5,7 @@
 #include "ops/adapter.h"
 #include "ops/cache.h"
 #include "ops/inputs.h"
+#include "ops/join.h"
 #include "ops/needs.h"
 #include "ops/rope.h"
 
@@ -33,6 +34,9 @@ class Pass : public Processor {
   void begin(Array<const Token> tokens);
   // Readies it for the part with this norm and this offset in the caches. `next` is the next part's opening.
   void enter(const Norm& norm, Index state_offset, const Stack* next);
+  // These surround a part whose join is not plain.
+  void set_aside();
+  void join(const Join& join);
   void end();
   void run_head(const Norm& norm, const Linear& head, const float* hidden, Index count, float* logits);
 
@@ -69,8 +73,8 @@ class Pass : public Processor {
   void expect(const Stack& stack);
 
   const Index width_, scratch_floats_;
-  Mapping<float> residual_memory_, rotation_memory_, arena_, scratch_;
-  const Grid residual_;
+  Mapping<float> residual_memory_, aside_memory_, rotation_memory_, arena_, scratch_;
+  const Grid residual_, aside_;
   Rotations rotations_;
   AdapterPass adapters_;
   Array<const Token> tokens_{};

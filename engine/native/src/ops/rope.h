@@ -10,7 +10,7 @@
 namespace peerd {
 
 struct Rope {
-  std::vector<float> frequencies;  // one for each pair of a head's dimensions
+  std::vector<float> frequencies;  // one for each pair among a head's first dimensions
   float scale;                     // of the sines and cosines
 
   Index pairs() const { return frequencies.size(); }
@@ -38,7 +38,7 @@ inline void rotation_at(Index position, const Rope& rope, float* rotation) {
   }
 }
 
-// Turns each dimension in the first half of a head with its partner in the second.
+// Turns each dimension among a head's first `pairs` with its partner among the next.
 inline void rotate(float* head, const float* rotation, Index pairs) {
   for (Index i = 0; i < pairs; ++i) {
     const float first = head[i], second = head[pairs + i], cosine = rotation[i], sine = rotation[pairs + i];

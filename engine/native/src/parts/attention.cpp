@@ -10,10 +10,12 @@ constexpr Index kPartialRows = 8192;
 
 // Qwen2's keys have biases in the hundreds, beside which float16 would round away what tells keys apart.
 // Moving all keys alike changes no softmax, so the bias is taken out again where RoPE turns it slowly.
-std::vector<float> slow_share(std::vector<float> bias, const Rope& rope) {
+std::vector<float> slow_share(std::vector<float> bias, const Rope& rope, Index head_size) {
   constexpr float kSlowFrequency = 1.0f / 1024;
   for (std::size_t i = 0; i < bias.size(); ++i) {
-    bias[i] *= rope.frequencies[i % rope.pairs()] < kSlowFrequency ? rope.scale : 0;
+    const Index dimension = i % head_size;
+    if (dimension >= 2 * rope.pairs()) continue;
+    bias[i] *= rope.frequencies[dimension % rope.pairs()] < kSlowFrequency ? rope.scale : 0;
   }
   return bias;
 }
@@ -25,16 +27,14 @@ class Attention::Forward {
  public:
   Forward(const Attention& part, Arena& arena)
       : part_(part),
-        queries_(arena.grid(part.query_.rows)),
-        keys_(arena.grid(part.key_.rows)),
-        values_(arena.grid(part.value_.rows)),
+        room_(part.room_in(arena)),
         ranges_(arena.array<Range>(kPassTokens * divide_up(part.group_, kMostQueries))),
         partials_(arena.grid(kPartialRows, AttentionTask::partial_floats(part.head_size_))) {}
 
   void run(Pass& pass) {
     const Grid rotations = pass.rotations(part_.rope_);
     pass.prepare(part_.stacks[0], pass.normed, &part_.stacks[1]);
-    pass.project({{part_.query_, queries_}, {part_.key_, keys_}, {part_.value_, values_}});
+    part_.with_terms(room_, [&](Terms terms) { pass.project(terms); });
     rotate_and_store(pass, rotations);
     plan(pass);
     attend(pass);
@@ -45,13 +45,14 @@ class Attention::Forward {
  private:
   // By head, because the keys of neighbouring tokens share cache lines.
   void rotate_and_store(Pass& pass, Grid rotations) const {
+    const Vectors vectors = part_.vectors(room_);
     pass.pool.run(part_.cache_heads_, [&](Index head, Index thread) {
       const Index column = head * part_.head_size_;
       for (Index token = 0; token < pass.count(); ++token) {
-        part_.prepare(pass.variant, {queries_[token], keys_[token], rotations[token]}, head,
-                      pass.scratch(thread));
+        part_.prepare(pass.variant, vectors, token, rotations[token], head, pass.scratch(thread));
         part_.cached(pass.state(token))
-            .store(head, pass.token(token).position, keys_[token] + column, values_[token] + column);
+            .store(head, pass.token(token).position, vectors.keys[token] + column,
+                   vectors.values[token] + column);
       }
     });
   }
@@ -88,20 +89,34 @@ class Attention::Forward {
       const AttentionTask whole = task(pass, index, thread, queries);
       by_chunks ? pass.variant.merge_chunks(whole, partials_.from_row(index * task_rows))
                 : pass.variant.attend(whole);
+      if (part_.gated_) gate(whole);
     });
+  }
+
+  void gate(const AttentionTask& task) const {
+    const Index size = part_.head_size_;
+    for (const Query& query : Array<const Query>{task.queries, task.count}) {
+      for (Index i = 0; i < size; ++i) query.out[i] *= query.vector[size + i];
+    }
   }
 
   AttentionTask task(const Pass& pass, Index index, Index thread, Query* queries) const {
     const Index head = index / range_count_;
     const auto [first, end] = ranges_[index % range_count_];
     for (Index i = first; i < end; ++i) {
-      queries[i - first] = part_.query(queries_, pass.inner, head, i, pass.token(i / part_.group_).position);
+      queries[i - first] =
+          part_.query(room_.queries, pass.inner, head, i, pass.token(i / part_.group_).position);
     }
-    return {part_.cached(pass.state(first / part_.group_)), head, queries, end - first, pass.scratch(thread)};
+    return {part_.cached(pass.state(first / part_.group_)),
+            head,
+            queries,
+            end - first,
+            part_.score_scale_,
+            pass.scratch(thread)};
   }
 
   const Attention& part_;
-  const Grid queries_, keys_, values_;
+  const Vectors room_;
   Range* const ranges_;
   const Grid partials_;
   Index range_count_ = 0;
@@ -116,27 +131,45 @@ Attention::Attention(Recipe& recipe)
       group_(heads_ / cache_heads_),
       window_(recipe.size("window")),
       float16_cache_(recipe.flag("float16_cache")),
+      gated_(recipe.flag("gated")),
+      fused_(recipe.flag("fused")),
+      keys_as_values_(recipe.flag("keys_as_values")),
+      query_stride_(gated_ ? 2 * head_size_ : head_size_),
+      query_columns_(heads_ * query_stride_),
+      key_columns_(cache_heads_ * head_size_),
+      score_scale_(recipe.number("score_scale")),
       rope_{recipe.numbers("frequencies"), recipe.number("rotation_scale")},
-      query_(recipe.linear("query", heads_ * head_size_, width(), recipe.flag("input_bias"))),
-      key_(recipe.linear("key", cache_heads_ * head_size_, width(), recipe.flag("input_bias"))),
-      value_(recipe.linear("value", key_.rows, width(), recipe.flag("input_bias"), Recipe::kSensitive)),
-      output_(recipe.linear("output", width(), query_.rows, recipe.flag("output_bias"))) {
+      query_(recipe.linear("query", query_columns_ + (fused_ ? 2 * key_columns_ : 0), width(),
+                           recipe.flag("input_bias"))),
+      key_(fused_ ? Linear{} : recipe.linear("key", key_columns_, width(), recipe.flag("input_bias"))),
+      value_(fused_ || keys_as_values_ ? Linear{}
+                                       : recipe.linear("value", key_columns_, width(),
+                                                       recipe.flag("input_bias"), Recipe::kSensitive)),
+      output_(recipe.linear("output", width(), heads_ * head_size_, recipe.flag("output_bias"))) {
   require(heads_ % cache_heads_ == 0, "query heads must divide evenly among key-value heads");
-  require(rope_.pairs() * 2 == head_size_, "a head needs a frequency for each pair");
+  require(rope_.pairs() * 2 <= head_size_, "a head has fewer pairs than there are frequencies");
+  require(!(fused_ && keys_as_values_), "a fused layer gives values of its own");
+  if (recipe.flag("sinks")) sinks_ = recipe.vector("sink_scores", heads_);
+  if (recipe.flag("value_norm")) {
+    value_norm_ = {head_size_, norm.epsilon, std::vector<float>(head_size_, 1)};
+    value_norm_->weights.resize(Recipe::vector_floats(head_size_));
+  }
   if (recipe.flag("head_norms")) {
     query_norm_ = recipe.norm("query_norm", head_size_);
     key_norm_ = recipe.norm("key_norm", head_size_);
-  } else {
-    key_offset_ = slow_share(key_.bias, rope_);
+  } else if (sinks_.empty()) {  // a sink would not move with the keys
+    key_offset_ = slow_share(key_.bias, rope_, head_size_);
   }
-  stacks = {{&query_, &key_, &value_}, {&output_}};
-  opening = stacks[0];
+  with_terms({}, [&](Terms terms) {
+    for (const Term& term : terms) opening.push_back(&term.linear);
+  });
+  stacks = {opening, {&output_}};
   cost.state_bytes = cache_heads_ * cached({}).head_bytes();
-  cost.operations = 2 * width() * (query_.rows + key_.rows);
-  cost.operations_per_position = 2 * query_.rows;
+  cost.operations = width() * (query_.rows + key_.rows + value_.rows + output_.columns);
+  cost.operations_per_position = 2 * output_.columns;
   cost.pass_floats = Arena::floats_for(kPassTokens, [&](Arena& arena) { Forward(*this, arena); });
   cost.scratch_floats = AttentionTask::scratch_floats(head_size_);
-  cost.rotation_floats = head_size_;
+  cost.rotation_floats = 2 * rope_.pairs();
   add_gradient_cost();
 }
 
@@ -145,27 +178,43 @@ void Attention::forward(Pass& pass) const {
   Forward(*this, arena).run(pass);
 }
 
-void Attention::prepare(const Variant& variant, Heads heads, Index head, float* scratch) const {
-  const auto normalize_and_rotate = [&](float* vector, const std::optional<Norm>& head_norm) {
-    if (head_norm) {
-      head_norm->apply(variant, head_norm->padded(vector, scratch), scratch);
-      std::copy_n(scratch, head_size_, vector);
-    }
-    rotate(vector, heads.rotation, rope_.pairs());
+Attention::Vectors Attention::room_in(Arena& arena) const {
+  return {arena.grid(query_.rows), arena.grid(key_.rows), arena.grid(key_.rows)};
+}
+
+Attention::Vectors Attention::vectors(Vectors room) const {
+  if (!fused_) return room;
+  const Grid keys = room.queries.from_column(query_columns_);
+  return {room.queries, keys, keys.from_column(key_columns_)};
+}
+
+void Attention::prepare(const Variant& variant, Vectors vectors, Index token, const float* rotation,
+                        Index head, float* scratch) const {
+  const auto normalize = [&](float* vector, const std::optional<Norm>& head_norm) {
+    if (!head_norm) return;
+    head_norm->apply(variant, head_norm->padded(vector, scratch), scratch);
+    std::copy_n(scratch, head_size_, vector);
   };
-  for (Index query = head * group_; query < (head + 1) * group_; ++query) {
-    normalize_and_rotate(heads.queries + query * head_size_, query_norm_);
+  for (Index index = head * group_; index < (head + 1) * group_; ++index) {
+    float* query = vectors.queries[token] + index * query_stride_;
+    normalize(query, query_norm_);
+    rotate(query, rotation, rope_.pairs());
+    if (gated_) variant.sigmoid(query + head_size_, head_size_);
   }
   const Index first = head * head_size_;
-  normalize_and_rotate(heads.keys + first, key_norm_);
+  float *key = vectors.keys[token] + first, *value = vectors.values[token] + first;
+  if (keys_as_values_) std::copy_n(key, head_size_, value);
+  normalize(value, value_norm_);
+  normalize(key, key_norm_);
+  rotate(key, rotation, rope_.pairs());
   if (key_offset_.empty()) return;
-  for (Index i = first; i < first + head_size_; ++i) heads.keys[i] -= key_offset_[i];
+  for (Index i = 0; i < head_size_; ++i) key[i] -= key_offset_[first + i];
 }
 
 Query Attention::query(Grid queries, Grid out, Index head, Index index, Index position) const {
-  const Index token = index / group_, column = (head * group_ + index % group_) * head_size_;
-  return {queries[token] + column, out[token] + column, std::max<Index>(0, position + 1 - window_),
-          position + 1};
+  const Index token = index / group_, own = head * group_ + index % group_;
+  return {queries[token] + own * query_stride_, out[token] + own * head_size_,
+          std::max<Index>(0, position + 1 - window_), position + 1, sink(own)};
 }
 
 std::unique_ptr<const Part> make_attention(Recipe& recipe) { return std::make_unique<Attention>(recipe); }

@@ -1,5 +1,5 @@
 // A block is two parts: a mixer, which lets a token see earlier ones, and a feed-forward. Each reads the
-// hidden states through its norm, and adds its output to them.
+// hidden states through its norm, and adds its output to them. Its `join` is its caller's business.
 #pragma once
 
 #include "ops/pass.h"
@@ -42,12 +42,13 @@ class Part {
   virtual Index back_stages() const = 0;
 
   const Norm norm;
+  const Join join;
   std::vector<Stack> stacks;  // all its layers, which are what adapters change
   Stack opening;              // the layers whose panels are the tasks of its first product
   Cost cost;
 
  protected:
-  explicit Part(Recipe& recipe) : norm(recipe.norm("norm", recipe.size("width"))) {}
+  explicit Part(Recipe& recipe) : norm(recipe.norm("norm", recipe.size("width"))), join(recipe.join()) {}
   Index width() const { return norm.size; }
 };
 

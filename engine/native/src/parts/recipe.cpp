@@ -27,8 +27,20 @@ Index Recipe::size(const std::string& name) const {
 
 Norm Recipe::norm(const std::string& role, Index size) {
   Norm norm{size, number("epsilon"), vector(role + ".weight", size)};
+  if (const float offset = number("norm_offset")) {
+    for (float& weight : norm.weights) weight += offset;
+  }
   if (!hollow) norm.weights.resize(vector_floats(size));
   return norm;
+}
+
+Join Recipe::join() {
+  Join join{{}, number("output_scale"), 1};
+  if (flag("output_norm")) join.norm = norm("output_norm", size("width"));
+  if (flag("scales_sum")) {
+    for (const float scale : vector("sum_scale", 1)) join.sum_scale = scale;
+  }
+  return join;
 }
 
 Linear Recipe::linear(const std::string& role, Index rows, Index columns, bool biased,

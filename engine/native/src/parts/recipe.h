@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "ops/weights.h"
+#include "ops/join.h"
 
 namespace peerd {
 
@@ -26,7 +26,10 @@ struct Recipe {
   Index size(const std::string& name) const;
   bool flag(const std::string& name) const { return number(name) != 0; }
 
+  std::vector<float> vector(const std::string& role, Index size);
+  // Its weights are the tensor's plus the setting "norm_offset".
   Norm norm(const std::string& role, Index size);
+  Join join();
   Linear linear(const std::string& role, Index rows, Index columns, bool biased, Sensitivity = kRobust);
 
   std::string kind;
@@ -35,9 +38,6 @@ struct Recipe {
   // If so it has no tensors, and the part can only say what it needs.
   bool hollow = false;
   std::vector<Slot> slots;
-
- private:
-  std::vector<float> vector(const std::string& role, Index size);
 };
 
 }  // namespace peerd

@@ -21,6 +21,7 @@ struct Query {
   const float* vector;
   float* out;
   Index start, end;  // the positions that it sees
+  float sink;        // the score of one more position, whose value is zero; or -INFINITY
 };
 
 constexpr Index kMostQueries = 48;
@@ -31,6 +32,7 @@ struct AttentionTask {
   Index head;
   const Query* queries;
   Index count;
+  float scale;  // of scores
   float* scratch;
 
   // Where the first chunk that any query sees begins, and where the last query's positions end.
@@ -57,6 +59,7 @@ struct HeadAttention {
   // For each query: its largest score, the weight that this gets, and the weighted mean of its slopes.
   float *peaks, *shares, *mean_slopes;
   Index length, window, size;
+  float scale, sink;  // see `AttentionTask` and `Query`
   float* scratch;
 
   static constexpr Index scratch_floats(Index size) {
@@ -73,6 +76,10 @@ struct Variant {
   void (*normalize)(const float* in, const float* weight, Index size, float epsilon, float* out);
   // gate = silu(gate) * up, on kPanelRows columns.
   void (*activate)(Grid gate, Grid up, Index rows);
+  // The same with GELU, in its tanh form.
+  void (*activate_gelu)(Grid gate, Grid up, Index rows);
+  // In place, and it touches no padding.
+  void (*sigmoid)(float* values, Index size);
   void (*attend)(const AttentionTask& task);
   // The same in two phases, so that threads can share one sequence. Partial results lie [chunk][query],
   // and chunks count from the attention's start.
@@ -85,6 +92,7 @@ struct Variant {
   void (*norm_gradient)(const float* in, const float* weight, Index size, float epsilon, float* gradient);
   // Replaces `gate` and `up` by their gradients.
   void (*activation_gradient)(float* gate, float* up, const float* gradient, Index size);
+  void (*gelu_gradient)(float* gate, float* up, const float* gradient, Index size);
   // Both take the page of positions from `first`. The second needs the terms that the first notes.
   void (*query_gradients)(const HeadAttention& head, Index first, Grid out);
   void (*add_key_gradients)(const HeadAttention& head, Index first, Grid keys, Grid values);

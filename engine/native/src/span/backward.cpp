@@ -24,6 +24,11 @@ Index record_floats(const Span& span, Side side) {
   return Grid::stride_for(span.width) + most(span, side, &Cost::record_floats);
 }
 
+Index aside_floats(const Span& span) {
+  const auto plain = [](const auto& part) { return part->join.plain(); };
+  return std::all_of(span.parts.begin(), span.parts.end(), plain) ? 0 : Grid::stride_for(span.width);
+}
+
 }  // namespace
 
 Backward::Bytes Backward::bytes(const Span& span, Index threads) {
@@ -31,7 +36,7 @@ Backward::Bytes Backward::bytes(const Span& span, Index threads) {
   const Tape::Bytes tape = Tape::bytes(span.needs, threads);
   const Index own = most(span, kMixer, &Cost::tape_floats) + most(span, kFeedForward, &Cost::tape_floats);
   return {(record_floats(span, kMixer) + record_floats(span, kFeedForward)) * kFloat,
-          tape.token + own * kFloat, tape.fixed};
+          tape.token + (own + aside_floats(span)) * kFloat, tape.fixed};
 }
 
 Index Backward::stages(const Span& span, Index block) {
@@ -43,7 +48,9 @@ Backward::Backward(const Span& span, Processor processor, const std::vector<Inde
     : span_(span),
       tape_(processor, span.needs, lengths),
       mixer_memory_(tape_.count() * most(span, kMixer, &Cost::tape_floats)),
-      feed_forward_memory_(tape_.count() * most(span, kFeedForward, &Cost::tape_floats)) {}
+      feed_forward_memory_(tape_.count() * most(span, kFeedForward, &Cost::tape_floats)),
+      aside_memory_(tape_.count() * aside_floats(span)),
+      aside_{aside_memory_.data(), aside_floats(span)} {}
 
 void Backward::run(Index stage, Index block, Array<float> records, Array<float> hidden, Range rows) {
   const Index count = tape_.count(), last = stages(span_, block) - 1;
@@ -87,17 +94,45 @@ void Backward::record(const Placed& placed) {
 }
 
 void Backward::add_output(const Placed& placed, Grid out) {
-  tape_.for_each_row([&](Index row, Index) { std::copy_n(placed.input[row], out.stride, out[row]); });
+  const Join& join = placed.part.join;
+  tape_.for_each_row([&](Index row, Index) {
+    join.plain() ? std::copy_n(placed.input[row], out.stride, out[row])
+                 : std::fill_n(out[row], out.stride, 0.0f);
+  });
   placed.part.add_output(tape_, placed.arenas, out);
+  if (join.plain()) return;
+  tape_.for_each_row(
+      [&](Index row, Index) { join.apply(tape_.variant, placed.input[row], out[row], span_.width); });
+}
+
+// Leaves the gradient of the part's own output in the residual. A norm needs that output, which is computed
+// again: a record lacks the feed-forward's.
+void Backward::join_back(const Placed& placed) {
+  const Join& join = placed.part.join;
+  const Index padded = Recipe::vector_floats(span_.width);
+  tape_.for_each_row([&](Index row, Index) {
+    for (Index i = 0; i < padded; ++i) aside_[row][i] = tape_.residual[row][i] * join.sum_scale;
+    std::fill(tape_.residual[row], tape_.residual[row + 1], 0.0f);
+  });
+  if (join.norm) placed.part.add_output(tape_, placed.arenas, tape_.residual);
+  tape_.for_each_row([&](Index row, Index) {
+    float* gradient = tape_.normed[row];
+    for (Index i = 0; i < padded; ++i) gradient[i] = aside_[row][i] * join.output_scale;
+    if (join.norm) join.norm->back(tape_.variant, tape_.residual[row], gradient);
+    std::copy_n(gradient, span_.width, tape_.residual[row]);
+  });
 }
 
 void Backward::back(const Placed& placed, Index stage) {
+  const bool plain = placed.part.join.plain();
+  if (stage == 0 && !plain) join_back(placed);
   placed.part.back(tape_, placed.arenas, stage);
   if (stage + 1 < placed.part.back_stages()) return;
   tape_.for_each_row([&](Index row, Index) {
     float *gradient = tape_.normed[row], *residual = tape_.residual[row];
     placed.part.norm.back(tape_.variant, placed.input[row], gradient);
-    for (Index i = 0; i < span_.width; ++i) residual[i] += gradient[i];
+    const float* around = plain ? residual : aside_[row];
+    for (Index i = 0; i < span_.width; ++i) residual[i] = around[i] + gradient[i];
   });
 }
 

@@ -36,6 +36,7 @@ class Backward {
   void record(const Placed& placed);
   void add_output(const Placed& placed, Grid out);
   void back(const Placed& placed, Index stage);
+  void join_back(const Placed& placed);
   void load(const float* hidden, Grid to);
   void store(float* hidden);
 
@@ -43,6 +44,9 @@ class Backward {
   Tape tape_;
   // Apart, because one stage ends the feed-forward's way back and begins the mixer's.
   Mapping<float> mixer_memory_, feed_forward_memory_;
+  // The gradient that goes round a part whose join is not plain.
+  Mapping<float> aside_memory_;
+  const Grid aside_;
 };
 
 }  // namespace peerd

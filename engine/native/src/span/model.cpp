@@ -46,6 +46,7 @@ void Model::embed(const std::vector<Index>& ids, Array<float> hidden) const {
     require(0 <= ids[row] && ids[row] < span_.embedding->rows, "a token id is outside the vocabulary");
     table.read_row(ids[row], hidden.data + row * span_.width, variant_.of(table));
   }
+  for (float& value : hidden) value *= span_.scales.embedding;
 }
 
 void Model::check(const std::vector<Sequence>& batch, Index floats) const {
@@ -102,7 +103,9 @@ void Model::run_blocks(Range blocks, const std::vector<Token>& tokens) {
       const Part& part = *span_.parts[index];
       const Stack* next = index + 1 < end ? &span_.parts[index + 1]->opening : nullptr;
       pass_.enter(part.norm, span_.state_offsets[index], next);
+      if (!part.join.plain()) pass_.set_aside();
       part.forward(pass_);
+      if (!part.join.plain()) pass_.join(part.join);
     }
     pass_.end();
   }
@@ -121,6 +124,23 @@ void Model::logits(Array<const float> hidden, Array<float> out) {
                    out.data + done * vocabulary);
     done += count;
   }
+  scale_logits(out);
+}
+
+void Model::scale_logits(Array<float> logits) {
+  constexpr Index kTaskLogits = 4096;
+  const float divisor = span_.scales.logit_divisor, cap = span_.scales.logit_cap;
+  if ((divisor == 1 && !cap) || !logits.size) return;
+  pool_.run(divide_up(logits.size, kTaskLogits), [&](Index task, Index) {
+    const Array<float> some{logits.data + task * kTaskLogits,
+                            std::min(kTaskLogits, logits.size - task * kTaskLogits)};
+    for (float& logit : some) logit /= divisor;
+    if (!cap) return;
+    // tanh(x) = 2 * sigmoid(2 * x) - 1
+    for (float& logit : some) logit *= 2 / cap;
+    variant_.sigmoid(some.data, some.size);
+    for (float& logit : some) logit = (2 * logit - 1) * cap;
+  });
 }
 
 }  // namespace peerd

@@ -47,6 +47,7 @@ class Model {
  private:
   void check(const std::vector<Sequence>& batch, Index floats) const;
   void run_blocks(Range blocks, const std::vector<Token>& tokens);
+  void scale_logits(Array<float> logits);
 
   const Span span_;
   std::deque<Adapter> adapters_;

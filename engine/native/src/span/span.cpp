@@ -34,6 +34,7 @@ Span::Span(Recipe ends, std::vector<Recipe> recipes) : width(ends.size("width"))
     state_offsets.push_back(state_offsets.back() + part.cost.state_bytes);
     provide_for(part, needs);
   }
+  scales = {ends.number("embedding_scale"), ends.number("logit_divisor"), ends.number("logit_cap")};
   const Index vocabulary = ends.size("vocabulary");
   if (ends.matrices.count("embedding.weight")) embedding = ends.linear("embedding", vocabulary, width, false);
   if (ends.matrices.count("head.weight")) {

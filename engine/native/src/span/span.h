@@ -21,6 +21,9 @@ struct Span {
   std::vector<Index> state_offsets{0};
   std::optional<Linear> embedding, head;  // they may share a matrix
   std::optional<Norm> final_norm;
+  struct {
+    float embedding, logit_divisor, logit_cap;  // a cap of zero is none
+  } scales;
   Needs needs{};
 };
 

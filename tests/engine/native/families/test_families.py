@@ -102,6 +102,7 @@ CONFIGS = {
             {"mscale": 0.7},
             {"mscale": 0.7, "mscale_all_dim": 1.5},
             {ORIGINAL: 4},
+            {"attn_factor": 0.88},  # which transformers ignores
         ]
     },
 }

@@ -30,12 +30,15 @@ constexpr Variant make_variant(const char* name) {
                   quantize_inputs,
                   normalize,
                   activate,
+                  activate_gelu,
+                  sigmoid,
                   attend,
                   attend_chunk,
                   merge_chunks,
                   multiply_transposed,
                   norm_gradient,
                   activation_gradient,
+                  gelu_gradient,
                   query_gradients,
                   add_key_gradients};
   for (Index i = 0; i < kFormatCount; ++i) variant.formats[i] = kFormatRoutines[i];

@@ -6,6 +6,8 @@ struct Softmax {
   float peak, sum;
 };
 
+inline Softmax before_any_position(float sink) { return {sink, sink == -INFINITY ? 0.0f : 1.0f}; }
+
 // Turns the scores from `first` to `end` into weights, and the rest of the `count` into zeros.
 inline Softmax weigh(float* scores, Index first, Index end, Index count) {
   const Index padded = round_up(count, kLanes);
@@ -99,7 +101,7 @@ struct AttentionScratch {
 
 inline void scale_queries(const AttentionTask& task) {
   const Grid queries = AttentionScratch(task).queries;
-  const float scale = 1.0f / std::sqrt(float(task.cached.head_size));
+  const float scale = task.scale;
   for (Index row = 0; row < task.count; ++row) {
     for (Index i = 0; i < task.cached.head_size; ++i) queries[row][i] = task.queries[row].vector[i] * scale;
   }
@@ -128,7 +130,7 @@ void merge_all(const AttentionTask& task, const PartialsOf& partials_of) {
   Softmax totals[kMostQueries];
   for (Index row = 0; row < task.count; ++row) {
     std::memset(results[row], 0, size * sizeof(float));
-    totals[row] = {-INFINITY, 0.0f};
+    totals[row] = before_any_position(task.queries[row].sink);
   }
   for (Index start = task.start(); start < task.end(); start += kChunkPositions) {
     const Grid partials = partials_of(start);

@@ -1,4 +1,4 @@
-// The gradients of the norm, the activation and attention.
+// The gradients of the norm, the activations and attention.
 
 // Both arrays are padded with zeros to whole lanes.
 inline float sum_of_products(const float* a, const float* b, Index size) {
@@ -30,6 +30,15 @@ inline void activation_gradient(float* gate, float* up, const float* gradient, I
     const Floats value = load(gate + i), sigmoid = 1.0f / (1.0f + exponential(-value));
     const Floats gated = load(gradient + i) * sigmoid;
     store(gate + i, gated * load(up + i) * (1.0f + value * (1.0f - sigmoid)));
+    store(up + i, gated * value);
+  }
+}
+
+inline void gelu_gradient(float* gate, float* up, const float* gradient, Index size) {
+  for (Index i = 0; i < size; i += kRegisterLanes) {
+    const Floats value = load(gate + i), share = gelu_share(value), gated = load(gradient + i) * share;
+    const Floats steepness = kGeluLinear + 3 * kGeluCubic * (value * value);
+    store(gate + i, gated * load(up + i) * (1.0f + value * (1.0f - share) * steepness));
     store(up + i, gated * value);
   }
 }
@@ -70,10 +79,10 @@ inline void query_gradients(const HeadAttention& head, Index first, Grid out) {
   const Square square(head);
   const Grid partial = square.sums[0], total = square.sums[1];
   const Index size = head.size, rows = std::min(kPagePositions, head.length - first);
-  const float scale = 1.0f / std::sqrt(float(size));
+  const float scale = head.scale;
   Softmax softmaxes[kPagePositions], totals[kPagePositions];
   for (Index row = 0; row < rows; ++row) {
-    totals[row] = {-INFINITY, 0.0f};
+    totals[row] = before_any_position(head.sink);
     std::fill_n(total[row], square.padded, 0.0f);
     float mean = 0;
     for (Index i = 0; i < size; ++i) mean += head.gradient[first + row][i] * head.attended[first + row][i];
@@ -110,7 +119,7 @@ inline void add_key_gradients(const HeadAttention& head, Index first, Grid keys_
   const Square square(head);
   const Grid keys = square.sums[0], values = square.sums[1];
   const Index size = head.size, rows = std::min(kPagePositions, head.length - first);
-  const float scale = 1.0f / std::sqrt(float(size));
+  const float scale = head.scale;
   const Index end = std::min(head.length, first + rows - 1 + head.window);
   for (Index start = first; start < end; start += kPagePositions) {
     const Index queries = std::min(kPagePositions, end - start);

@@ -22,7 +22,7 @@ class Weights(Protocol):
 
     @property
     def config(self) -> Mapping[str, Any]:
-        """`config.json` as it stands."""
+        """`config.json`, or the part of it that describes the text model."""
 
     def __contains__(self, name: str) -> bool: ...
 

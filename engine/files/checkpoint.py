@@ -17,6 +17,7 @@ from peerd.engine.files.model_config import GenerationConfig, describe_model
 from peerd.engine.files.shards import files_of_span
 from peerd.engine.files.sources import Folder, Source
 from peerd.engine.files.stamps import HashedFiles
+from peerd.engine.files.text_model import is_text, text_config
 from peerd.engine.files.unusable import gguf_refusal, other_format
 from peerd.engine.files.weights import Header, Safetensors, damaged, read_header
 from peerd.protocol.engine import OnProgress
@@ -49,7 +50,7 @@ class Index(msgspec.Struct, frozen=True):
 @dataclass(frozen=True)
 class Checkpoint:
     info: ModelInfo
-    config: Mapping[str, Any]
+    config: Mapping[str, Any]  # of the text model
     files: Mapping[str, Path]  # all but the weights
     shards: Mapping[str, str] | None  # each tensor's file, unless there is only one
     source: Source
@@ -92,7 +93,7 @@ class Checkpoint:
 
     def fetch_weights(self, progress: OnProgress) -> None:
         weights = self.weights(progress)
-        for name in weights:
+        for name in filter(is_text, weights):
             weights.describe(name)
 
 
@@ -119,7 +120,7 @@ def open_checkpoint(model: str, *, expected: Manifest | None = None, progress: O
             f"{', '.join(differing[:3])}{' and more' if differing[3:] else ''}. "
             f"Start it with {expected.name}{pinned} or an exact copy."
         )
-    return Checkpoint(info, config, files, shards, source)
+    return Checkpoint(info, text_config(config), files, shards, source)
 
 
 def outline_checkpoint(model: str, progress: OnProgress) -> Checkpoint:
@@ -131,7 +132,7 @@ def outline_checkpoint(model: str, progress: OnProgress) -> Checkpoint:
         config = read_json(files, CONFIG, dict[str, Any])
         shards = read_json(files, INDEX, Index).weight_map if INDEX in files else None
     info = describe_model(Manifest(source.name, source.revision, {}), config, GenerationConfig())
-    return Checkpoint(info, config, files, shards, source)
+    return Checkpoint(info, text_config(config), files, shards, source)
 
 
 def read_json(files: Mapping[str, Path], file: str, kind: type[T]) -> T:

@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
+from peerd.engine.files.text_model import is_text
 from peerd.protocol.model import Blocks
 
 _NUMBERED = re.compile(r"(.*?)\.(\d+)\.")
-_OTHER_SENSES = re.compile("vision|visual|audio|multi_modal")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.")
 _EMBEDDING = re.compile(r"embed|(^|\.)(wte|wpe)\.")
 
@@ -17,7 +17,7 @@ def files_of_span(shards: Mapping[str, str], blocks: Blocks, total: int, *, tied
     stacks: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
     embedding, head, norms = set(), set(), set()
     for tensor, file in shards.items():
-        if _OTHER_SENSES.search(tensor):
+        if not is_text(tensor):
             continue
         if numbered := _NUMBERED.match(tensor):
             stacks[numbered[1]][int(numbered[2])].add(file)

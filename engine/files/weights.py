@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from peerd.engine.backend import Floats
 from peerd.engine.files.stamps import Stamp, changed, take_stamp
+from peerd.engine.files.text_model import text_name
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Count
 
@@ -84,20 +85,23 @@ def damaged(path: Path, fault: str) -> SetupError:
 
 
 class Safetensors:
-    """The `Weights` of a checkpoint. A shard is opened, and so downloaded, when first needed."""
+    """The `Weights` of a checkpoint. A shard is opened, and so downloaded, when first needed.
+
+    Tensors go by the names that the text model gives them.
+    """
 
     def __init__(
         self, config: Mapping[str, Any], files: Mapping[str, str], open_file: Callable[[str], Header]
     ) -> None:
         self.config = config
-        self._files = files
+        self._places = {text_name(stored): (file, stored) for stored, file in files.items()}
         self._open_file = open_file
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._places
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
+        return iter(self._places)
 
     def describe(self, name: str) -> tuple[str, tuple[int, ...]]:
         """A dtype that is not in `STORAGE` keeps its name from the file."""
@@ -134,9 +138,10 @@ class Safetensors:
         return values if entry.shape else values.reshape(())
 
     def _find(self, name: str) -> tuple[Header, TensorHeader]:
-        if name not in self._files:
+        if name not in self._places:
             raise SetupError(f"The checkpoint lacks the tensor {name}. Use a complete copy of the model.")
-        header = self._open_file(self._files[name])
+        file, name = self._places[name]
+        header = self._open_file(file)
         if name not in header.entries:
             raise damaged(header.path, f"lacks the tensor {name}, which the index places there")
         return header, header.entries[name]

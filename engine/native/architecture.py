@@ -25,7 +25,7 @@ class Architecture:
     @classmethod
     def of(cls, config: Config) -> "Architecture":
         """Raises `SetupError` with the reason if the kernel cannot run the model."""
-        family = _family(config.get("model_type"))
+        family = family_named(config.get("model_type"))
         config = family.complete(config)
         return cls(
             blocks=family.blocks(config),
@@ -47,7 +47,7 @@ def declines(config: Config) -> str | None:
     return extension.unavailable
 
 
-def _family(model_type: object) -> Family:
+def family_named(model_type: object) -> Family:
     if model_type not in [module.name for module in pkgutil.iter_modules(models.__path__)]:
         raise unsupported("model_type", model_type)
     family: Family = importlib.import_module(f"{models.__name__}.{model_type}").FAMILY

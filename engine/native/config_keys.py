@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from peerd.protocol.errors import SetupError
@@ -18,12 +18,6 @@ LARGEST_SIZE = 1 << 24
 def unsupported(key: str, value: Any) -> SetupError:
     shown = json.dumps(value, default=str)
     return SetupError(f"the native kernel does not support {key} = {shown} in config.json")
-
-
-def check_keys(config: Config, free: Collection[str], fixed: Fixed) -> None:
-    for key, value in config.items():
-        if key not in free and value not in fixed.get(key, ()):
-            raise unsupported(key, value)
 
 
 def size(config: Config, key: str, default: int | None = None, least: int = 1) -> int:

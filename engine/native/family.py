@@ -3,31 +3,20 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from peerd.engine.native.config_keys import Config, Fixed, check_keys
+from peerd.engine.native.config_keys import Config, Fixed, unsupported
 from peerd.engine.native.parts import Block, Ends
 
-# Keys that leave a forward pass in float32 as it is, whatever their value.
-_HARMLESS = {
-    *("_name_or_path", "_commit_hash", "_attn_implementation_autoset", "_from_model_config"),
-    *("transformers_version", "transformers.js_config", "unsloth_version", "unsloth_fixed"),
-    *("dtype", "torch_dtype", "is_llama_config", "max_sequence_length"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "unk_token_id", "tokenizer_class"),
-    *("attention_dropout", "initializer_range", "pretraining_tp", "gradient_checkpointing"),
-    *("use_cache", "return_dict", "output_attentions", "output_hidden_states", "chunk_size_feed_forward"),
-    *("id2label", "label2id", "problem_type"),
-}
-
-_OFF = (False, None)
-# These apply to a family that does not read the key.
+# transformers reads these in any family. They apply to one that does not read the key itself.
 _FIXED: Fixed = {
     "hidden_act": ("silu", "swish"),
-    "attention_bias": _OFF,
-    "mlp_bias": _OFF,
-    "rope_interleaved": _OFF,
-    "use_mrope": _OFF,
     "partial_rotary_factor": (1, None),
     "sliding_window": (None,),
+    "attention_chunk_size": (None,),
+    "num_kv_shared_layers": (0, None),
+    "kv_sharing_modes": (None,),
+    "per_layer_config": (None, {}),
     "quantization_config": (None,),
+    "is_causal": (True,),
     "is_encoder_decoder": (False,),
 }
 
@@ -43,6 +32,7 @@ _COMMON: Config = {
     "rope_theta": 10_000,
     "rope_scaling": None,
     "rope_parameters": None,
+    "original_max_position_embeddings": None,
 }
 
 
@@ -52,11 +42,20 @@ class Family:
     # The checkpoint's name for each end, and for each norm and layer of each kind of part. {} is the block.
     names: Mapping[str, str]
     defaults: Config  # the other keys that it reads, with the defaults that transformers gives them
-    fixed: Fixed
+    fixed: Fixed  # keys that transformers reads, but that it takes only at these values
     ends: Callable[[Config], Ends] = lambda _: Ends()
 
+    @property
+    def known_keys(self) -> set[str]:
+        """transformers ignores all others, as tests/engine/native/families/test_rows.py checks."""
+        return {"model_type", "layer_types", *_COMMON, *_FIXED, *self.defaults, *self.fixed}
+
     def complete(self, config: Config) -> Config:
-        """Adds the defaults. Raises `SetupError` at any key or value that it does not know to be safe."""
-        defaults = {**_COMMON, **self.defaults}
-        check_keys(config, {"model_type", *defaults, *_HARMLESS}, {**_FIXED, **self.fixed})
-        return {**defaults, **config}
+        """Adds the defaults, and drops the keys that change nothing. Raises `SetupError` at a declined value."""
+        defaults, known = {**_COMMON, **self.defaults}, self.known_keys
+        for key, allowed in {**_FIXED, **self.fixed}.items():
+            if key in config and key not in defaults and config[key] not in allowed:
+                raise unsupported(key, config[key])
+        if "layer_types" not in defaults and config.get("layer_types") and config.get("sliding_window"):
+            raise unsupported("layer_types", config["layer_types"])  # its cache and its masks would disagree
+        return defaults | {key: value for key, value in config.items() if key in known}

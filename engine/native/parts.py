@@ -9,7 +9,7 @@ from peerd.engine.backend import Floats
 from peerd.engine.native.config_keys import LARGEST_SIZE, Config, flag, positive, size, unsupported
 from peerd.engine.native.rope import Rope
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,12 +75,12 @@ class Attention(Part):
         """If it `slides`: with a window where `layer_types` says, or else after the first `spared` blocks."""
         blocks, kinds = size(config, "num_hidden_layers"), config.get("layer_types")
         if kinds is None:
-            kinds = [_SLIDING if slides and block >= spared else _FULL for block in range(blocks)]
-        known = (_FULL, _SLIDING) if slides else (_FULL,)
+            kinds = [SLIDING if slides and block >= spared else FULL for block in range(blocks)]
+        known = (FULL, SLIDING) if slides else (FULL,)
         if not isinstance(kinds, list) or len(kinds) != blocks or any(kind not in known for kind in kinds):
             raise unsupported("layer_types", kinds)
-        windowed = replace(self, window=size(config, "sliding_window")) if _SLIDING in kinds else self
-        return [windowed if kind == _SLIDING else self for kind in kinds]
+        windowed = replace(self, window=size(config, "sliding_window")) if SLIDING in kinds else self
+        return [windowed if kind == SLIDING else self for kind in kinds]
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,8 @@ from peerd.engine.backend import Floats
 from peerd.engine.native.config_keys import Config, flag, positive, unsupported
 from peerd.protocol.errors import SetupError
 
-_ORIGINAL, _SHARE = "original_max_position_embeddings", "partial_rotary_factor"
+_ORIGINAL, _LONGEST = "original_max_position_embeddings", "max_position_embeddings"
+_SHARE = "partial_rotary_factor"
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,16 +26,18 @@ class Rope:
         given = config[key] or {}
         if not isinstance(given, Mapping) or any(isinstance(value, Mapping) for value in given.values()):
             raise unsupported(key, given)
-        rope = {"rope_theta": config["rope_theta"], _ORIGINAL: config["max_position_embeddings"], **given}
-        share = {_SHARE: config.get(_SHARE), **given}
-        if partial:
-            head_size = _turned(share, head_size)
-        elif share[_SHARE] not in (1, None):
-            raise unsupported(key, given)
-        plain = _plain(positive(rope, "rope_theta"), head_size)
+        rope = {"rope_theta": config["rope_theta"], _ORIGINAL: config[_LONGEST], **given}
+        rope = {_SHARE: config.get(_SHARE), **rope, _LONGEST: config[_LONGEST]}
+        if config.get(_ORIGINAL) is not None:
+            rope[_ORIGINAL] = config[_ORIGINAL]
         kind = given.get("rope_type", given.get("type", "default"))
         if not isinstance(kind, str) or kind not in _SCALINGS:
             raise unsupported(key, given)
+        if partial:
+            head_size = _turned(rope, head_size)
+        elif rope[_SHARE] not in (1, None) and kind != "proportional":
+            raise unsupported(key, given)
+        plain = _plain(positive(rope, "rope_theta"), head_size)
         try:
             return _SCALINGS[kind](plain, rope)
         except (SetupError, ArithmeticError):
@@ -99,10 +102,30 @@ def _yarn(plain: Floats, rope: Config) -> Rope:
     return Rope(_slowed(plain, factor, share), positive(rope, "attention_factor", scale))
 
 
+def _longrope(plain: Floats, rope: Config) -> Rope:
+    """Within the original context, which is where `files/model_config.py` ends a model's context."""
+    factors, original = rope.get("short_factor"), positive(rope, _ORIGINAL)
+    if not isinstance(factors, list) or len(factors) != len(plain):
+        raise unsupported("short_factor", factors)
+    slowing = np.array([positive({"factor": each}, "factor") for each in factors], np.float32)
+    stretch = positive(rope, "factor", positive(rope, _LONGEST) / original)
+    scale = math.sqrt(1 + math.log(max(stretch, 1), max(original, 1)))
+    return Rope(np.asarray(plain / slowing, np.float32), positive(rope, "attention_factor", scale))
+
+
+def _proportional(plain: Floats, rope: Config) -> Rope:
+    """Only the fastest pairs turn."""
+    frequencies = plain / np.float32(positive(rope, "factor", 1))
+    frequencies[_turned(rope, 2 * len(plain)) // 2 :] = 0
+    return Rope(frequencies)
+
+
 # As in transformers, each ignores the keys that it does not read.
 _SCALINGS: dict[str, Callable[[Floats, Config], Rope]] = {
     "default": lambda plain, _: Rope(plain),
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
+    "proportional": _proportional,
 }

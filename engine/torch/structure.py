@@ -36,10 +36,15 @@ class SplitModel:
         for noisy in ("torchao", "torch.utils._pytree"):
             logging.getLogger(noisy).setLevel(logging.ERROR)
         self.name = str(settings.get("model_type"))
-        if self.name not in CONFIG_MAPPING or CONFIG_MAPPING[self.name] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if self.name not in CONFIG_MAPPING:
             raise SetupError(
                 f"transformers {transformers.__version__} has no language model of the type {self.name!r}, "
                 "and peerd never runs a model's own code. Upgrade transformers, or use another model."
+            )
+        if CONFIG_MAPPING[self.name] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise SetupError(
+                f"A model of the type {self.name!r} is not a language model that peerd can run on text alone. "
+                "Use a model of another family, such as Llama, Qwen3, Mistral or Gemma 3."
             )
         with self.refusing():
             self.config = _text_config(settings)

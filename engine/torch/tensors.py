@@ -1,7 +1,6 @@
-"""A checkpoint's tensors as a text model expects them: under its names, and unpacked from FP8 or MXFP4."""
+"""A checkpoint's tensors as a text model expects them: unpacked from FP8 or MXFP4."""
 
 import math
-import re
 from collections.abc import Callable, Iterator
 
 import torch
@@ -15,8 +14,6 @@ READ_VALUES = 4 << 20
 FP4_VALUES = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 MXFP4_EXPONENT_BIAS = 127
 
-_TEXT_PART = re.compile(r"^(model\.)?language_model\.")
-
 
 class Tensors:
     """Listing them opens no shard."""
@@ -25,7 +22,7 @@ class Tensors:
         self._weights = weights
         packing = weights.config.get("quantization_config") or {}
         self._tile = packing.get("weight_block_size")
-        self._stored = {_TEXT_PART.sub(r"\1", name): name for name in weights}
+        self._stored = {name: name for name in weights}
         if packing.get("quant_method") == "mxfp4":
             self._stored = {name.removesuffix("_blocks"): stored for name, stored in self._stored.items()}
 

@@ -35,5 +35,5 @@ FAMILY = Family(
     blocks,
     llama.NAMES,
     DEFAULTS,
-    fixed={"architectures": (None, ["Qwen2ForCausalLM"]), "attention_bias": (None,)},
+    fixed={"architectures": (None, ["Qwen2ForCausalLM"])},
 )

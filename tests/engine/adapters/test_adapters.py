@@ -91,7 +91,9 @@ def test_a_batch_of_two_adapters_and_none_equals_peft(tiny, made, path):
     ("family", "settings"),
     [
         ("gpt2", {"target_modules": r".*\.(c_attn|c_fc|mlp\.c_proj)", "fan_in_fan_out": True}),
+        ("gemma2", {"target_modules": "all-linear", "exclude_modules": ["k_proj"]}),
         ("gemma3", {"target_modules": "all-linear", "exclude_modules": ["k_proj"]}),
+        ("phi3", {"target_modules": "all-linear"}),
     ],
 )
 def test_other_families_equal_peft(tmp_path, family, settings):

@@ -29,10 +29,11 @@ EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.laye
         ("hidden_act", "gelu"),
         ("attention_bias", "yes"),
         ("sliding_window", 4096),
-        ("rope_interleaved", True),
-        ("layer_types", ["full_attention"] * 3),
+        ("attention_chunk_size", 64),
+        ("is_causal", False),
+        ("layer_types", ["sliding_attention"] * 3),
         ("rope_scaling", {"type": "dynamic", "factor": 2.0}),
-        ("rope_scaling", {"type": "longrope", "short_factor": [1] * 12, "long_factor": [2] * 12}),
+        ("rope_scaling", {"type": "longrope", "short_factor": [1] * 11, "long_factor": [2] * 12}),
         ("rope_scaling", {"type": "linear", "factor": 0}),
         ("rope_parameters", {"full_attention": {"rope_type": "default"}}),
         ("rope_parameters", {"rope_type": "llama3", "rope_theta": 5e5}),
@@ -45,7 +46,6 @@ EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.laye
         ("hidden_size", "78"),
         ("vocab_size", 0),
         ("tie_word_embeddings", "no"),
-        ("a_key_from_the_future", None),
     ],
 )
 def test_a_declined_config_names_its_key(key, value):
@@ -55,25 +55,25 @@ def test_a_declined_config_names_its_key(key, value):
 @pytest.mark.parametrize(
     ("family", "key", "value"),
     [
-        ("mistral", "attention_bias", True),
-        ("mistral", "use_sliding_window", False),
         ("mistral", "sliding_window", 0),
-        ("qwen2", "attention_bias", False),
-        ("qwen2", "use_mrope", True),
-        ("qwen2", "dual_chunk_attention_config", {"chunk_size": 262144}),
         ("qwen2", "layer_types", ["sliding_attention"] * 3),  # with the window switched off
         ("qwen3", "layer_types", ["full_attention"] * 2),
         ("qwen3", "layer_types", ["linear_attention"] * 3),
-        ("qwen3", "mlp_bias", True),
         ("qwen3", "architectures", ["Qwen2ForCausalLM"]),
+        ("phi3", "intermediate_size", 101),
+        ("phi3", "partial_rotary_factor", 0.3),
+        ("phi3", "rope_scaling", {"type": "yarn", "factor": 2.0}),
+        ("gemma3_text", "attn_logit_softcapping", 50.0),
+        ("gemma3_text", "use_bidirectional_attention", True),
+        ("gemma3_text", "rope_scaling", "linear"),
+        ("gemma4_text", "hidden_size_per_layer_input", 256),
+        ("gemma4_text", "num_kv_shared_layers", 1),
+        ("gemma4_text", "enable_moe_block", True),
+        ("gemma4_unified_text", "per_layer_config", {"1": {"intermediate_size": 8}}),
     ],
 )
 def test_a_family_declines_what_it_would_not_honour(family, key, value):
     assert key in native.declines(CONFIG | {"model_type": family, key: value})
-
-
-def test_keys_that_change_nothing_are_accepted():
-    assert native.declines(CONFIG | {"rope_scaling": None, "mlp_bias": False, "use_cache": False}) is None
 
 
 def test_unusable_tensors_matter_only_to_the_span_that_needs_them():

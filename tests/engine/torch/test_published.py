@@ -63,7 +63,7 @@ def test_multimodal_gemma3_runs_its_text_part_without_the_vision_shards(tmp_path
         (3, 4, {"3", "norm", "embed_tokens"}),
     ]:
         fetched.clear()
-        engines.append(load(tmp_path, start, end))
+        engines.append(load(tmp_path, start, end, "transformers"))
         assert fetched == files
     assert_matches(in_chunks(open_route(engines), TOKENS), whole, TOKENS)
 
@@ -249,4 +249,4 @@ def test_no_kernel_is_fetched_from_the_hub(tmp_path, monkeypatch):
     kernel = {"attn_implementation": "someone/attention", "_attn_implementation": "someone/attention"}
     edit_config(save_family(tmp_path, "gemma3"), lambda config: config | kernel)
     monkeypatch.setattr(transformers.modeling_utils, "kernelize", lambda *_, **__: pytest.fail("kernelized"))
-    assert load(tmp_path, 0, 1)._backend._model.config._attn_implementation == "sdpa"
+    assert load(tmp_path, 0, 1, "transformers")._backend._model.config._attn_implementation == "sdpa"

@@ -13,6 +13,10 @@ SIZES = {
     "pad_token_id": None,
 }
 
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
+PHI = SIZES | {"model_type": "phi3", "hidden_size": 96, "head_dim": 16, "intermediate_size": 128}
+GEMMA = SIZES | {"sliding_window": 21, "layer_types": [LOCAL, GLOBAL, LOCAL, GLOBAL], "num_hidden_layers": 4}
+
 ROWS = {
     "llama": SIZES | {"model_type": "llama"},
     "granite": SIZES
@@ -25,5 +29,51 @@ ROWS = {
         "attention_multiplier": 0.11,
         "residual_multiplier": 0.22,
         "logits_scaling": 6.0,
+    },
+    "qwen3 with keys that change nothing": SIZES
+    | {
+        "model_type": "qwen3",
+        "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.88},
+        "original_max_position_embeddings": 128,  # but for this one
+        "mlp_bias": True,
+        "rope_interleaved": True,
+        "a_key_from_the_future": 1,
+    },
+    "mistral": SIZES | {"model_type": "mistral", "sliding_window": 21, "attention_bias": True},
+    "qwen2": SIZES | {"model_type": "qwen2", "attention_bias": False},
+    "phi-3": PHI | {"sliding_window": 47},
+    "phi-4 mini": PHI
+    | {
+        "partial_rotary_factor": 0.75,
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 8192,
+        "original_max_position_embeddings": 300,
+        "rope_scaling": {"type": "longrope", "short_factor": [1, 1.1, 1.5, 2, 3, 4], "long_factor": [9] * 6},
+    },
+    "gemma 3": GEMMA
+    | {
+        "model_type": "gemma3_text",
+        "layer_types": None,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 17,
+        "rope_local_base_freq": 300.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "gemma 4": GEMMA
+    | {
+        "model_type": "gemma4_text",
+        "hidden_size_per_layer_input": 0,
+        "head_dim": 6,
+        "global_head_dim": 8,  # Scores are not scaled, so wider heads would magnify rounding.
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "final_logit_softcapping": 3.0,
+        "use_bidirectional_attention": "vision",
+    },
+    "gemma 4 unified": GEMMA
+    | {
+        "model_type": "gemma4_unified_text",
+        "head_dim": 6,
+        "per_layer_config": {"01": {"head_dim": 8}, "03": {"head_dim": 8}},
     },
 }

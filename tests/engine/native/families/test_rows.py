@@ -1,7 +1,9 @@
 """What every family must do. A new family is a row in rows.py."""
 
 import copy
+import inspect
 import json
+import re
 from itertools import cycle
 from types import SimpleNamespace
 
@@ -12,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from peerd.engine import native
 from peerd.engine.backend import Factors, Segment
+from peerd.engine.native.architecture import family_named
 from peerd.engine.runner import Runner
 from peerd.protocol.model import Blocks
 from tests.engine.differentiating import apart, autograd, backward, error, forward, least_bytes, noise
@@ -26,15 +29,23 @@ IDS = some_ids(300)  # past a chunk of attention, and past every row's window
 LENGTHS = (1, 70, 130)
 each_format = pytest.mark.parametrize("formats", [EXACT, INT8, INT4], ids=["exact", "int8", "int4"])
 
+# transformers reads these keys, but they leave a forward pass in float32 as it is.
+HARMLESS = re.compile(
+    r"_.*|output_.*|return_dict|use_cache|.*_token_id|.*dropout|.*_pdrop|dtype|torch_dtype|initializer_range"
+    r"|name_or_path|.*_implementation|router_aux_loss_coef|router_jitter_noise|gradient_checkpointing"
+    r"|base_model_.*_plan|decoder|generator|text_config|text_encoder|vision_.*"
+    r"|vocab_size_per_layer_input|use_double_wide_mlp"  # only beside a key that is declined
+)
 
-def save_random(folder, config):
+
+def save_random(folder, config, kind=AutoModelForCausalLM):
     """transformers lays the tensors out. None keeps its initial value, which may hide a mistake."""
     save_tiny_tokenizer(folder)
     (folder / "config.json").write_text(json.dumps(config))
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
+    model = kind.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
     for values in model.state_dict().values():
-        if values.ndim == 1:
+        if values.ndim < 2:
             values.add_(torch.randn_like(values), alpha=0.2)
         else:
             values.normal_(0, values.shape[-1] ** -0.5)
@@ -71,6 +82,34 @@ def in_chunks(backend, sizes, adapter=None):
 
 def engine_of(row, **options):
     return Runner(row.load(**options), row.checkpoint.info, follow=None)
+
+
+def keys_that_transformers_reads(row, monkeypatch):
+    """While it builds and runs the model, whether or not the config has them."""
+    kind, asked = type(row.model.config), set()
+    get, config = kind.__getattribute__, copy.deepcopy(row.model.config)
+    with monkeypatch.context() as patch:
+        patch.setattr(kind, "__getattribute__", lambda self, key: asked.add(key) or get(self, key))
+        their_logits(type(row.model)(config).requires_grad_(False).eval())
+    fields = kind.__dataclass_fields__
+    read = {key for key in asked if key in fields or not hasattr(kind, key)}
+    aliases = {alias for pair in kind.attribute_map.items() if asked & set(pair) for alias in pair}
+    return read | aliases | set(re.findall(r'kwargs\.(?:get|pop)\(\s*"(\w+)"', inspect.getsource(kind)))
+
+
+def test_the_keys_that_a_family_ignores_are_ignored_by_transformers(row, monkeypatch):
+    unknown = (
+        keys_that_transformers_reads(row, monkeypatch) - family_named(row.model.config.model_type).known_keys
+    )
+    assert " ".join(sorted(key for key in unknown if not HARMLESS.fullmatch(key))) == ""
+
+
+def test_a_familys_defaults_are_those_of_transformers(row):
+    theirs = type(row.model.config)
+    ours = family_named(theirs.model_type).complete({})
+    shared = [key for key in ours.keys() & theirs.__dataclass_fields__ if ours[key] is not None]
+    stated = {key: getattr(theirs, key) for key in shared if getattr(theirs, key, None) is not None}
+    assert {key: ours[key] for key in stated} == stated
 
 
 def test_logits_agree_with_transformers_through_a_cache(row):

@@ -51,7 +51,7 @@ class Family:
         return {"model_type", "layer_types", *_COMMON, *_FIXED, *self.defaults, *self.fixed}
 
     def complete(self, config: Config) -> Config:
-        """Adds the defaults, and drops the keys that change nothing. Raises `SetupError` at a declined value."""
+        """Adds the defaults, and drops the keys that change nothing. Raises `SetupError` if it declines."""
         defaults, known = {**_COMMON, **self.defaults}, self.known_keys
         for key, allowed in {**_FIXED, **self.fixed}.items():
             if key in config and key not in defaults and config[key] not in allowed:

@@ -43,7 +43,7 @@ class SplitModel:
             )
         if CONFIG_MAPPING[self.name] not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise SetupError(
-                f"A model of the type {self.name!r} is not a language model that peerd can run on text alone. "
+                f"The type {self.name!r} is not a language model that peerd can run on text alone. "
                 "Use a model of another family, such as Llama, Qwen3, Mistral or Gemma 3."
             )
         with self.refusing():

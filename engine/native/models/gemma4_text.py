@@ -20,7 +20,7 @@ _HEADS = ("head_dim", "num_key_value_heads")
 
 
 def _heads(config: Config, block: int, kind: str) -> tuple[int, ...]:
-    """The block's `_HEADS`. Newer configs list the blocks that differ, and older ones name the global heads."""
+    """Its `_HEADS`. Newer configs list the blocks that differ, and older ones name the global heads."""
     changes: Config = {}
     if config["per_layer_config"] is not ...:
         listed = table(config, "per_layer_config")

@@ -1,4 +1,4 @@
-"""The text model inside a multimodal checkpoint runs on either engine, and its other weights stay on the Hub."""
+"""A multimodal checkpoint's text model runs on either engine, and its other weights stay on the Hub."""
 
 import json
 

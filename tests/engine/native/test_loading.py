@@ -65,7 +65,7 @@ def test_a_declined_config_names_its_key(key, value):
         ("phi3", "rope_scaling", {"type": "yarn", "factor": 2.0}),
         ("gemma3_text", "attn_logit_softcapping", 50.0),
         ("gemma3_text", "use_bidirectional_attention", True),
-        ("gemma3_text", "rope_scaling", "linear"),
+        ("gemma3_text", "rope_parameters", "linear"),
         ("gemma4_text", "hidden_size_per_layer_input", 256),
         ("gemma4_text", "num_kv_shared_layers", 1),
         ("gemma4_text", "enable_moe_block", True),

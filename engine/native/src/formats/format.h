@@ -7,6 +7,7 @@
 
 #include "base/grid.h"
 #include "formats/compact.h"
+#include "formats/mxfp4.h"
 #include "formats/quantized.h"
 
 namespace peerd {
@@ -15,13 +16,21 @@ class Matrix;
 struct Format;
 
 // The forms in which products take their inputs. They are bits, since a span may need several.
-enum InputForm : unsigned { kPlain = 0, kGained = 1, kGrouped = 2 };
+enum InputForm : unsigned { kPlain = 0, kGained = 1, kGrouped = 2, kUnrotated = 4 };
 
 // The inputs of a product, for up to kPassTokens tokens. Only the form that the matrix takes need be there.
 struct Operand {
   Grid plain;
-  Grid gained = {};               // times kCodeGain, and padded with zeros to whole groups
-  InputGroup* grouped = nullptr;  // as [group][kPassTokens]
+  Grid gained = {};                 // times kCodeGain, and padded with zeros to whole groups
+  InputGroup* grouped = nullptr;    // as [group][group_stride]
+  InputGroup* unrotated = nullptr;  // likewise, but each holds only kMxColumns values
+  Index group_stride = kPassTokens;
+  // The panel that is multiplied next, of a matrix of the same shape. Null stands for the following panel.
+  const std::byte* next = nullptr;
+
+  Operand from_row(Index row) const {
+    return {plain.from_row(row), gained.from_row(row), grouped + row, unrotated + row, group_stride, next};
+  }
 };
 
 // kContinue takes up the chains of an earlier product, as if its columns had come first in this one.
@@ -48,7 +57,7 @@ struct Slice {
 
 using Pack = void(Matrix& matrix, const Slice& slice, const FormatRoutines& routines);
 using Widen = void(const std::byte* values, Index count, float* out);
-Pack pack_plain, pack_compact, pack_quantized;
+Pack pack_plain, pack_compact, pack_quantized, pack_mxfp4;
 Widen widen_float32s, widen_float16s, widen_bfloat16s;
 
 struct Format {
@@ -57,11 +66,16 @@ struct Format {
   Index scale_columns;   // how many of a row's columns share a bfloat16 scale, or 0 for no scales
   InputForm input;
   Pack* pack;
-  // Only if checkpoints hold it: the size of a value there, and how to read it.
+  // Only if checkpoints hold it: the size there of each `value_columns` values, and how to widen them.
   Index value_bytes = 0;
   Widen* widen = nullptr;
+  Index value_columns = 1;
 
-  bool quantized() const { return !widen; }
+  bool made_from(const Format& source) const {
+    const bool converts = !value_bytes || value_bytes == sizeof(float);
+    return source.value_bytes &&
+           (converts ? source.widen != nullptr : source.pack == pack && source.columns == columns);
+  }
 };
 
 inline constexpr Format kFormats[] = {
@@ -75,6 +89,10 @@ inline constexpr Format kFormats[] = {
     {"int8", kGroupColumns, 16, kGroupColumns, kGrouped, pack_quantized},
     // Each lane of a line is eight columns: four in the low halves of its bytes, then four in the high.
     {"int4", kGroupColumns, 8, kGroupColumns, kGrouped, pack_quantized},
+    // Lines are like int4's. The two differ only in the inputs of their products.
+    {"mxfp4", kMxColumns, kMxLines, kMxColumns, kPlain, pack_mxfp4, kMxStoredBytes, nullptr, kMxColumns},
+    {"mxfp4-int8", kMxColumns, kMxLines, kMxColumns, kUnrotated, pack_mxfp4, kMxStoredBytes, nullptr,
+     kMxColumns},
 };
 constexpr Index kFormatCount = std::size(kFormats);
 

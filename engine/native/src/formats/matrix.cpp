@@ -13,9 +13,9 @@ Matrix::Matrix(const Format& format, Index rows, Index columns)
 
 void Matrix::pack(Index first, const Format& source, Array<const std::byte> values,
                   const FormatRoutines& routines) {
-  require(!source.quantized() && (format().quantized() || &source == &format()),
-          "the values have the wrong dtype");
-  const Index row_bytes = columns() * source.value_bytes, count = values.size / row_bytes;
+  require(format().made_from(source), "the values have the wrong dtype");
+  const Index row_bytes = columns() / source.value_columns * source.value_bytes,
+              count = values.size / row_bytes;
   require(values.size % row_bytes == 0, "the values are not whole rows");
   require(0 <= first && first <= rows() - count, "the rows lie outside the matrix");
   const DefaultArithmetic arithmetic;
@@ -33,7 +33,7 @@ void Matrix::read_row(Index row, float* out, const FormatRoutines& routines) con
 }
 
 std::byte* Matrix::packed(Index offset, Index bytes) {
-  require(format().quantized(), "only a quantised matrix is whole in its packed bytes");
+  require(format().pack != pack_compact, "a bfloat16 matrix is not whole in its packed bytes");
   require(0 <= offset && offset <= packed_bytes() - bytes, "the bytes lie outside the packed matrix");
   return memory_.data() + offset;
 }

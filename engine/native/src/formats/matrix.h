@@ -18,7 +18,9 @@ class Tiling {
         rows_(require_size(rows)),
         columns_(require_size(columns)),
         lines_(divide_up(columns, format.columns) * format.lines),
-        row_scales_(format.scale_columns ? divide_up(columns, format.scale_columns) : 0) {}
+        row_scales_(format.scale_columns ? divide_up(columns, format.scale_columns) : 0) {
+    require(columns % format.value_columns == 0, "the columns are not whole blocks");
+  }
 
   const Format& format() const { return format_; }
   Index rows() const { return rows_; }
@@ -52,7 +54,7 @@ class Matrix : public Tiling {
   Matrix(const Format& format, Index rows, Index columns);
 
   // Stores whole row-major rows of a checkpoint's values, from row `first` on. Their format must be the
-  // matrix's own, unless that is quantised. Threads may pack different rows at once.
+  // matrix's own, unless that is quantised or float32. Threads may pack different rows at once.
   void pack(Index first, const Format& source, Array<const std::byte> values, const FormatRoutines& routines);
   void read_row(Index row, float* out, const FormatRoutines& routines) const;
   // Some of the packed bytes, to save or restore them.

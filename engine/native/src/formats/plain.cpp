@@ -32,8 +32,14 @@ void widen_bfloat16s(const std::byte* values, Index count, float* out) {
   for (Index i = 0; i < count; ++i) out[i] = widen_bfloat16(read<std::uint16_t>(values + 2 * i));
 }
 
-void pack_plain(Matrix& matrix, const Slice& slice, const FormatRoutines&) {
+void pack_plain(Matrix& matrix, const Slice& slice, const FormatRoutines& routines) {
   const Index value_bytes = slice.format.value_bytes;
+  if (&slice.format != &matrix.format()) {
+    std::vector<float> floats((slice.rows.end - slice.rows.first) * matrix.columns());
+    slice.format.widen(slice.values, floats.size(), floats.data());
+    const auto* widened = reinterpret_cast<const std::byte*>(floats.data());
+    return pack_plain(matrix, {matrix.format(), slice.rows, widened}, routines);
+  }
   const auto copy = value_bytes == 2 ? transpose<2> : transpose<4>;
   const std::byte* values = slice.values;
   for (Index row = slice.rows.first; row < slice.rows.end;) {

@@ -11,6 +11,7 @@ struct Needs {
   Index width, widest_input;
   unsigned input_forms;
   Index state_bytes, pass_floats, scratch_floats, rotation_floats;
+  Index pass_scratch_floats;
 };
 
 // Both belong to the model.

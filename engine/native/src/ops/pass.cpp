@@ -12,7 +12,8 @@ Pass::Pass(Processor processor, const Needs& needs)
       normed(variant, needs.input_forms, needs.width),
       inner(variant, needs.input_forms, needs.widest_input),
       width_(needs.width),
-      scratch_floats_(Grid::stride_for(std::max(kPassTokens * kPanelRows, needs.scratch_floats))),
+      scratch_floats_(Grid::stride_for(
+          std::max({kPassTokens * kPanelRows, needs.scratch_floats, needs.pass_scratch_floats}))),
       residual_memory_(kPassTokens * Grid::stride_for(width_)),
       rotation_memory_(kPassTokens * Grid::stride_for(needs.rotation_floats)),
       arena_(needs.pass_floats),
@@ -98,6 +99,13 @@ void Pass::normalize(const Norm& norm) {
     norm.apply(variant, residual_[token], normed[token]);
     normed.encode(token, {0, width_});
   });
+}
+
+void Pass::expect(const Linear& linear) {
+  const Matrix& matrix = *linear.matrix;
+  for (Index thread = 0; pool.first_task(matrix.panels(), thread) < matrix.panels(); ++thread) {
+    pool.expect(thread, matrix.panel(pool.first_task(matrix.panels(), thread)), matrix.stream_bytes());
+  }
 }
 
 // Tells each thread which panel it starts with in the phase that goes through these layers.

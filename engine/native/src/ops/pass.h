@@ -20,6 +20,7 @@ struct Token {
 struct Inputs : Grid {
   Inputs(const Variant& variant, unsigned forms, Index columns);
   void encode(Index token, Range columns) const { encoder.encode(token, (*this)[token], columns); }
+  Operand operand() const { return encoder.operand(*this); }
 
   Mapping<float> memory;
   Encoder encoder;
@@ -55,6 +56,14 @@ class Pass : public Processor {
   void encode_inner(Index columns);
   // Ends the part: adds the product of `inner` and a stack's one layer to the hidden states.
   void add_output(const Stack& stack);
+
+  // For a part that adds its output to the hidden states itself. They have room for whole panels.
+  Grid residual() const { return residual_; }
+  // While threads wait, they fetch the first weights of a phase over this layer, or of the next part.
+  void expect(const Linear& linear);
+  void expect_next() {
+    if (next_) expect(*next_);
+  }
 
   const Inputs normed;  // the part's input
   const Inputs inner;   // the input of its last layer

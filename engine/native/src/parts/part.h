@@ -13,9 +13,10 @@ struct Cost {
   Index state_bytes = 0;  // of a sequence, for each position
   // Multiply-adds for a token, and more for each position that it looks at.
   Index operations = 0, operations_per_position = 0;
-  Index pass_floats = 0;      // of a pass's arena
-  Index scratch_floats = 0;   // for each thread
-  Index rotation_floats = 0;  // the rest are for each token
+  Index pass_floats = 0;          // of a pass's arena
+  Index scratch_floats = 0;       // for each thread
+  Index pass_scratch_floats = 0;  // the same, but not for gradients
+  Index rotation_floats = 0;      // the rest are for each token
   Index record_floats = 0, tape_floats = 0;
 };
 
@@ -42,7 +43,8 @@ class Part {
   virtual Index back_stages() const = 0;
 
   const Norm norm;
-  std::vector<Stack> stacks;  // all its layers, which are what adapters change
+  std::vector<Stack> stacks;  // the layers that adapters change
+  Stack unadapted;            // one of each kind of its other layers
   Stack opening;              // the layers whose panels are the tasks of its first product
   Cost cost;
 
@@ -53,11 +55,13 @@ class Part {
 
 using MakePart = std::unique_ptr<const Part>(Recipe& recipe);
 MakePart make_attention, make_gated_mlp;
+MakePart make_experts;
 
 inline std::unique_ptr<const Part> make_part(Recipe& recipe) {
   static const std::map<std::string, MakePart*> kinds = {
       {"attention", make_attention},
       {"gated_mlp", make_gated_mlp},
+      {"experts", make_experts},
   };
   require(kinds.count(recipe.kind), "unknown kind of part");
   return kinds.at(recipe.kind)(recipe);

@@ -34,7 +34,8 @@ Norm Recipe::norm(const std::string& role, Index size) {
 Linear Recipe::linear(const std::string& role, Index rows, Index columns, bool biased,
                       Sensitivity sensitivity) {
   const std::string name = role + ".weight";
-  slots.push_back({name, require_size(rows), require_size(columns), sensitivity == kSensitive});
+  slots.push_back(
+      {name, require_size(rows), require_size(columns), sensitivity == kSensitive, sensitivity == kExact});
   const SharedMatrix matrix = hollow ? nullptr : entry(matrices, name);
   require(hollow || (matrix->rows() == rows && matrix->columns() == columns),
           (name + " has the wrong shape").c_str());

@@ -13,10 +13,11 @@ struct Slot {
   std::string role;     // such as "query.weight"
   Index rows, columns;  // a vector has no columns
   bool sensitive;       // its rounding errors cost the most for its size
+  bool exact = false;   // it is never rounded
 };
 
 struct Recipe {
-  enum Sensitivity { kRobust, kSensitive };
+  enum Sensitivity { kRobust, kSensitive, kExact };
 
   // A vector's memory is whole lanes.
   static Index vector_floats(Index size) { return round_up(size, kLanes); }

@@ -71,7 +71,8 @@ PyObject* describe_part(PyObject* arguments) {
   recipe.hollow = true;
   const std::unique_ptr<const Part> part = make_part(recipe);
   PyObject* slots = list_of(recipe.slots, [](const Slot& slot) {
-    return Py_BuildValue("snnN", slot.role.c_str(), slot.rows, slot.columns, PyBool_FromLong(slot.sensitive));
+    return Py_BuildValue("snnNN", slot.role.c_str(), slot.rows, slot.columns, PyBool_FromLong(slot.sensitive),
+                         PyBool_FromLong(slot.exact));
   });
   PyObject* stacks = list_of(part->stacks, [](const Stack& stack) {
     return list_of(stack, [](const Linear* linear) {

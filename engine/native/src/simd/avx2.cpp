@@ -45,6 +45,12 @@ inline Bits look_up(const std::uint8_t* table, Bits indices) {
   return Bits(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(indices)));
 }
 
+inline Floats pick(const float* table, Bits indices) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(table), __m256i(indices)),
+                          _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), __m256i(indices)),
+                          Floats(indices << 28));
+}
+
 inline Bits dot_seven_bits(Bits sums, Bits weights, Bits inputs) {
   const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(inputs));
   // Pinned like the fused multiply-add.

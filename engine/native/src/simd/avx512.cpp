@@ -43,6 +43,10 @@ inline Bits look_up(const std::uint8_t* table, Bits indices) {
   return Bits(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, entries), __m512i(indices)));
 }
 
+inline Floats pick(const float* table, Bits indices) {
+  return _mm512_maskz_permutexvar_ps(0xffff, __m512i(indices), _mm512_loadu_ps(table));
+}
+
 // VNNI is not among this file's targets, so that the rest also runs on processors without it.
 inline Bits dot(Bits sums, Bits weights, Bits inputs) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));

@@ -33,6 +33,13 @@ inline Bits look_up(const std::uint8_t* table, Bits indices) {
   return Bits(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
 }
 
+inline Floats pick(const float* table, Bits indices) {
+  const auto* bytes = reinterpret_cast<const std::uint8_t*>(table);
+  const uint8x16x4_t entries{
+      {vld1q_u8(bytes), vld1q_u8(bytes + 16), vld1q_u8(bytes + 32), vld1q_u8(bytes + 48)}};
+  return Floats(vqtbl4q_u8(entries, uint8x16_t((indices & 15) * 0x04040404 + 0x03020100)));
+}
+
 // Compilers disagree on how to turn the intrinsic on for a single file.
 inline Bits dot_seven_bits(Bits sums, Bits weights, Bits inputs) {
   asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(weights), "w"(inputs));

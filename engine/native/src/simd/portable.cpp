@@ -67,6 +67,11 @@ inline Bits look_up(const std::uint8_t* table, Bits indices) {
   return Bits(bytes);
 }
 
+inline Floats pick(const float* table, Bits indices) {
+  return Floats{table[indices[0] & 15], table[indices[1] & 15], table[indices[2] & 15],
+                table[indices[3] & 15]};
+}
+
 // Two products of signed bytes fit in 16 bits, which every vector unit can multiply.
 inline Bits dot_seven_bits(Bits sums, Bits weights, Bits inputs) {
   using Shorts = std::int16_t __attribute__((vector_size(16)));

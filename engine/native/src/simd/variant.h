@@ -64,6 +64,20 @@ struct HeadAttention {
   }
 };
 
+// The activation gate * sigmoid(sharpness * gate) * (up + 1), with gate below `limit` and up within it.
+struct Clamping {
+  float limit, sharpness;
+};
+
+// Arrays are padded to whole lanes.
+struct ExpertRoutines {
+  void (*exponentials)(float* values, Index size);
+  void (*add_weighted)(const float* in, float weight, Index size, float* out);
+  // Like `activate` and `activation_gradient` below.
+  void (*activate_clamped)(Grid gate, Grid up, Index rows, Clamping clamping);
+  void (*clamped_gradient)(float* gate, float* up, const float* gradient, Index size, Clamping clamping);
+};
+
 struct Variant {
   const char* name;
   std::array<FormatRoutines, kFormatCount> formats;
@@ -88,6 +102,10 @@ struct Variant {
   // Both take the page of positions from `first`. The second needs the terms that the first notes.
   void (*query_gradients)(const HeadAttention& head, Index first, Grid out);
   void (*add_key_gradients)(const HeadAttention& head, Index first, Grid keys, Grid values);
+
+  // Like `quantize_inputs`, for blocks of kMxColumns.
+  void (*quantize_unrotated)(const float* in, Index blocks, InputGroup* out, Index stride) = nullptr;
+  ExpertRoutines experts{};
 
   const FormatRoutines& of(const Matrix& matrix) const { return formats[index_of(matrix.format())]; }
 };

@@ -16,6 +16,8 @@ void provide_for(const Part& part, Needs& needs) {
   for (const Stack& stack : part.stacks) {
     for (const Linear* linear : stack) provide_for(*linear, needs);
   }
+  for (const Linear* linear : part.unadapted) provide_for(*linear, needs);
+  raise_to(needs.pass_scratch_floats, part.cost.pass_scratch_floats);
   raise_to(needs.state_bytes, part.cost.state_bytes);
   raise_to(needs.pass_floats, part.cost.pass_floats);
   raise_to(needs.scratch_floats, part.cost.scratch_floats);

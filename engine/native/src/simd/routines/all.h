@@ -7,6 +7,7 @@
 //   load_float16, load_bfloat16              a register of widened values
 //   low_bytes        the low byte of each lane, packed
 //   look_up          each byte, below 16, replaced by that entry of a table
+//   pick             the entries of a table of 16 floats that the low four bits of each lane name
 //   dot_seven_bits   adds to each lane the products of its four bytes: weights below 128 by signed inputs
 //   dot, kDotBias    the same for int8's biased weights, and how much of the bias stays in the products
 
@@ -17,8 +18,10 @@
 #include "multiply_quantized.h"
 #include "quantize.h"
 #include "unpack.h"
+#include "mxfp4.h"
 #include "format_routines.h"
 #include "elementwise.h"
+#include "experts.h"
 #include "attention.h"
 #include "multiply_transposed.h"
 #include "gradients.h"
@@ -38,6 +41,8 @@ constexpr Variant make_variant(const char* name) {
                   activation_gradient,
                   query_gradients,
                   add_key_gradients};
+  variant.quantize_unrotated = quantize_unrotated;
+  variant.experts = kExpertRoutines;
   for (Index i = 0; i < kFormatCount; ++i) variant.formats[i] = kFormatRoutines[i];
   return variant;
 }

@@ -6,5 +6,7 @@ constexpr FormatRoutines kFormatRoutines[] = {
     {"bfloat16", multiply_compact, unpack_compact},
     {"int8", multiply_quantized<Int8Reader>, unpack_quantized<Int8Reader>, quantize_int8},
     {"int4", multiply_quantized<Int4Reader>, unpack_quantized<Int4Reader>, quantize_int4},
+    {"mxfp4", multiply_mx, unpack_mx},
+    {"mxfp4-int8", multiply_quantized<MxReader>, unpack_mx},
 };
 static_assert(match_formats(kFormatRoutines), "each format needs its routines, in the same order");

@@ -163,14 +163,33 @@ void compute(const Product& product) {
                  [](const Product& group, Index next_stride) { multiply_group<Reader>(group, next_stride); });
 }
 
+// out = in * tiles, where `tiles` has `slabs` rows of `columns` floats. It writes whole tiles of columns.
+[[gnu::noinline]] inline void multiply_floats(Grid in, Index rows, Grid tiles, Index slabs, Index columns,
+                                              Grid out, Write write) {
+  const auto* first = reinterpret_cast<const std::byte*>(tiles.data);
+  compute<Float32Reader>({first, divide_up(columns, kLanes), kLineBytes, slabs,
+                          tiles.stride * Index{sizeof(float)}, in, rows, out, write, first});
+}
+
 // A single group only has to hide the memory's latency. Several have the time to fetch the next panel.
-inline Product product_of(const Matrix& matrix, Index panel, Grid in, Index rows, Grid out, Write write) {
+inline const std::byte* fetched_ahead(const Matrix& matrix, Index panel, const Operand& in, bool single) {
+  return single ? matrix.panel(panel) + kNearBytes : in.next ? in.next : matrix.panel(panel + 1);
+}
+
+inline Product product_of(const Matrix& matrix, Index panel, const Operand& operand, Grid in, Index rows,
+                          Grid out, Write write) {
   const std::byte* tiles = matrix.panel(panel);
-  const std::byte* next = tiles + (rows <= kMostRows ? kNearBytes : matrix.tile_bytes());
+  const std::byte* next = fetched_ahead(matrix, panel, operand, rows <= kMostRows);
   return {tiles, kPanelTiles, matrix.stream_bytes(), matrix.lines(), kLineBytes, in, rows, out, write, next};
 }
 
 template <typename Reader>
 void multiply_plain(const Matrix& matrix, Index panel, const Operand& in, Index rows, Grid out, Write write) {
-  compute<Reader>(product_of(matrix, panel, in.plain, rows, out, write));
+  Product product = product_of(matrix, panel, in, in.plain, rows, out, write);
+  // A router's one panel may be mostly padding, which is not worth reading.
+  if (write == Write::kReplace && matrix.rows() <= kPanelRows / 2) {
+    product.tiles = divide_up(matrix.rows(), kLanes);
+    for (Index row = 0; row < rows; ++row) std::fill_n(out[row], kPanelRows, 0.0f);
+  }
+  compute<Reader>(product);
 }

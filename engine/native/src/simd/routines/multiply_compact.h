@@ -81,7 +81,7 @@ inline void multiply_compact(const Matrix& matrix, Index panel, const Operand& i
   prefetch(strays.data(), strays.size() * sizeof(Stray));
   prefetch(matrix.scales(panel), kPanelRows * sizeof(WeightGroup::scale));
   alignas(64) float sums[kPassTokens * kPanelRows];
-  Product codes = product_of(matrix, panel, in.gained, rows, {sums, kPanelRows}, Write::kReplace);
+  Product codes = product_of(matrix, panel, in, in.gained, rows, {sums, kPanelRows}, Write::kReplace);
   codes.slabs /= kBundleWords;
   codes.slab_stride *= kBundleWords;
   rows > 4 * kMostRows ? multiply_widened(codes) : compute<CodeReader>(codes);

@@ -2,7 +2,12 @@
 // result is then one chain of fused multiply-adds over ascending groups.
 
 // A reader gives one register of the kQuads sets of kLaneColumns columns in a tile's slab.
-struct Int8Reader {
+struct RotatedGroups {
+  static constexpr Index kColumns = kGroupColumns;
+  static constexpr auto kInputs = &Operand::grouped;
+};
+
+struct Int8Reader : RotatedGroups {
   static constexpr Index kQuads = 1;
   static constexpr int kBias = kInt8Bias;
   static constexpr std::uint32_t kCorrections = kDotBias / kInt4Bias;
@@ -10,7 +15,7 @@ struct Int8Reader {
   static Bits add(Bits sums, Bits weights, Bits inputs) { return dot(sums, weights, inputs); }
 };
 
-struct Int4Reader {
+struct Int4Reader : RotatedGroups {
   static constexpr Index kQuads = 2;
   static constexpr int kBias = kInt4Bias;
   static constexpr std::uint32_t kCorrections = 1;
@@ -26,7 +31,7 @@ struct QuantizedProduct {
   const std::byte* scales;
   Index groups;
   const InputGroup* in;
-  Index rows;
+  Index in_stride, rows;
   Grid out;
   Write write;
   const std::byte* next;  // laid out like first_tile and needed soon: it is fetched along the way
@@ -79,7 +84,7 @@ template <typename Reader, Index kTiles, Index kRows>
     for (Index i = 0; i < kWide; ++i) totals[row][i] = Floats{};
   }
   for (Index group = 0; group < product.groups;
-       ++group, in += kPassTokens, scales += kPanelRows * kScaleBytes) {
+       ++group, in += product.in_stride, scales += kPanelRows * kScaleBytes) {
     Bits sums[kRows][kWide];
     PEERD_UNROLL
     for (Index row = 0; row < kRows; ++row) {
@@ -90,7 +95,7 @@ template <typename Reader, Index kTiles, Index kRows>
     PEERD_UNROLL
     for (Index tile = 0; tile < kTiles; tile += 2) prefetch(scales + kNearBytes + tile * 32);
 #pragma GCC unroll 1
-    for (Index column = 0; column < kGroupColumns; column += Reader::kQuads * kLaneColumns) {
+    for (Index column = 0; column < Reader::kColumns; column += Reader::kQuads * kLaneColumns) {
       PEERD_UNROLL
       for (Index i = 0; i < kTiles; ++i) prefetch(next + i * tile_stride);
       add_slab<Reader>(sums, slab, tile_stride, in, column);
@@ -127,11 +132,12 @@ void multiply_quantized(const Matrix& matrix, Index panel, const Operand& in, In
   // Even shares of the tokens. If there are several, each fetches its share of the next panel.
   const Index shares = divide_up(rows, kMostIntegerRows), next_stride = kLineBytes / shares;
   const std::byte* tiles = matrix.panel(panel);
-  const std::byte* next = tiles + (shares == 1 ? kNearBytes : matrix.tile_bytes());
+  const std::byte* next = fetched_ahead(matrix, panel, in, shares == 1);
   for (Index share = 0, row = 0; share < shares; ++share, next += matrix.lines() * next_stride) {
     const Index count = divide_up(rows - row, shares - share);
-    multiply_panel<Reader>({tiles, matrix.stream_bytes(), matrix.scales(panel), matrix.groups(),
-                            in.grouped + row, count, out.from_row(row), write, next, next_stride});
+    multiply_panel<Reader>({tiles, matrix.stream_bytes(), matrix.scales(panel),
+                            divide_up(matrix.columns(), Reader::kColumns), in.*Reader::kInputs + row,
+                            in.group_stride, count, out.from_row(row), write, next, next_stride});
     row += count;
   }
 }

@@ -3,14 +3,6 @@
 
 constexpr Index kPatchRows = 2 * kPanelRows;
 
-// out = in * tiles, where `tiles` has `slabs` rows of `columns` floats. It writes whole tiles of columns.
-[[gnu::noinline]] inline void multiply_floats(Grid in, Index rows, Grid tiles, Index slabs, Index columns,
-                                              Grid out, Write write) {
-  const auto* first = reinterpret_cast<const std::byte*>(tiles.data);
-  compute<Float32Reader>({first, divide_up(columns, kLanes), kLineBytes, slabs,
-                          tiles.stride * Index{sizeof(float)}, in, rows, out, write, first});
-}
-
 inline void multiply_transposed(const Matrix& matrix, Index group, Grid in, Index rows, Grid out,
                                 Write write) {
   const auto unpack = kFormatRoutines[index_of(matrix.format())].unpack;

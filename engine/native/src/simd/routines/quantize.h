@@ -45,11 +45,12 @@ inline void rotate_back(float* values) {
 }
 
 // The member of the largest magnitude, or NaN if there is one. It is never too small to divide by.
-[[gnu::always_inline]] inline float peak_of(const Group& group) {
+template <Index kRegisters>
+[[gnu::always_inline]] inline float peak_of(const Floats (&group)[kRegisters]) {
   constexpr std::uint32_t kSmallest = 27 << 24;  // 2^-100, with its sign moved to the end like the others
   Bits peaks = Bits{} + kSmallest;
   PEERD_UNROLL
-  for (Index i = 0; i < kGroupRegisters; ++i) {
+  for (Index i = 0; i < kRegisters; ++i) {
     const Bits bits = Bits(group[i]) << 1 | Bits(group[i]) >> 31;
     peaks = peaks > bits ? peaks : bits;
   }
@@ -65,20 +66,25 @@ inline void store_low_bytes(void* target, Bits values) {
   std::memcpy(target, &bytes, kRegisterLanes);
 }
 
+template <Index kRegisters>
+[[gnu::always_inline]] inline void round_inputs(const Floats (&group)[kRegisters], InputGroup& out) {
+  const float peak = std::fabs(peak_of(group)), inverse = 127 / peak;
+  Bits sums{};
+  PEERD_UNROLL
+  for (Index i = 0; i < kRegisters; ++i) {
+    const Bits values = nearest_integers(group[i] * inverse);
+    store_low_bytes(out.values + i * kRegisterLanes, values);
+    sums += values;
+  }
+  out.scale = peak * (1.0f / 127);
+  out.correction = fold_lanes<Sum>(sums) * -kInt4Bias;
+}
+
 inline void quantize_inputs(const float* in, Index groups, InputGroup* out) {
   for (; groups > 0; --groups, in += kGroupColumns, out += kPassTokens) {
     Group group;
     load_rotated(in, group);
-    const float peak = std::fabs(peak_of(group)), inverse = 127 / peak;
-    Bits sums{};
-    PEERD_UNROLL
-    for (Index i = 0; i < kGroupRegisters; ++i) {
-      const Bits values = nearest_integers(group[i] * inverse);
-      store_low_bytes(out->values + i * kRegisterLanes, values);
-      sums += values;
-    }
-    out->scale = peak * (1.0f / 127);
-    out->correction = fold_lanes<Sum>(sums) * -kInt4Bias;
+    round_inputs(group, *out);
   }
 }
 

@@ -32,6 +32,9 @@ class Weights(Protocol):
     def read(self, name: str, start: int = 0, end: int | None = None) -> NDArray[Any]:
         """Rows `start:end` as stored. NumPy has no bfloat16, so those come as uint16."""
 
+    def read_bytes(self, name: str, start: int = 0, end: int | None = None) -> NDArray[np.uint8]:
+        """The same, of a tensor whose values take one byte each."""
+
 
 @dataclass(frozen=True, slots=True)
 class Segment:

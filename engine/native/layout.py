@@ -12,10 +12,23 @@ from peerd.engine.files.weights import STORAGE
 from peerd.engine.native import extension
 from peerd.engine.native.architecture import Architecture
 from peerd.engine.native.config_keys import Config
-from peerd.engine.native.parts import Part
+from peerd.engine.native.parts import Experts, Part
 from peerd.engine.native.precision import EXACT, Formats
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks, CacheShape, Footprint
+
+MXFP4 = "mxfp4"
+
+
+class Cut(NamedTuple):
+    """Where an expert's tensor lies in a checkpoint that stacks the experts."""
+
+    stack: str
+    expert: int
+    experts: int
+    layer: int  # of the `layers` that share an expert's rows there
+    layers: int
+    interleaved: bool  # see `Experts`
 
 
 class Slot(NamedTuple):
@@ -25,6 +38,10 @@ class Slot(NamedTuple):
     name: str  # what the checkpoint calls it
     shape: tuple[int, ...]
     sensitive: bool = False  # its rounding errors cost the most for its size
+    exact: bool = False  # it is never rounded
+    mxfp4: bool = False
+    use: float = 1  # the share of tokens that read it
+    cut: Cut | None = None
 
 
 class PartLayout(NamedTuple):
@@ -58,6 +75,14 @@ class Layout:
         state = max(sum(part.state_bytes for part in self.block(index)) for index in self._examples.values())
         return CacheShape(state, output_bytes=4 * self.model.width, page=extension.kernel.page_positions())
 
+    def format_of(self, slot: Slot, stored: str) -> str:
+        """The kernel's format for a matrix whose dtype in the checkpoint is `stored`."""
+        rounds = self.formats.quantize != "none"
+        if slot.mxfp4:
+            return f"{MXFP4}-int8" if rounds else MXFP4
+        # Kept weights are restored without a look at the checkpoint, and float32 holds any dtype.
+        return "float32" if slot.exact and rounds else self.formats.matrix(stored, slot.sensitive)
+
     def footprint(self, dtype: str) -> Footprint:
         """Leaves out bfloat16's strays, which depend on the weights."""
 
@@ -65,18 +90,20 @@ class Layout:
             if len(slot.shape) == 1:
                 return extension.kernel.vector_bytes(*slot.shape)
             rows, columns = slot.shape
-            return extension.kernel.matrix_bytes(rows, columns, self.formats.matrix(dtype, slot.sensitive))
+            return extension.kernel.matrix_bytes(rows, columns, self.format_of(slot, dtype))
 
-        sizes = {
-            block: sum(size(slot) for part in self.block(index) for slot in part.slots)
-            for block, index in self._examples.items()
-        }
+        sizes, reads = {}, {}
+        for block, index in self._examples.items():
+            slots = [slot for part in self.block(index) for slot in part.slots]
+            sizes[block] = sum(map(size, slots))
+            reads[block] = round(sum(size(slot) * slot.use for slot in slots))
         return Footprint(
             block_bytes=tuple(sizes[block] for block in self.model.blocks),
             embedding_bytes=size(self.embedding),
             head_bytes=size(self.head) + size(self.final_norm),
             shared_bytes=size(self.head) if self.model.tied else 0,
             cache=self.cache(),
+            read_bytes=tuple(reads[block] for block in self.model.blocks) if reads != sizes else (),
         )
 
     def recipes(self, blocks: Blocks, tensors: Mapping[str, Any]) -> list[extension.kernel.Recipe]:
@@ -107,12 +134,27 @@ class Layout:
             return self.model.names[f"{part.kind}.{owner}"].format(block) + dot + tensor
 
         asked, stacks, *costs = extension.kernel.describe_part(self._recipe(part.kind, vars(part), {}))
-        slots = [
-            Slot(role, name(role), (rows, columns) if columns else (rows,), sensitive)
-            for role, rows, columns, sensitive in asked
-        ]
+        slots = []
+        for role, rows, columns, *care in asked:
+            shape = (rows, columns) if columns else (rows,)
+            if isinstance(part, Experts) and "#" in role:
+                slots.append(self._expert_slot(part, block, role, shape))
+            else:
+                slots.append(Slot(role, name(role), shape, *care))
         layers = [[Layer(name(role), block, *shape) for role, *shape in stack] for stack in stacks]
         return PartLayout(part, slots, layers, *costs)
+
+    def _expert_slot(self, part: Experts, block: int, role: str, shape: tuple[int, ...]) -> Slot:
+        """The role is such as `gate#3.weight`."""
+        layer, number, tensor = role.replace("#", ".").split(".")
+        layers, cut = ("down",) if layer == "down" else ("gate", "up"), None
+        if stack := self.model.names.get(f"experts.stacked_{'_'.join(layers)}"):
+            stack = stack.format(block) + ("_bias" if tensor == "bias" else "")
+            cut = Cut(stack, int(number), part.experts, layers.index(layer), len(layers), part.interleaved)
+        own = self.model.names.get(f"experts.{layer}")
+        name = f"{own.format(block, expert=number)}.{tensor}" if own else f"{stack}[{number}, {layer}]"
+        mxfp4 = part.mxfp4 and tensor == "weight"
+        return Slot(role, name, shape, mxfp4=mxfp4, use=part.chosen / part.experts, cut=cut)
 
 
 def footprint(config: Config, dtype: str, formats: Formats = EXACT) -> Footprint:

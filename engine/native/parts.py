@@ -69,3 +69,34 @@ class GatedMlp(Part):
     def of(cls, config: Config) -> Self:
         inner, bias = size(config, "intermediate_size"), flag(config, "mlp_bias", False)
         return cls(positive(config, "rms_norm_eps"), inner, bias)
+
+
+@dataclass(frozen=True, eq=False)
+class Experts(Part):
+    """A family names `router`, and each expert's `gate`, `up` and `down` with `{expert}` for its number.
+
+    For checkpoints that stack the experts, it names the two tensors `stacked_gate_up` and `stacked_down`.
+    A shared expert has `shared_router`, `shared_gate`, `shared_up` and `shared_down`.
+    """
+
+    kind = "experts"
+    experts: int
+    chosen: int  # for each token
+    inner: int
+    normalized: bool = True  # the weights of a token's chosen experts add up to one
+    shared_inner: int = 0  # of one more expert that all tokens use, weighed by a sigmoid
+    bias: bool = False
+    # With a limit, the activation is `Clamping` of src/simd/variant.h, and not SiLU.
+    limit: float = 0
+    sharpness: float = 1
+    interleaved: bool = False  # when stacked, gate and up alternate, and matrices of floats are transposed
+    mxfp4: bool = False  # the checkpoint holds the experts so, and they stay so
+
+    @classmethod
+    def of(cls, config: Config, inner: str = "intermediate_size") -> Self:
+        """`inner` is the key of an expert's size. transformers takes either key for their number."""
+        key = "num_experts" if config.get("num_local_experts") is None else "num_local_experts"
+        experts, chosen = size(config, key), size(config, "num_experts_per_tok")
+        if chosen > experts or chosen * size(config, inner) > LARGEST_SIZE:
+            raise unsupported("num_experts_per_tok", chosen)
+        return cls(positive(config, "rms_norm_eps"), experts, chosen, size(config, inner))

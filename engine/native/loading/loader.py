@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -14,8 +14,9 @@ from peerd.engine.native import extension
 from peerd.engine.native.architecture import Architecture, declines
 from peerd.engine.native.backend import NativeBackend
 from peerd.engine.native.config_keys import Config
-from peerd.engine.native.layout import Layout, Slot
+from peerd.engine.native.layout import MXFP4, Layout, Slot
 from peerd.engine.native.loading.packing import fill, same_values
+from peerd.engine.native.loading.stacked import Unstacked
 from peerd.engine.native.loading.store import Store, packed_bytes
 from peerd.engine.native.precision import EXACT, Formats
 from peerd.protocol.engine import OnProgress
@@ -35,13 +36,15 @@ def declines_weights(weights: Weights, blocks: Blocks) -> str | None:
         layout = _layout(weights.config, blocks)
     except SetupError as error:
         return str(error)
-    return _declines_tensors(weights, layout, _slots(_units(layout, blocks)))
+    slots = _slots(_units(layout, blocks))
+    return _declines_tensors(Unstacked(weights, slots.values()), layout, slots)
 
 
 def stored_dtype(weights: Weights, blocks: Blocks) -> str:
-    """Of the checkpoint's matrices in these blocks, going by the first block's last layer."""
-    last = _layout(weights.config, blocks).block(blocks.start)[-1].stacks[-1][-1]
-    return weights.describe(f"{last.name}.weight")[0]
+    """Of the checkpoint's matrices in these blocks, going by the first block's last one of floats."""
+    slots = _layout(weights.config, blocks).block(blocks.start)[-1].slots
+    last = [slot for slot in slots if len(slot.shape) == 2 and not slot.mxfp4][-1]
+    return Unstacked(weights, [last]).describe(last.name)[0]
 
 
 def load(
@@ -124,6 +127,7 @@ class _Span:
     def read(self, weights: Weights, progress: OnProgress) -> None:
         """Takes all that is missing from the checkpoint."""
         slots = _slots(self.missing())
+        weights = Unstacked(weights, slots.values())
         if reason := _declines_tensors(weights, self._layout, slots):
             raise SetupError(reason)
         sources = {name: _source(weights, self._layout, name) for name in _slots(self._units)}
@@ -166,11 +170,10 @@ class _Span:
 
     def _allocate(self, slots: Mapping[str, Slot], dtype_of: Callable[[str], str]) -> dict[str, Tensor]:
         """Mapped all at once, matrices are neighbours in memory, and even the small ones get huge pages."""
-        formats = self._layout.formats
         return {
             name: np.empty(slot.shape, np.float32)
             if len(slot.shape) == 1
-            else extension.kernel.new_matrix(formats.matrix(dtype_of(name), slot.sensitive), *slot.shape)
+            else extension.kernel.new_matrix(self._layout.format_of(slot, dtype_of(name)), *slot.shape)
             for name, slot in slots.items()
         }
 
@@ -213,10 +216,16 @@ def _source(weights: Weights, layout: Layout, name: str) -> str:
     return name
 
 
-def _declines_tensors(weights: Weights, layout: Layout, names: Iterable[str]) -> str | None:
-    for name in (_source(weights, layout, name) for name in names):
+def _declines_tensors(weights: Weights, layout: Layout, slots: Mapping[str, Slot]) -> str | None:
+    experts_dtypes = set()
+    for slot in slots.values():
+        name = _source(weights, layout, slot.name)
         if name not in weights:
             return f"the checkpoint has no tensor named {name}"
-        if (dtype := weights.describe(name)[0]) not in STORAGE:
+        if (dtype := weights.describe(name)[0]) not in ([MXFP4] if slot.mxfp4 else STORAGE):
             return f"the native kernel does not support {name} in {dtype}"
+        if "#" in slot.role and len(slot.shape) == 2:
+            experts_dtypes.add(dtype)
+            if len(experts_dtypes) > 1:
+                return f"the native kernel does not support {name} in another dtype than the other experts"
     return None

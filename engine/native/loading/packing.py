@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +13,8 @@ from numpy.typing import NDArray
 from peerd.engine.backend import Weights
 from peerd.engine.files.weights import STORAGE
 from peerd.engine.native import extension
+from peerd.engine.native.layout import MXFP4
+from peerd.engine.native.loading.stacked import MXFP4_BYTES, MXFP4_COLUMNS
 from peerd.protocol.engine import OnProgress
 
 # Small enough to be still in the processor's cache when it is repacked.
@@ -21,9 +22,13 @@ SLICE_BYTES = 1 << 20
 _MOST_SLICES = 32
 
 
+def _row_bytes(dtype: str, columns: int) -> int:
+    return columns // MXFP4_COLUMNS * MXFP4_BYTES if dtype == MXFP4 else columns * STORAGE[dtype].itemsize
+
+
 def _slices(weights: Weights, name: str) -> Iterator[tuple[int, NDArray[Any]]]:
     dtype, (rows, columns) = weights.describe(name)
-    count = max(1, SLICE_BYTES // (columns * STORAGE[dtype].itemsize * 16)) * 16  # whole tiles
+    count = max(1, SLICE_BYTES // (_row_bytes(dtype, columns) * 16)) * 16  # whole tiles
     for first in range(0, rows, count):
         yield first, np.ascontiguousarray(weights.read(name, first, min(first + count, rows)))
 
@@ -47,7 +52,7 @@ def fill(
 ) -> None:
     """Reads slices on this thread while others pack them, with a few in memory at a time."""
     described = {name: weights.describe(name) for name in matrices}
-    done, total = 0, sum(math.prod(shape) * STORAGE[dtype].itemsize for dtype, shape in described.values())
+    done, total = 0, sum(rows * _row_bytes(dtype, columns) for dtype, (rows, columns) in described.values())
     packing: deque[Future[None]] = deque()
     with ThreadPoolExecutor(threads, "peerd-pack") as pool:
         for name, matrix in matrices.items():

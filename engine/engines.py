@@ -1,10 +1,10 @@
 """Chooses how to run a span, says what it will cost, and loads it."""
 
 import importlib.util
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 import structlog
@@ -18,7 +18,7 @@ from peerd.engine.runner import Runner
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks, Footprint
-from peerd.protocol.weight_formats import weight_format
+from peerd.protocol.weight_formats import CacheDtype, weight_format
 
 log = structlog.get_logger()
 
@@ -28,7 +28,7 @@ class EngineOptions:
     threads: int
     path: Literal["auto", "native", "transformers"] = "auto"
     quantize: str = "none"
-    cache_dtype: native.CacheDtype = "auto"  # auto: float16 for quantised weights, else float32
+    cache_dtype: CacheDtype = "auto"  # auto: float16 for quantised weights, else float32
     device: str = "cpu"  # or "cuda:N" or "mps"
     adapters: tuple[Adapter, ...] = ()
 
@@ -45,6 +45,8 @@ def device_declines(options: EngineOptions) -> str | None:
         return "the native kernel runs only on the CPU. Use --device cpu, or --engine auto"
     if options.cache_dtype == "float32":
         return "a GPU keeps its cache in 16 bits. Use --device cpu, or leave --cache-dtype out"
+    if options.quantize != "none" and weight_format(options.quantize).gpu_bits is None:
+        return f"only the CPU runs {options.quantize} weights. Use --device cpu"
     if options.quantize != "none" and options.device == "mps":
         return f"MPS cannot run {options.quantize} weights. Use --device cpu, or do not quantise"
     if options.quantize != "none" and importlib.util.find_spec("torchao") is None:
@@ -95,6 +97,10 @@ def footprint(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
     if choose_path(checkpoint, options)[0] == "native":
         dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
         return _native_footprint(checkpoint, dtype, options)
+    return _torch_footprint(config, options)
+
+
+def _torch_footprint(config: Mapping[str, Any], options: EngineOptions) -> Footprint:
     from peerd.engine import torch as torch_engine
 
     sizes = torch_engine.SplitModel(config).footprint(
@@ -122,12 +128,15 @@ def stored_footprint(
     checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, progress: OnProgress
 ) -> Footprint:
     """Like `footprint`, but fetches a shard if the stored dtype matters, since a config may misstate it."""
-    if options.quantize != "none" or choose_path(checkpoint, options)[0] != "native":
+    if options.quantize != "none" or options.device != "cpu":
         return footprint(checkpoint, options)
     weights = checkpoint.weights(progress)
-    if native.declines_weights(weights, blocks):
-        return footprint(checkpoint, replace(options, path="transformers"))
-    return _native_footprint(checkpoint, native.stored_dtype(weights, blocks), options)
+    if choose_path(checkpoint, options)[0] == "native" and not native.declines_weights(weights, blocks):
+        return _native_footprint(checkpoint, native.stored_dtype(weights, blocks), options)
+    from peerd.engine import torch as torch_engine
+
+    dtype = torch_engine.stored_dtype(torch_engine.SplitModel(checkpoint.config), weights, blocks.start)
+    return _torch_footprint({**checkpoint.config, "dtype": dtype}, options)
 
 
 def load_engine(

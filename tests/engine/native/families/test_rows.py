@@ -47,7 +47,9 @@ def row(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("row")
     save_random(folder, ROWS[request.param])
     checkpoint = checkpoint_of(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    # torch's grouped product refuses these uneven sizes.
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    model.requires_grad_(False)
     whole, weights = Blocks(0, checkpoint.info.blocks), checkpoint.weights(quiet)
     return SimpleNamespace(
         checkpoint=checkpoint,

@@ -138,12 +138,12 @@ class Layout:
 
         asked, stacks, *costs = extension.kernel.describe_part(self._recipe(part.kind, vars(part), {}))
         slots = []
-        for role, rows, columns, *care in asked:
+        for role, rows, columns, sensitive, exact in asked:
             shape = (rows, columns) if columns else (rows,)
             if isinstance(part, Experts) and "#" in role:
                 slots.append(self._expert_slot(part, block, role, shape))
             else:
-                slots.append(Slot(role, name(role), shape, *care))
+                slots.append(Slot(role, name(role), shape, sensitive, exact))
         layers = [[Layer(name(role), block, *shape) for role, *shape in stack] for stack in stacks]
         return PartLayout(part, slots, layers, *costs)
 

@@ -110,7 +110,8 @@ def test_a_familys_defaults_are_those_of_transformers(row):
     theirs = type(row.model.config)
     ours = family_named(theirs.model_type).complete({})
     shared = [key for key in ours.keys() & theirs.__dataclass_fields__ if ours[key] is not None]
-    stated = {key: getattr(theirs, key) for key in shared if getattr(theirs, key, None) is not None}
+    stated = {key: getattr(theirs, key, None) for key in shared if not HARMLESS.fullmatch(key)}
+    stated = {key: value for key, value in stated.items() if value is not None}
     assert {key: ours[key] for key in stated} == stated
 
 

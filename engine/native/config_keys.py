@@ -41,5 +41,13 @@ def flag(config: Config, key: str, default: bool | None = None) -> bool:
     return value
 
 
+def table(config: Config, key: str) -> Config:
+    """A value that is a JSON object, or null for an empty one."""
+    value = config.get(key) or {}
+    if not isinstance(value, Mapping):
+        raise unsupported(key, value)
+    return value
+
+
 def _value(config: Config, key: str, default: Any) -> Any:
     return default if config.get(key) is None else config[key]

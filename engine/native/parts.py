@@ -55,6 +55,8 @@ class Attention(Part):
     fused: bool = False  # `query` gives all queries, then all keys, then all values
     keys_as_values: bool = False  # `key` gives the values too
     value_norm: bool = False  # on each value, without weights
+    query_scales: tuple[float, ...] = (1,)  # one for each `scale_period` positions, and the last for the rest
+    scale_period: int = LARGEST_SIZE
 
     @classmethod
     def of(cls, config: Config, *, partial_rope: bool = False) -> Self:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from peerd.engine.backend import Floats
-from peerd.engine.native.config_keys import Config, flag, positive, unsupported
+from peerd.engine.native.config_keys import Config, flag, positive, table, unsupported
 from peerd.protocol.errors import SetupError
 
 _ORIGINAL, _LONGEST = "original_max_position_embeddings", "max_position_embeddings"
@@ -23,8 +23,8 @@ class Rope:
     def of(cls, config: Config, head_size: int, *, partial: bool = False) -> "Rope":
         """transformers 5 writes `rope_parameters`. Earlier releases wrote `rope_theta` and `rope_scaling`."""
         key = "rope_scaling" if config["rope_scaling"] else "rope_parameters"
-        given = config[key] or {}
-        if not isinstance(given, Mapping) or any(isinstance(value, Mapping) for value in given.values()):
+        given = table(config, key)
+        if any(isinstance(value, Mapping) for value in given.values()):
             raise unsupported(key, given)
         rope = {"rope_theta": config["rope_theta"], _ORIGINAL: config[_LONGEST], **given}
         rope = {_SHARE: config.get(_SHARE), **rope, _LONGEST: config[_LONGEST]}

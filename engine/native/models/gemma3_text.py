@@ -1,10 +1,8 @@
 """Gemma 3: a norm after each part too, GELU, and local and global blocks that each have their own RoPE."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
-from peerd.engine.native.config_keys import Config, positive, size, unsupported
+from peerd.engine.native.config_keys import Config, positive, size, table, unsupported
 from peerd.engine.native.family import Family
 from peerd.engine.native.models import qwen3
 from peerd.engine.native.parts import FULL, SLIDING, Attention, Block, Ends, GatedMlp
@@ -63,14 +61,6 @@ def ends_of(config: Config) -> Ends:
     capped = config["final_logit_softcapping"] is not None
     cap = positive(config, "final_logit_softcapping") if capped else 0
     return Ends(embedding_scale=size(config, "hidden_size") ** 0.5, logit_cap=cap)
-
-
-def table(config: Config, key: str) -> Mapping[str, Any]:
-    """A value that is a JSON object, or null for an empty one."""
-    value = config.get(key) or {}
-    if not isinstance(value, Mapping):
-        raise unsupported(key, value)
-    return value
 
 
 def _rope(config: Config, kind: str) -> Config:

@@ -1,9 +1,8 @@
 """Phi-3 and Phi-4: Mistral with fused layers, and perhaps with RoPE on only a part of each head."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
-from peerd.engine.native.config_keys import Config, size, unsupported
+from peerd.engine.native.config_keys import Config, size, table, unsupported
 from peerd.engine.native.family import Family
 from peerd.engine.native.models import llama
 from peerd.engine.native.parts import Attention, Block, GatedMlp
@@ -20,8 +19,8 @@ _PANEL_ROWS = 64  # the kernel cuts a fused layer only between panels
 def _with_longrope(config: Config) -> Config:
     """Its only scaling, which older configs call by other names."""
     key = "rope_scaling" if config["rope_scaling"] else "rope_parameters"
-    rope = config[key]
-    kind = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, Mapping) else "default"
+    rope = table(config, key)
+    kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default":
         return config
     if kind not in ("longrope", "su", "yarn") or "long_factor" not in rope:

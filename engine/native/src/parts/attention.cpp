@@ -49,7 +49,8 @@ class Attention::Forward {
     pass.pool.run(part_.cache_heads_, [&](Index head, Index thread) {
       const Index column = head * part_.head_size_;
       for (Index token = 0; token < pass.count(); ++token) {
-        part_.prepare(pass.variant, vectors, token, rotations[token], head, pass.scratch(thread));
+        part_.prepare(pass.variant, vectors, token, pass.token(token).position, rotations[token], head,
+                      pass.scratch(thread));
         part_.cached(pass.state(token))
             .store(head, pass.token(token).position, vectors.keys[token] + column,
                    vectors.values[token] + column);
@@ -138,6 +139,8 @@ Attention::Attention(Recipe& recipe)
       query_columns_(heads_ * query_stride_),
       key_columns_(cache_heads_ * head_size_),
       score_scale_(recipe.number("score_scale")),
+      query_scales_(recipe.numbers("query_scales")),
+      scale_period_(recipe.size("scale_period")),
       rope_{recipe.numbers("frequencies"), recipe.number("rotation_scale")},
       query_(recipe.linear("query", query_columns_ + (fused_ ? 2 * key_columns_ : 0), width(),
                            recipe.flag("input_bias"))),
@@ -148,6 +151,7 @@ Attention::Attention(Recipe& recipe)
       output_(recipe.linear("output", width(), heads_ * head_size_, recipe.flag("output_bias"))) {
   require(heads_ % cache_heads_ == 0, "query heads must divide evenly among key-value heads");
   require(rope_.pairs() * 2 <= head_size_, "a head has fewer pairs than there are frequencies");
+  require(!query_scales_.empty(), "queries need a scale");
   require(!(fused_ && keys_as_values_), "a fused layer gives values of its own");
   if (recipe.flag("sinks")) sinks_ = recipe.vector("sink_scores", heads_);
   if (recipe.flag("value_norm")) {
@@ -188,8 +192,8 @@ Attention::Vectors Attention::vectors(Vectors room) const {
   return {room.queries, keys, keys.from_column(key_columns_)};
 }
 
-void Attention::prepare(const Variant& variant, Vectors vectors, Index token, const float* rotation,
-                        Index head, float* scratch) const {
+void Attention::prepare(const Variant& variant, Vectors vectors, Index token, Index position,
+                        const float* rotation, Index head, float* scratch) const {
   const auto normalize = [&](float* vector, const std::optional<Norm>& head_norm) {
     if (!head_norm) return;
     head_norm->apply(variant, head_norm->padded(vector, scratch), scratch);
@@ -199,6 +203,7 @@ void Attention::prepare(const Variant& variant, Vectors vectors, Index token, co
     float* query = vectors.queries[token] + index * query_stride_;
     normalize(query, query_norm_);
     rotate(query, rotation, rope_.pairs());
+    scale_query(query, position);
     if (gated_) variant.sigmoid(query + head_size_, head_size_);
   }
   const Index first = head * head_size_;
@@ -209,6 +214,11 @@ void Attention::prepare(const Variant& variant, Vectors vectors, Index token, co
   rotate(key, rotation, rope_.pairs());
   if (key_offset_.empty()) return;
   for (Index i = 0; i < head_size_; ++i) key[i] -= key_offset_[first + i];
+}
+
+void Attention::scale_query(float* query, Index position) const {
+  const float scale = query_scales_[std::min<Index>(position / scale_period_, query_scales_.size() - 1)];
+  for (Index i = 0; scale != 1 && i < head_size_; ++i) query[i] *= scale;
 }
 
 Query Attention::query(Grid queries, Grid out, Index head, Index index, Index position) const {

@@ -40,8 +40,10 @@ class Attention final : public Part {
   KeyValues cached(Pages pages) const { return {pages, head_size_, float16_cache_}; }
   // Makes a key-value head of one token, and the queries that share it, as attention takes them. Their gates
   // become factors.
-  void prepare(const Variant& variant, Vectors vectors, Index token, const float* rotation, Index head,
-               float* scratch) const;
+  void prepare(const Variant& variant, Vectors vectors, Index token, Index position, const float* rotation,
+               Index head, float* scratch) const;
+  // It is its own way back.
+  void scale_query(float* query, Index position) const;
   float sink(Index head) const { return sinks_.empty() ? -INFINITY : sinks_[head]; }
   // A key-value head's queries count through its group, token by token.
   Query query(Grid queries, Grid out, Index head, Index index, Index position) const;
@@ -56,6 +58,8 @@ class Attention final : public Part {
   const Index query_stride_;   // from head to head
   const Index query_columns_, key_columns_;
   const float score_scale_;
+  const std::vector<float> query_scales_;  // by position
+  const Index scale_period_;
   const Rope rope_;
   const Linear query_, key_, value_, output_;
   std::optional<Norm> query_norm_, key_norm_, value_norm_;  // over each head

@@ -120,7 +120,8 @@ class Attention::Gradient {
     std::copy_n(projected_.keys[row], part_.key_columns_, prepared_.keys[row]);
     std::copy_n(projected_.values[row], part_.key_columns_, prepared_.values[row]);
     for (Index head = 0; head < part_.cache_heads_; ++head) {
-      part_.prepare(tape_.variant, prepared_, row, rotations_[row], head, tape_.scratch(thread));
+      part_.prepare(tape_.variant, prepared_, row, tape_.position(row), rotations_[row], head,
+                    tape_.scratch(thread));
     }
   }
 
@@ -192,6 +193,7 @@ class Attention::Gradient {
     };
     for (Index head = 0; head < part_.heads_; ++head) {
       float* query = query_of(gradients_, row, head).data;
+      part_.scale_query(query, tape_.position(row));
       rotate_gradient(query, rotations_[row], part_.rope_.pairs());
       norm_back(part_.query_norm_, query_of(projected_, row, head), query);
     }

@@ -71,6 +71,17 @@ ROWS = {
     },
     "mistral": SIZES | {"model_type": "mistral", "sliding_window": 21, "attention_bias": True},
     "qwen2": SIZES | {"model_type": "qwen2", "attention_bias": False},
+    "ministral 3": SIZES
+    | {
+        "model_type": "ministral3",
+        "max_position_embeddings": 400,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 8.0,
+            "original_max_position_embeddings": 50,
+            "llama_4_scaling_beta": 0.1,
+        },
+    },
     "phi-3": PHI | {"sliding_window": 47},
     "phi-4 mini": PHI
     | {

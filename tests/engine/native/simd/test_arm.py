@@ -9,12 +9,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from peerd.engine.files.weights import to_float32
 from peerd.engine.native.architecture import Architecture
 from peerd.engine.native.extension import kernel
 from peerd.engine.native.layout import Layout
 from peerd.engine.runner import Runner
 from peerd.protocol.model import Blocks
 from tests.engine.differentiating import backward, forward
+from tests.engine.driving import checkpoint_of, quiet
+from tests.engine.native.families.rows import ROWS
+from tests.engine.native.families.test_rows import save_random
 from tests.engine.native.models import (
     FORMATS,
     QWEN2_WITH_A_WINDOW,
@@ -64,7 +68,9 @@ def job(weights, formats):
     )
     slots = [layout.embedding, layout.head, layout.final_norm]
     slots += [slot for part in layout.parts(whole) for slot in part.slots]
-    tensors = {slot.name: slot if len(slot.shape) == 2 else weights.as_float32(slot.name) for slot in slots}
+    tensors = {
+        slot.name: slot if len(slot.shape) == 2 else to_float32(weights.read(slot.name)) for slot in slots
+    }
     ends, *parts = layout.recipes(whole, tensors)
     yield np.int64(len(parts))
     for kind, entries in ends, *parts:
@@ -114,6 +120,16 @@ def test_arm_gives_the_same_bits(driver, processor, variant, dtype, name):
 @pytest.mark.parametrize("changes", [QWEN2_WITH_A_WINDOW, QWEN3_WITH_EVERYTHING], ids=["qwen2", "qwen3"])
 def test_arm_gives_the_same_bits_in_other_families(driver, changes):
     weights = RandomWeights(**changes)
+    result = emulate(driver, WITH_DOT_PRODUCT, "neon", weights, FORMATS["int8"])
+    assert result.returncode == 0, result.stderr
+    expected = logits_of(load(weights, formats=FORMATS["int8"]), IDS)
+    assert_same_bits(np.frombuffer(result.stdout, np.float32).reshape(expected.shape), expected)
+
+
+@pytest.mark.parametrize("name", ["granite", "phi-4 mini", "gemma 4"])
+def test_arm_gives_the_same_bits_with_scales_fused_layers_and_gelu(driver, tmp_path, name):
+    save_random(tmp_path, ROWS[name])
+    weights = checkpoint_of(tmp_path).weights(quiet)
     result = emulate(driver, WITH_DOT_PRODUCT, "neon", weights, FORMATS["int8"])
     assert result.returncode == 0, result.stderr
     expected = logits_of(load(weights, formats=FORMATS["int8"]), IDS)

@@ -4,7 +4,7 @@ namespace peerd {
 namespace {
 
 // A stack often has one panel, so threads share a prompt by runs of tokens.
-constexpr Index kRunTokens = 24;
+constexpr Index kLongestRun = 24;
 constexpr Index kReducedStride = kMostRanks + kLanes;
 
 bool is_float32(const Matrix& matrix) { return matrix.format().name == "float32"; }
@@ -40,7 +40,7 @@ AdapterPass::AdapterPass(const Variant& variant, Pool& pool)
 void AdapterPass::assign(Index token, const Adapter* adapter) {
   if (!adapter) return;
   Run* last = runs_.empty() ? nullptr : &runs_.back();
-  if (last && last->adapter == adapter && last->first + last->count == token && last->count < kRunTokens) {
+  if (last && last->adapter == adapter && last->first + last->count == token && last->count < kLongestRun) {
     ++last->count;
   } else {
     runs_.push_back({adapter, token, 1});

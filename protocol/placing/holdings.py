@@ -44,13 +44,20 @@ class Holding(NamedTuple):
         limit = self.blocks.count if tokens <= self.max_length else 0
         for count, shape, budget in self.caches:
             if shape.size(count, tokens) > budget:
-                limit = min(limit, _blocks_cached(shape, tokens, budget))
+                limit = min(limit, _blocks_cached(shape, tokens, budget, count))
         return Window(self.blocks.start, self.blocks.end, limit)
 
 
-def _blocks_cached(shape: CacheShape, tokens: int, budget: int) -> int:
-    output = shape.size(0, tokens)
-    return max(0, budget - output) // max(1, shape.size(1, tokens) - output)
+@functools.lru_cache(maxsize=1024)
+def _blocks_cached(shape: CacheShape, tokens: int, budget: int, most: int) -> int:
+    return bisect_left(range(1, most + 1), True, key=lambda count: shape.size(count, tokens) > budget)
+
+
+@functools.lru_cache(maxsize=64)
+def _cache_line(shape: CacheShape, tokens: int, total: int) -> tuple[int, int]:
+    """The bytes for a span and for each of its blocks, which together are enough for any span."""
+    each = (shape.size(total, tokens) - shape.size(0, tokens)) // total
+    return max(shape.size(count, tokens) - count * each for count in range(total + 1)), each
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,8 +204,8 @@ class Reach:
         reserved = 0 if offer.cache else max(tokens, min(offer.max_length, LEAST_CACHE_TOKENS))
         for device in reversed(offer.devices):
             shape = device.footprint.cache
-            memory = device.memory - (offer.cache or shape.size(0, reserved))
-            most = _blocks_cached(shape, tokens, offer.cache) if offer.cache else total
+            memory = device.memory - (offer.cache or _cache_line(shape, reserved, total)[0])
+            most = _blocks_cached(shape, tokens, offer.cache, total) if offer.cache else total
             self._devices.append((device.footprint, _bytes_before(device.footprint, reserved), memory, most))
 
     def start(self, end: int) -> int:
@@ -238,5 +245,5 @@ reach_of = functools.lru_cache(maxsize=1024)(Reach)
 
 @functools.lru_cache(maxsize=64)
 def _bytes_before(sizes: Footprint, tokens: int) -> list[int]:
-    cache = sizes.cache.size(1, tokens) - sizes.cache.size(0, tokens)
+    _, cache = _cache_line(sizes.cache, tokens, len(sizes.block_bytes))
     return [0, *itertools.accumulate(weights + cache for weights in sizes.block_bytes)]

@@ -31,8 +31,9 @@ def memory_needed(footprint: Footprint, blocks: Blocks, tokens: int) -> int:
 
 def share_of(footprint: Footprint, blocks: Blocks, memory: int, max_length: int) -> Share:
     cache, page = cache_budget(blocks, footprint, memory, None, max_length), footprint.cache.page
-    tokens = cache // footprint.cache.size(blocks.count, page) * page
-    return Share(blocks, footprint.weights(blocks), cache, tokens)
+    lengths = range(page, cache // footprint.cache.output_bytes + 1, page)
+    pages = bisect_left(lengths, True, key=lambda tokens: footprint.cache.size(blocks.count, tokens) > cache)
+    return Share(blocks, footprint.weights(blocks), cache, pages * page)
 
 
 def split_blocks(footprint: Footprint, memories: Sequence[int], tokens: int) -> Split | None:

@@ -45,6 +45,7 @@ class Segment:
     ids: Sequence[int]
     hidden: Floats | None  # [len(ids), width]; None if block 0 is to embed the ids
     room: int = 0  # the state may take memory for this many positions, until it is truncated
+    prompt: int = 0  # where the prompt ends, which a later request is likely to go back to
 
 
 class Factors(NamedTuple):
@@ -75,6 +76,12 @@ class Backend(Protocol):
     def copy_prefix(self, source: SequenceState, target: SequenceState, length: int) -> None: ...
 
     def truncate(self, state: SequenceState, length: int) -> None: ...
+
+    def catch_up(self, state: SequenceState, position: int, most: int) -> int:
+        """Does ahead what `forward` would begin with, if the state goes back only to a snapshot.
+
+        Returns how many positions had to be computed again to reach `position`. It computes `most` of them.
+        """
 
     def forward(self, batch: Sequence[Segment]) -> list[Floats]:
         """Each sequence's hidden states after its state's last block, before the final norm."""

@@ -14,6 +14,7 @@ from peerd.engine.gradients import Gradients, Sliced, in_slices, through_blocks
 from peerd.engine.outputs import Outputs
 from peerd.engine.sampler import Ids, sample, score
 from peerd.engine.tally import Tallies
+from peerd.protocol import limits
 from peerd.protocol.engine import Check, Outcome, Work
 from peerd.protocol.model import Adapters, Blocks, ModelInfo, Tensor
 
@@ -88,11 +89,13 @@ class Runner:
             raise ValueError("two works of one batch share a cache")
         for work in batch:
             self._check(work)
-        if fresh := [work for work in batch if work.position < len(work.tokens)]:
-            self._compute(fresh)
-        logits: Iterator[Floats] = iter(self._logits(batch))
+        waiting = self._compute([work for work in batch if work.position < len(work.tokens)])
+        logits: Iterator[Floats] = iter(self._logits([work for work in batch if id(work) not in waiting]))
         outcomes = []
         for work in batch:
+            if id(work) in waiting:
+                outcomes.append(Outcome(catching_up=True))
+                continue
             end = len(work.tokens)
             hidden = None
             if work.outputs:
@@ -156,14 +159,24 @@ class Runner:
         if work.samples and cache.blocks.end != self._model.blocks:
             raise ValueError(f"blocks {cache.blocks} do not end the model, so they cannot sample")
 
-    def _compute(self, batch: list[Work]) -> None:
+    def _compute(self, batch: list[Work]) -> set[int]:
+        """Returns the `id` of each work that is left waiting, so that no replay makes a call long."""
         segments = [self._segment(work) for work in batch]
+        waiting, allowance = set(), limits.STEP_TOKENS
         for work in batch:
             work.cache.rewind(work.position)
-        for work, hidden in zip(batch, self._backend.forward(segments), strict=True):
+            if work.may_wait and (
+                lacked := self._backend.catch_up(work.cache.state, work.position, allowance)
+            ):
+                waiting.add(id(work))
+                allowance = max(0, allowance - lacked)
+        segments = [segment for work, segment in zip(batch, segments, strict=True) if id(work) not in waiting]
+        ready = [work for work in batch if id(work) not in waiting]
+        for work, hidden in zip(ready, self._backend.forward(segments) if ready else (), strict=True):
             if not all_finite(hidden):
                 raise FloatingPointError(f"blocks {work.cache.blocks} gave values that are not finite")
             work.cache.outputs.append(hidden)
+        return waiting
 
     def _segment(self, work: Work) -> Segment:
         ids = work.tokens[work.position :]
@@ -174,7 +187,7 @@ class Runner:
         if min(ids) < 0 or max(ids) >= self._model.vocabulary:
             raise ValueError(f"a token id is outside the vocabulary of {self._model.vocabulary}")
         hidden = self._inputs(work, len(ids)) if work.cache.blocks.start else None
-        return Segment(work.cache.state, work.position, ids, hidden, work.room)
+        return Segment(work.cache.state, work.position, ids, hidden, work.room, work.sampling.answer_start)
 
     def _inputs(self, work: Work, count: int) -> Floats:
         tensor = work.hidden

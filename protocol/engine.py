@@ -40,12 +40,15 @@ class Work(msgspec.Struct, frozen=True):
     sampling: Sampling = Sampling()
     room: int = 0  # the cache may take memory for this many positions at once, until it is truncated
     compiled: Compiled = None  # the grammar of `sampling`, if it has one
+    may_wait: bool = False  # its caller runs it again if the outcome is `catching_up`
 
 
 class Outcome(msgspec.Struct, frozen=True):
     hidden: Tensor | None = None
     sampled: Sequence[int] = ()
     scores: Sequence[Scores] = ()
+    # Nothing of the work is done yet: its cache went back to a snapshot, and is moving on from there.
+    catching_up: bool = False
 
 
 class EngineInfo(msgspec.Struct, frozen=True):

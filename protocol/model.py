@@ -97,13 +97,28 @@ class ModelInfo(msgspec.Struct, frozen=True):
     sampling: Sampling
 
 
-class CacheShape(msgspec.Struct, frozen=True):
+class CacheTerm(msgspec.Struct, frozen=True, array_like=True):
+    """A cost that at most `blocks` of any `period` consecutive blocks have."""
+
+    size: Positive  # in bytes, per position and block
+    blocks: Positive
+    period: Positive
+    positions: Positive | None = None  # it grows no further than this
+
+    def among(self, blocks: int) -> int:
+        periods, rest = divmod(blocks, self.period)
+        return periods * self.blocks + min(rest, self.blocks)
+
+
+class CacheShape(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a leg's cache costs. It grows by pages of `page` positions."""
 
     block_bytes: Count  # per position and block: keys and values
     output_bytes: Positive  # per position: the leg's output
     page: Positive = 1
     state_bytes: Count = 0  # per block, whatever the length: a recurrent state
+    # The fields above count every block as the largest. If blocks differ, these are a second, closer bound.
+    terms: tuple[CacheTerm, ...] = ()
 
     @property
     def width(self) -> int:
@@ -111,11 +126,16 @@ class CacheShape(msgspec.Struct, frozen=True):
         return self.output_bytes // 4
 
     def size(self, blocks: int, tokens: int) -> int:
-        pages = -(-tokens // self.page)
-        return pages * self.page * (blocks * self.block_bytes + self.output_bytes) + blocks * self.state_bytes
+        """Enough for any `blocks` consecutive blocks."""
+        positions = -(-tokens // self.page) * self.page
+        size = blocks * (positions * self.block_bytes + self.state_bytes)
+        if self.terms:
+            costs = (t.among(blocks) * t.size * min(positions, t.positions or positions) for t in self.terms)
+            size = min(size, sum(costs))
+        return size + positions * self.output_bytes
 
 
-class Footprint(msgspec.Struct, frozen=True):
+class Footprint(msgspec.Struct, frozen=True, omit_defaults=True):
     """The memory that weights take once loaded."""
 
     block_bytes: tuple[int, ...]

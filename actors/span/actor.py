@@ -277,7 +277,7 @@ class SpanActor:
         seconds = trio.current_time() - started
         if failures:
             self._contain(failures)
-        elif not edits:
+        elif not edits and not any(outcome.catching_up for outcome in outcomes.values()):
             self._schedule.measure(batch, seconds)
         for leg, work in batch.items():
             leg.note(LegEvent.RETURN)

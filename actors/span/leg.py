@@ -131,9 +131,12 @@ class Leg:
             self.opening.sampling,
             self.opening.reserve,
             self.compiled,
+            may_wait=True,
         )
 
     def finish(self, work: Work, outcome: Outcome) -> None:
+        if outcome.catching_up:
+            return
         self.slot.ids += work.tokens[work.position :]
         if self.halted or len(work.tokens) < self.steps[0].position + len(self.steps[0].ids):
             return

@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from peerd.engine.backend import Factors, Floats, Segment
 from peerd.engine.native import extension
 from peerd.engine.native.backward import NativeGradients
+from peerd.engine.native.caches.snapshots import Snapshots
+from peerd.engine.native.caches.state import NativeState, ReplayingState
 from peerd.engine.native.layout import Layout
 from peerd.engine.native.lora import pack_adapter
+from peerd.engine.outputs import Outputs
 from peerd.protocol.engine import EngineInfo
 from peerd.protocol.model import Blocks
-
-
-@dataclass(frozen=True, slots=True)
-class NativeState:
-    blocks: Blocks
-    cache: extension.kernel.Cache
 
 
 class NativeBackend:
     def __init__(self, model: extension.kernel.Model, layout: Layout, blocks: Blocks) -> None:
         self._model, self._layout = model, layout
+        self._sizes = layout.cache_sizes()
         self._adapters: dict[str | None, int] = {None: 0}
         self.width = layout.model.width
         self.gradients = NativeGradients(model, layout, blocks)
@@ -34,7 +31,7 @@ class NativeBackend:
             quantization=layout.formats.quantize,
             precision=layout.formats.precision,
             rewinds=True,
-            cache=layout.cache(),
+            cache=self._sizes.shape(),
             backward=self.gradients.costs.least,
         )
 
@@ -43,14 +40,22 @@ class NativeBackend:
 
     def new_state(self, blocks: Blocks, adapter: str | None = None) -> NativeState:
         first, number = self.info.blocks.start, self._adapters[adapter]
-        cache = extension.kernel.new_cache(self._model, blocks.start - first, blocks.end - first, number)
-        return NativeState(blocks, cache)
+        snapshots, window, pages = self._sizes.keeping(blocks.start, blocks.end)
+        own = blocks.start - first, blocks.end - first
+        cache = extension.kernel.new_cache(self._model, *own, number, window, pages)
+        if not snapshots:
+            return NativeState(self._model, blocks, cache)
+        inputs = Outputs(self.width, self._sizes.page)
+        return ReplayingState(self._model, blocks, cache, inputs, Snapshots(snapshots))
 
     def copy_prefix(self, source: NativeState, target: NativeState, length: int) -> None:
-        extension.kernel.copy_prefix(self._model, source.cache, target.cache, length)
+        target.copy_prefix(source, length)
 
     def truncate(self, state: NativeState, length: int) -> None:
-        extension.kernel.truncate(self._model, state.cache, length)
+        state.truncate(length)
+
+    def catch_up(self, state: NativeState, position: int, most: int) -> int:
+        return state.catch_up(position, most)
 
     def forward(self, batch: Sequence[Segment]) -> list[Floats]:
         hidden = np.empty((sum(len(segment.ids) for segment in batch), self.width), np.float32)
@@ -60,8 +65,12 @@ class NativeBackend:
             outputs.append(hidden[start : start + len(segment.ids)])
             self._write_inputs(segment, outputs[-1])
             start += len(segment.ids)
+        for segment, inputs in zip(batch, outputs, strict=True):
+            segment.state.begin(segment.position, inputs, segment.prompt)
         sequences = tuple((segment.state.cache, segment.position, len(segment.ids)) for segment in batch)
         extension.kernel.forward(self._model, sequences, hidden)
+        for segment in batch:
+            segment.state.end()
         return outputs
 
     def logits(self, hidden: Floats) -> Floats:

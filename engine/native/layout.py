@@ -12,11 +12,12 @@ from peerd.engine.adapters import Layer
 from peerd.engine.files.weights import STORAGE
 from peerd.engine.native import extension
 from peerd.engine.native.architecture import Architecture
+from peerd.engine.native.caches.sizes import BlockState, CacheSizes
 from peerd.engine.native.config_keys import Config
 from peerd.engine.native.parts import Experts, Part
 from peerd.engine.native.precision import EXACT, Formats
 from peerd.protocol.errors import SetupError
-from peerd.protocol.model import Blocks, CacheShape, Footprint
+from peerd.protocol.model import Blocks, Footprint
 
 MXFP4 = "mxfp4"
 
@@ -50,6 +51,8 @@ class PartLayout(NamedTuple):
     slots: list[Slot]
     stacks: list[list[Layer]]  # all its layers, grouped by the input that they read
     state_bytes: int  # of a sequence, for each position
+    window: int  # how many of those positions a token reads
+    recurrent_bytes: int  # of a sequence, whatever its length
     operations: int  # multiply-adds for a token
     operations_per_position: int  # and more for each position that it looks at
 
@@ -71,10 +74,12 @@ class Layout:
     def block(self, index: int) -> list[PartLayout]:
         return [self._describe(part, index) for part in self.model.blocks[index]]
 
-    def cache(self) -> CacheShape:
-        """It counts every block as the one with the largest state."""
-        state = max(sum(part.state_bytes for part in self.block(index)) for index in self._examples.values())
-        return CacheShape(state, output_bytes=4 * self.model.width, page=extension.kernel.page_positions())
+    def cache_sizes(self) -> CacheSizes:
+        """Only mixers have a state."""
+        mixers = {block: self.block(index)[0] for block, index in self._examples.items()}
+        in_order = (mixers[block] for block in self.model.blocks)
+        states = [BlockState(mixer.state_bytes, mixer.window, mixer.recurrent_bytes) for mixer in in_order]
+        return CacheSizes(states, 4 * self.model.width, extension.kernel.page_positions())
 
     def format_of(self, slot: Slot, stored: str) -> str:
         """The kernel's format for a matrix whose dtype in the checkpoint is `stored`."""
@@ -103,7 +108,7 @@ class Layout:
             embedding_bytes=size(self.embedding),
             head_bytes=size(self.head) + size(self.final_norm),
             shared_bytes=size(self.head) if self.model.tied else 0,
-            cache=self.cache(),
+            cache=self.cache_sizes().shape(),
             read_bytes=tuple(reads[block] for block in self.model.blocks) if reads != sizes else (),
         )
 

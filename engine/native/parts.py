@@ -86,6 +86,29 @@ class Attention(Part):
 
 
 @dataclass(frozen=True, eq=False)
+class DeltaRule(Part):
+    kind = "delta_rule"
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # how many positions its convolution reads
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        key_heads, value_heads = size(config, "linear_num_key_heads"), size(config, "linear_num_value_heads")
+        key_size, value_size = size(config, "linear_key_head_dim"), size(config, "linear_value_head_dim")
+        if (taps := size(config, "linear_conv_kernel_dim")) > 8:
+            raise unsupported("linear_conv_kernel_dim", taps)
+        if (
+            value_heads % key_heads
+            or (2 * key_heads * key_size + value_heads * value_size) * taps > LARGEST_SIZE
+        ):
+            raise unsupported("linear_num_value_heads", value_heads)
+        return cls(positive(config, "rms_norm_eps"), key_heads, value_heads, key_size, value_size, taps)
+
+
+@dataclass(frozen=True, eq=False)
 class GatedMlp(Part):
     kind = "gated_mlp"
     inner: int

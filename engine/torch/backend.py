@@ -78,6 +78,9 @@ class TorchBackend:
     def truncate(self, state: TorchState, length: int) -> None:
         state.truncate(length)
 
+    def catch_up(self, state: TorchState, position: int, most: int) -> int:
+        return 0
+
     @torch.inference_mode()
     def forward(self, batch: Sequence[Segment]) -> list[Floats]:
         for segment in batch:

@@ -160,7 +160,8 @@ class Ledger:
         self, key: CacheKey, tokens: list[int], previous: Slot | None
     ) -> tuple[Slot | None, int]:
         # A running cache moves on before a copy is made, which only one that rewinds can undo.
-        slots = [*self._cached, *(self._reserved if self._rewinds else ())]
+        # Of equal matches the latest wins: it may have gained a snapshot where the others part from it.
+        slots = [*reversed(self._cached), *(self._reserved if self._rewinds else ())]
         matches = [(slot, self._usable(slot, tokens)) for slot in slots if slot.key == key]
         slot, length = max(
             matches,

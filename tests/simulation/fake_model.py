@@ -15,6 +15,7 @@ POISON = 1  # the engine raises on this token, and never samples it
 # Letters, and an emoji and a Chinese character in two halves each.
 PIECES = [b"", b"!", b"a", b"b", b"ab", b"c", b" ", b"\xf0\x9f", b"\x98\x80", b"\xe4\xb8", b"\xadc", b"d"]
 WORDS = range(2, len(PIECES))
+REPLAY_ROWS = 4
 SHAPE = CacheShape(block_bytes=10, output_bytes=4, page=2)
 MODEL = ModelInfo(
     Manifest("fake", None, {"config.json": "0"}), BLOCKS, len(PIECES), 4096, frozenset([END]), Sampling()
@@ -81,11 +82,16 @@ class FakeCache:
         self.blocks, self.adapter = blocks, adapter
         self.rows = []  # of (token, digest)
         self.room = 0
+        self.lag = 0  # how many of the rows it must compute again before it can go on
 
 
 class FakeEngine:
-    def __init__(self, blocks, *, rewinds=True, precision="exact", adapters=(), width=1):
-        """Activations are padded to take the bytes of `width` floats."""
+    def __init__(self, blocks, *, rewinds=True, precision="exact", adapters=(), width=1, snapshots=1):
+        """Activations are padded to take the bytes of `width` floats.
+
+        A cache goes back to a multiple of `snapshots`, and catches up by `REPLAY_ROWS` in each call.
+        """
+        self._snapshots = snapshots
         self.shape = shape_of(width)
         self.info = EngineInfo(blocks, "fake", "none", precision, rewinds, self.shape, adapters=adapters)
         self.caches = weakref.WeakSet()
@@ -112,12 +118,14 @@ class FakeEngine:
 
     def copy_prefix(self, source, target, length):
         self._require(not target.rows and source.blocks == target.blocks, "a copy between unlike caches")
-        target.rows = list(source.rows)
+        target.rows, target.lag = list(source.rows), source.lag
         self.truncate(target, length)
 
     def truncate(self, cache, length):
         self._require(length <= len(cache.rows), "a cache is shorter than its span believes")
         self._require(self.info.rewinds or length == len(cache.rows), "a cache that cannot go back was cut")
+        if length < len(cache.rows):
+            cache.lag = length % self._snapshots
         del cache.rows[length:]
         cache.room = 0
 
@@ -132,6 +140,10 @@ class FakeEngine:
         if work.position < end:
             self.truncate(cache, work.position)
             cache.room = work.room
+            if cache.lag and work.may_wait:
+                self.computed += min(cache.lag, REPLAY_ROWS) * cache.blocks.count
+                cache.lag = max(0, cache.lag - REPLAY_ROWS)
+                return Outcome(catching_up=True)
         inputs = struct.unpack_from(f"{work.hidden.shape[0]}q", work.hidden.data) if work.hidden else ()
         for position in range(work.position, end):
             token = work.tokens[position]

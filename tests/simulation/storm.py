@@ -135,6 +135,7 @@ class Storm:
                 max_length=MAX_LENGTH,
                 seconds=seconds,
                 rewinds=rewinds,
+                snapshots=(1, 7, 32)[len(swarm.peers) % 3],
                 width=WIDTH,
                 draft_errors=random.choice([None, None, 5]),
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
@@ -132,7 +133,8 @@ class _Span:
             raise SetupError(reason)
         sources = {name: _source(weights, self._layout, name) for name in _slots(self._units)}
         for name, slot in slots.items():
-            if (found := tuple(weights.describe(sources[name])[1])) != slot.shape:
+            found = tuple(weights.describe(sources[name])[1])
+            if slot.shape not in (found, (math.prod(found),)):  # a convolution's filters are one vector
                 raise SetupError(
                     f"{sources[name]} has the shape {found}, but config.json implies {slot.shape}"
                 )
@@ -146,7 +148,7 @@ class _Span:
         matrices = {}
         for name, tensor in tensors.items():
             if isinstance(tensor, np.ndarray):
-                tensor[:] = to_float32(weights.read(name))
+                tensor[:] = to_float32(weights.read(name)).ravel()
             else:
                 matrices[sources[name]] = tensor
         fill(matrices, weights, self._variant, self._threads, progress)

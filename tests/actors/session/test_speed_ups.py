@@ -4,6 +4,7 @@ import pytest
 import trio
 
 from peerd.protocol.membership.contact import Address
+from tests.simulation.fake_model import REPLAY_ROWS
 from tests.simulation.swarm import simulated
 
 HALVES = [(0, 3), (3, 6)]
@@ -54,6 +55,22 @@ async def test_a_shared_prefix_is_computed_once(swarm, still_running):
     await first.assert_reference()
     assert second.ending.cached_tokens == len(SHARED)
     assert [peer.engine.computed for peer in peers] == [3 * (len(SHARED) + 100)] * 2
+
+
+@simulated
+async def test_a_leg_that_catches_up_from_a_snapshot_does_so_between_the_steps_of_others(swarm):
+    peers = [await swarm.add_peer(blocks, snapshots=200) for blocks in HALVES]
+    client = await swarm.add_client()
+    await client.generate([*SHARED, 2], max_new_tokens=5).end()
+    stream = client.generate([3], max_new_tokens=200)
+    await stream.until(tokens=2)
+    second = client.generate([*SHARED, 3, 3, 3], max_new_tokens=5)
+    await second.assert_reference()
+    await stream.assert_reference()
+    assert second.ending.cached_tokens == len(SHARED)
+    calls = 1 + (len(SHARED) - 200) // REPLAY_ROWS
+    assert all(sum(3 in batch for batch in peer.engine.batches) >= calls for peer in peers)
+    assert stream.longest_pause < (second.ended - second.started) / 5
 
 
 async def seconds_for(client, **options):

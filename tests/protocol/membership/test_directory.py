@@ -11,7 +11,7 @@ from peerd.protocol.membership.directory import Directory, digests_of
 from peerd.protocol.membership.gossip import is_worth_telling
 from peerd.protocol.membership.records import Claim, DeviceOffer, Intent, Offer, PeerRecord, Rumour, SpanLoad
 from peerd.protocol.membership.signing import BadRecord, check_record, sign_record
-from peerd.protocol.model import Blocks, CacheShape, Footprint, Manifest, ModelInfo, Sampling
+from peerd.protocol.model import Blocks, CacheShape, CacheTerm, Footprint, Manifest, ModelInfo, Sampling
 from tests.protocol.seeded import seeded
 from tests.protocol.swarms import holder
 
@@ -86,11 +86,19 @@ def test_the_record_of_a_large_machine_fits():
     span = replace(
         holder("a", 0, 6).span, cache=cache, cache_bytes=large, precision="f" * 64, device="cuda:7"
     )
+    # Only the kernel gives terms, and only one device is a processor.
+    hybrid = [(8192, 1, 4), (5_000_000, 3, 4, 1), (40_000, 3, 4, 512), (32_768, 1, 126)]
+    uneven = replace(cache, terms=tuple(CacheTerm(*term) for term in hybrid))
+    native_span = replace(span, cache=uneven, device="cpu")
+    native_device = replace(device, footprint=replace(device.footprint, cache=uneven))
     on_disk = tuple(Blocks(start, start + 1) for start in range(0, 126, 2))
     record = record_of(
         contact=Contact(name, (Address("f" * 39, 65535),) * limits.ADDRESSES_PER_PEER),
-        spans=(SpanLoad(span, 1000, large, large, 0.1),) * 8,
-        intent=Intent(Offer((device,) * 8, large, 2**20, True, on_disk), Claim(Blocks(0, 126), "s" * 200)),
+        spans=tuple(SpanLoad(each, 1000, large, large, 0.1) for each in [span] * 7 + [native_span]),
+        intent=Intent(
+            Offer((device,) * 7 + (native_device,), large, 2**20, True, on_disk),
+            Claim(Blocks(0, 126), "s" * 200),
+        ),
         round_trips={f"{name}{number}": 0.1 for number in range(limits.ROUND_TRIPS)},
     )
     assert len(signed(record).payload) <= limits.RECORD_BYTES

@@ -20,6 +20,11 @@ class Mapping {
     data_ = static_cast<T*>(start);
   }
   Mapping(Mapping&& other) noexcept : bytes_(other.bytes_), data_(std::exchange(other.data_, nullptr)) {}
+  Mapping& operator=(Mapping&& other) noexcept {
+    std::swap(bytes_, other.bytes_);
+    std::swap(data_, other.data_);
+    return *this;
+  }
   ~Mapping() {
     if (data_) munmap(data_, bytes_);
   }
@@ -30,6 +35,13 @@ class Mapping {
   void prefer_huge_pages() {
 #ifdef MADV_HUGEPAGE
     madvise(data_, bytes_, MADV_HUGEPAGE);
+#endif
+  }
+
+  // For memory that will stay untouched, which a neighbour's huge page would make resident.
+  void avoid_huge_pages() {
+#ifdef MADV_NOHUGEPAGE
+    madvise(data_, bytes_, MADV_NOHUGEPAGE);
 #endif
   }
 

@@ -11,7 +11,7 @@
 namespace peerd {
 
 // Of the layers of a stack, added up.
-constexpr Index kMostRanks = 3 * 1024;
+constexpr Index kMostRanks = 4 * 1024;
 
 // An adapter's matrices for one stack. The layers' `down` matrices are joined, to fill a panel.
 struct Factors {

@@ -10,7 +10,7 @@ namespace peerd {
 struct Needs {
   Index width, widest_input;
   unsigned input_forms;
-  Index state_bytes, pass_floats, scratch_floats, rotation_floats;
+  Index state_bytes, recurrent_bytes, pass_floats, scratch_floats, rotation_floats;
   Index pass_scratch_floats;
 };
 

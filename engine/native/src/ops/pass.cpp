@@ -32,8 +32,8 @@ void Pass::begin(Array<const Token> tokens) {
   for_each_token([&](Index index) { load(index, token(index).hidden); });
 }
 
-void Pass::enter(const Norm& norm, Index state_offset, const Stack* next) {
-  state_offset_ = state_offset;
+void Pass::enter(const Norm& norm, Index part, const Stack* next) {
+  part_ = part;
   next_ = next;
   normalize(norm);
 }

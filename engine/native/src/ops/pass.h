@@ -33,8 +33,8 @@ class Pass : public Processor {
 
   // The tokens of one cache must be adjacent, at consecutive positions.
   void begin(Array<const Token> tokens);
-  // Readies it for the part with this norm and this offset in the caches. `next` is the next part's opening.
-  void enter(const Norm& norm, Index state_offset, const Stack* next);
+  // Readies it for the part with this norm and this number in the span. `next` is the next part's opening.
+  void enter(const Norm& norm, Index part, const Stack* next);
   // These surround a part whose join is not plain.
   void set_aside();
   void join(const Join& join);
@@ -44,7 +44,8 @@ class Pass : public Processor {
   // The rest is for the part that is running.
   Index count() const { return tokens_.size; }
   const Token& token(Index index) const { return tokens_.data[index]; }
-  Pages state(Index index) const { return token(index).cache->state(state_offset_); }
+  Pages state(Index index) const { return token(index).cache->state(part_); }
+  float* recurrent(Index index) const { return token(index).cache->recurrent(part_); }
   Arena arena() const { return {arena_.data(), kPassTokens}; }
   // It has room for a panel of results too.
   float* scratch(Index thread) const { return scratch_.data() + thread * scratch_floats_; }
@@ -87,7 +88,7 @@ class Pass : public Processor {
   Rotations rotations_;
   AdapterPass adapters_;
   Array<const Token> tokens_{};
-  Index state_offset_ = 0;
+  Index part_ = 0;
   const Stack* next_ = nullptr;
 };
 

@@ -27,7 +27,7 @@ Tape::Bytes Tape::bytes(const Needs& needs, Index threads) {
   const Index groups = needs.input_forms & kGrouped ? Encoder::input_groups(needs.widest_input) : 0;
   const Index unrotated = needs.input_forms & kUnrotated ? Encoder::unrotated_groups(needs.widest_input) : 0;
   return {(row_floats(needs) + gained) * kFloat + needs.state_bytes + kSequence,
-          threads * needs.scratch_floats * kFloat + (groups + unrotated) * kGroup};
+          threads * needs.scratch_floats * kFloat + (groups + unrotated) * kGroup + needs.recurrent_bytes};
 }
 
 Tape::Tape(Processor processor, const Needs& needs, const std::vector<Index>& lengths)
@@ -37,20 +37,21 @@ Tape::Tape(Processor processor, const Needs& needs, const std::vector<Index>& le
       memory_(count() * row_floats(needs)),
       scratch_(pool.threads() * scratch_floats_),
       encoder_(variant, needs.input_forms, needs.widest_input),
-      cache_({}, {0, needs.state_bytes}, nullptr) {
+      page_bytes_(needs.state_bytes * kPagePositions),
+      cache_({}, 0, {{needs.state_bytes, kLargestSize, needs.recurrent_bytes}}, {}, nullptr) {
   Arena arena(memory_.data(), count());
   residual = arena.grid(needs.width);
   normed = arena.grid(needs.width);
   rotations_ = Rotations(arena.grid(needs.rotation_floats));
-  cache_.reserve(*std::max_element(lengths.begin(), lengths.end()));
+  cache_.reserve({0, *std::max_element(lengths.begin(), lengths.end())});
 }
 
 Pages Tape::state(Index row) const {
   const Pages pages = cache_.state(0);
-  if (position(row) > 0) return pages;
+  if (position(row) > 0 || !page_bytes_) return pages;
   // The last part to use it may have laid it out differently.
   for (Index page = 0; page < divide_up(sequence(row).end - row, kPagePositions); ++page) {
-    std::fill_n(pages[page], cache_.page_bytes(), std::byte{});
+    std::fill_n(pages[page], page_bytes_, std::byte{});
   }
   return pages;
 }

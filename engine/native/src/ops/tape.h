@@ -25,6 +25,8 @@ class Tape : public Processor {
   Index position(Index row) const { return row - sequence(row).first; }
   // Of the one sequence that is going forward. It is cleared if `row` begins that.
   Pages state(Index row) const;
+  // Room for one recurrent state, which lasts from call to call.
+  float* recurrent() const { return cache_.recurrent(0); }
   float* scratch(Index thread) const { return scratch_.data() + thread * scratch_floats_; }
   Grid rotations(const Rope& rope);
 
@@ -49,6 +51,7 @@ class Tape : public Processor {
   const Index scratch_floats_;
   Mapping<float> memory_, scratch_;
   Encoder encoder_;
+  const Index page_bytes_;
   Cache cache_;
   Rotations rotations_{Grid{}};
 };

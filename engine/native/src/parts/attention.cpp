@@ -169,6 +169,7 @@ Attention::Attention(Recipe& recipe)
   });
   stacks = {opening, {&output_}};
   cost.state_bytes = cache_heads_ * cached({}).head_bytes();
+  cost.window = window_;
   cost.operations = width() * (query_.rows + key_.rows + value_.rows + output_.columns);
   cost.operations_per_position = 2 * output_.columns;
   cost.pass_floats = Arena::floats_for(kPassTokens, [&](Arena& arena) { Forward(*this, arena); });

@@ -1,5 +1,5 @@
 // The mixer of causal attention with RoPE, over all earlier positions or a window of them. Its state is their
-// keys and values, also behind the window, so that a sequence can be rewound or copied at any length.
+// keys and values. Those behind the window may be read, but weigh nothing, so the cache may forget them.
 #pragma once
 
 #include <optional>

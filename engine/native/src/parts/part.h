@@ -10,7 +10,9 @@ namespace peerd {
 
 // What a part takes, beside its weights.
 struct Cost {
-  Index state_bytes = 0;  // of a sequence, for each position
+  Index state_bytes = 0;        // of a sequence, for each position
+  Index window = kLargestSize;  // how many of those positions a token reads
+  Index recurrent_bytes = 0;    // of a sequence, whatever its length
   // Multiply-adds for a token, and more for each position that it looks at.
   Index operations = 0, operations_per_position = 0;
   Index pass_floats = 0;          // of a pass's arena
@@ -55,12 +57,14 @@ class Part {
 };
 
 using MakePart = std::unique_ptr<const Part>(Recipe& recipe);
+MakePart make_delta_rule;
 MakePart make_attention, make_gated_mlp;
 MakePart make_experts;
 
 inline std::unique_ptr<const Part> make_part(Recipe& recipe) {
   static const std::map<std::string, MakePart*> kinds = {
       {"attention", make_attention},
+      {"delta_rule", make_delta_rule},
       {"gated_mlp", make_gated_mlp},
       {"experts", make_experts},
   };

@@ -80,8 +80,8 @@ PyObject* describe_part(PyObject* arguments) {
     });
   });
   const Cost& cost = part->cost;
-  return Py_BuildValue("NNnnn", slots, stacks, cost.state_bytes, cost.operations,
-                       cost.operations_per_position);
+  return Py_BuildValue("NNnnnnn", slots, stacks, cost.state_bytes, cost.window, cost.recurrent_bytes,
+                       cost.operations, cost.operations_per_position);
 }
 
 PyObject* new_matrix(PyObject* arguments) {
@@ -156,9 +156,11 @@ PyObject* add_adapter(PyObject* arguments) {
 PyObject* new_cache(PyObject* arguments) {
   PyObject* capsule;
   Index first, end, adapter = 0;
-  parse(arguments, "Onn|n", &capsule, &first, &end, &adapter);
+  Forgetting forgetting;
+  parse(arguments, "Onn|nnn", &capsule, &first, &end, &adapter, &forgetting.window, &forgetting.pages);
   const std::shared_ptr<Model>& model = unwrap<Model>(capsule);
-  return wrap(std::make_shared<OwnedCache>(OwnedCache{model, model->new_cache({first, end}, adapter)}));
+  return wrap(
+      std::make_shared<OwnedCache>(OwnedCache{model, model->new_cache({first, end}, adapter, forgetting)}));
 }
 
 PyObject* copy_prefix(PyObject* arguments) {
@@ -167,7 +169,8 @@ PyObject* copy_prefix(PyObject* arguments) {
   parse(arguments, "OOOn", &capsule, &from, &to, &length);
   Model& model = *unwrap<Model>(capsule);
   Cache &source = cache_of(capsule, from), &target = cache_of(capsule, to);
-  return without_gil([&] { model.copy_prefix(source, target, length); });
+  Py_XDECREF(without_gil([&] { length = model.copy_prefix(source, target, length); }));
+  return PyLong_FromSsize_t(length);
 }
 
 PyObject* truncate(PyObject* arguments) {
@@ -176,7 +179,17 @@ PyObject* truncate(PyObject* arguments) {
   parse(arguments, "OOn", &capsule, &state, &length);
   Model& model = *unwrap<Model>(capsule);
   Cache& cache = cache_of(capsule, state);
-  return without_gil([&] { model.truncate(cache, length); });
+  Py_XDECREF(without_gil([&] { length = model.truncate(cache, length); }));
+  return PyLong_FromSsize_t(length);
+}
+
+PyObject* keep_snapshots(PyObject* arguments) {
+  PyObject *capsule, *state, *tuple;
+  parse(arguments, "OOO", &capsule, &state, &tuple);
+  Model& model = *unwrap<Model>(capsule);
+  Cache& cache = cache_of(capsule, state);
+  const std::vector<Index> lengths = indices(tuple);
+  return without_gil([&] { model.keep_snapshots(cache, lengths); });
 }
 
 PyObject* embed(PyObject* arguments) {
@@ -268,6 +281,7 @@ PyMethodDef functions[] = {
     {"new_cache", exported<new_cache>, METH_VARARGS, nullptr},
     {"copy_prefix", exported<copy_prefix>, METH_VARARGS, nullptr},
     {"truncate", exported<truncate>, METH_VARARGS, nullptr},
+    {"keep_snapshots", exported<keep_snapshots>, METH_VARARGS, nullptr},
     {"embed", exported<embed>, METH_VARARGS, nullptr},
     {"forward", exported<forward>, METH_VARARGS, nullptr},
     {"logits", exported<logits>, METH_VARARGS, nullptr},

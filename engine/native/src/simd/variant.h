@@ -67,6 +67,17 @@ struct HeadAttention {
   }
 };
 
+// These take a strip of a recurrent state: `rows` rows of kPanelRows floats.
+struct StripRoutines {
+  // Sums the rows, each times its weight.
+  void (*read)(const float* strip, const float* weights, Index rows, float* out);
+  // to[row] = decay * from[row] + key[row] * value. Then it reads that with `weights`. It may work in place.
+  void (*write)(const float* from, float* to, float decay, const float* key, const float* value,
+                const float* weights, Index rows, float* out);
+  // Adds to `out` each row's product with `value`.
+  void (*add_products)(const float* strip, const float* value, Index rows, float* out);
+};
+
 // The activation gate * sigmoid(sharpness * gate) * (up + 1), with gate below `limit` and up within it.
 struct Clamping {
   float limit, sharpness;
@@ -114,6 +125,7 @@ struct Variant {
   // Like `quantize_inputs`, for blocks of kMxColumns.
   void (*quantize_unrotated)(const float* in, Index blocks, InputGroup* out, Index stride) = nullptr;
   ExpertRoutines experts{};
+  StripRoutines strips{};
 
   const FormatRoutines& of(const Matrix& matrix) const { return formats[index_of(matrix.format())]; }
 };

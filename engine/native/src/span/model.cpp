@@ -17,24 +17,31 @@ Index Model::add_adapter(const std::vector<Factors>& factors) {
   return adapters_.size();
 }
 
-Cache Model::new_cache(Range blocks, Index adapter) const {
+Cache Model::new_cache(Range blocks, Index adapter, Forgetting forgetting) const {
   require(0 <= blocks.first && blocks.first < blocks.end && blocks.end <= span_.blocks(),
           "the blocks are not a part of the span");
   require(0 <= adapter && adapter <= Index(adapters_.size()), "the model has no such adapter");
-  const Range bytes{span_.state_offsets[blocks.first * kBlockParts],
-                    span_.state_offsets[blocks.end * kBlockParts]};
-  return Cache(blocks, bytes, adapter ? &adapters_[adapter - 1] : nullptr);
+  require(0 <= forgetting.window && forgetting.window < kLargestSize, "the window is out of range");
+  return Cache(blocks, blocks.first * kBlockParts, span_.states(blocks), forgetting,
+               adapter ? &adapters_[adapter - 1] : nullptr);
 }
 
-void Model::copy_prefix(const Cache& source, Cache& target, Index length) {
+Index Model::copy_prefix(const Cache& source, Cache& target, Index length) {
   const std::lock_guard turn(turn_);
   target.copy_prefix(source, length);
+  return target.length();
 }
 
-void Model::truncate(Cache& cache, Index length) {
+Index Model::truncate(Cache& cache, Index length) {
   const std::lock_guard turn(turn_);
   require(length >= 0, "the length is negative");
-  cache.resize(std::min(length, cache.length()));
+  cache.truncate(length);
+  return cache.length();
+}
+
+void Model::keep_snapshots(Cache& cache, const std::vector<Index>& lengths) {
+  const std::lock_guard turn(turn_);
+  cache.keep_snapshots(lengths);
 }
 
 void Model::embed(const std::vector<Index>& ids, Array<float> hidden) const {
@@ -56,6 +63,7 @@ void Model::check(const std::vector<Sequence>& batch, Index floats) const {
     require(seen.insert(cache).second, "a cache appears twice in the batch");
     require(0 <= position && position <= cache->length(),
             "a position is negative or leaves a gap in the cache");
+    require(cache->continues_at(position), "the cache must first be truncated, to go back that far");
     require(0 <= count && count <= kLargestSize - position, "a sequence's length is out of range");
     rows += count;
   }
@@ -71,14 +79,14 @@ void Model::forward(const std::vector<Sequence>& batch, Array<float> hidden) {
   std::set<Index> boundaries;
   std::vector<Token> tokens, active;
   for (const auto& [cache, position, count] : batch) {
-    cache->reserve(position + count);
+    cache->reserve({position, position + count});
     boundaries.insert({cache->blocks().first, cache->blocks().end});
     for (Index i = 0; i < count; ++i) {
       tokens.push_back({cache, position + i, hidden.data + tokens.size() * span_.width});
     }
   }
   active.reserve(tokens.size());
-  for (const auto& [cache, position, count] : batch) cache->resize(position + count);
+  for (const auto& [cache, position, count] : batch) cache->begin({position, position + count});
 
   // Legs may differ in their blocks. Between two boundaries, the same legs share each read of the weights.
   const DefaultArithmetic arithmetic;
@@ -102,7 +110,7 @@ void Model::run_blocks(Range blocks, const std::vector<Token>& tokens) {
     for (Index index = blocks.first * kBlockParts; index < end; ++index) {
       const Part& part = *span_.parts[index];
       const Stack* next = index + 1 < end ? &span_.parts[index + 1]->opening : nullptr;
-      pass_.enter(part.norm, span_.state_offsets[index], next);
+      pass_.enter(part.norm, index, next);
       if (!part.join.plain()) pass_.set_aside();
       part.forward(pass_);
       if (!part.join.plain()) pass_.join(part.join);

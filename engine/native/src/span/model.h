@@ -22,9 +22,11 @@ class Model {
   // Adapters are numbered from 1, and 0 is none. Not while another thread makes a cache.
   // It takes the factors of each stack of each part, in order.
   Index add_adapter(const std::vector<Factors>& factors);
-  Cache new_cache(Range blocks, Index adapter = 0) const;
-  void copy_prefix(const Cache& source, Cache& target, Index length);
-  void truncate(Cache& cache, Index length);
+  Cache new_cache(Range blocks, Index adapter = 0, Forgetting forgetting = {}) const;
+  // These two return the length that the cache is left with, which may be a snapshot's.
+  Index copy_prefix(const Cache& source, Cache& target, Index length);
+  Index truncate(Cache& cache, Index length);
+  void keep_snapshots(Cache& cache, const std::vector<Index>& lengths);
 
   void embed(const std::vector<Index>& ids, Array<float> hidden) const;
   // Each sequence goes through its own cache's blocks, at its own position.

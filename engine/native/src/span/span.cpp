@@ -19,6 +19,7 @@ void provide_for(const Part& part, Needs& needs) {
   for (const Linear* linear : part.unadapted) provide_for(*linear, needs);
   raise_to(needs.pass_scratch_floats, part.cost.pass_scratch_floats);
   raise_to(needs.state_bytes, part.cost.state_bytes);
+  raise_to(needs.recurrent_bytes, part.cost.recurrent_bytes);
   raise_to(needs.pass_floats, part.cost.pass_floats);
   raise_to(needs.scratch_floats, part.cost.scratch_floats);
   raise_to(needs.rotation_floats, part.cost.rotation_floats);
@@ -33,7 +34,6 @@ Span::Span(Recipe ends, std::vector<Recipe> recipes) : width(ends.size("width"))
   for (Recipe& recipe : recipes) {
     const Part& part = *parts.emplace_back(make_part(recipe));
     require(part.norm.size == width, "a part has the wrong width");
-    state_offsets.push_back(state_offsets.back() + part.cost.state_bytes);
     provide_for(part, needs);
   }
   scales = {ends.number("embedding_scale"), ends.number("logit_divisor"), ends.number("logit_cap")};
@@ -44,6 +44,15 @@ Span::Span(Recipe ends, std::vector<Recipe> recipes) : width(ends.size("width"))
     final_norm = ends.norm("final_norm", width);
     provide_for(*head, needs);
   }
+}
+
+std::vector<StateNeeds> Span::states(Range blocks) const {
+  std::vector<StateNeeds> states;
+  for (Index index = blocks.first * kBlockParts; index < blocks.end * kBlockParts; ++index) {
+    const Cost& cost = parts[index]->cost;
+    states.push_back({cost.state_bytes, cost.window, cost.recurrent_bytes});
+  }
+  return states;
 }
 
 }  // namespace peerd

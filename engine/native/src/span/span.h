@@ -14,11 +14,10 @@ struct Span {
   Span(Recipe ends, std::vector<Recipe> recipes);
 
   Index blocks() const { return parts.size() / kBlockParts; }
+  std::vector<StateNeeds> states(Range blocks) const;
 
   Index width;
   std::vector<std::unique_ptr<const Part>> parts;
-  // Where each part's state begins among a position's bytes, and then where the last one ends.
-  std::vector<Index> state_offsets{0};
   std::optional<Linear> embedding, head;  // they may share a matrix
   std::optional<Norm> final_norm;
   struct {

@@ -49,6 +49,9 @@ def save_random(folder, config, kind=AutoModelForCausalLM):
             values.add_(torch.randn_like(values), alpha=0.2)
         else:
             values.normal_(0, values.shape[-1] ** -0.5)
+    for name, values in model.state_dict().items():
+        if name.endswith("A_log"):  # from heads that remember everything to those that remember nothing
+            values.copy_(torch.linspace(-6, 3, len(values)))
     model.bfloat16().save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(config))
 

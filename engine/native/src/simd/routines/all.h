@@ -25,6 +25,7 @@
 #include "attention.h"
 #include "multiply_transposed.h"
 #include "gradients.h"
+#include "strips.h"
 // clang-format on
 
 constexpr Variant make_variant(const char* name) {
@@ -47,5 +48,6 @@ constexpr Variant make_variant(const char* name) {
   variant.quantize_unrotated = quantize_unrotated;
   variant.experts = kExpertRoutines;
   for (Index i = 0; i < kFormatCount; ++i) variant.formats[i] = kFormatRoutines[i];
+  variant.strips = {read_strip, write_strip, add_strip_products};
   return variant;
 }

@@ -16,8 +16,35 @@ SIZES = {
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 PHI = SIZES | {"model_type": "phi3", "hidden_size": 96, "head_dim": 16, "intermediate_size": 128}
 GEMMA = SIZES | {"sliding_window": 21, "layer_types": [LOCAL, GLOBAL, LOCAL, GLOBAL], "num_hidden_layers": 4}
+QWEN3_5 = SIZES | {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 72,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10_000_000,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [1, 1, 1],
+    },
+}
 
 ROWS = {
+    "qwen3.5": QWEN3_5,
+    "qwen3.5-moe": QWEN3_5
+    | {
+        "model_type": "qwen3_5_moe_text",
+        # With random weights a recurrent state magnifies rounding, and a changed choice of experts the more.
+        "num_hidden_layers": 3,
+        "full_attention_interval": 2,
+        "num_experts": 6,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 37,
+        "shared_expert_intermediate_size": 45,
+    },
     "llama": SIZES | {"model_type": "llama"},
     "mixtral": SIZES | {"model_type": "mixtral", "sliding_window": 40},
     "qwen2_moe": SIZES

@@ -8,7 +8,7 @@ namespace {
 // The router often has one panel, so threads share a prompt by runs of tokens.
 constexpr Index kRunTokens = 24;
 // Of the last phase. With fewer, threads wait for each other; with more, they read the same inputs again.
-constexpr Index kStretchesPerThread = 4;
+constexpr Index kStretchesPerThread = 2;
 
 Range columns_of(const Linear& linear, Index panel) {
   static_assert(kPanelRows == kGroupColumns, "a panel of results is a group of the next inputs");

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from peerd.engine.native.config_keys import Config, positive, size, unsupported
 from peerd.engine.native.family import Family
-from peerd.engine.native.models import llama, mixtral
-from peerd.engine.native.parts import Attention, Block, Experts
+from peerd.engine.native.models import llama
+from peerd.engine.native.parts import FULL, SLIDING, Attention, Block, Experts
 
 NAMES = {
     **llama.NAMES,
@@ -35,8 +35,8 @@ def blocks(config: Config) -> list[Block]:
     if config["rope_parameters"] is None:
         config = {**config, "rope_parameters": _YARN}
     if config["layer_types"] is None:
-        kinds, count = ("sliding_attention", "full_attention"), size(config, "num_hidden_layers")
-        config = {**config, "layer_types": [kinds[block % 2] for block in range(count)]}
+        count = size(config, "num_hidden_layers")
+        config = {**config, "layer_types": [FULL if block % 2 else SLIDING for block in range(count)]}
     experts = replace(
         Experts.of(config),
         bias=True,
@@ -53,7 +53,6 @@ FAMILY = Family(
     blocks,
     NAMES,
     defaults={
-        **mixtral.TRAINING,
         "num_hidden_layers": 36,
         "vocab_size": 201_088,
         "hidden_size": 2880,
@@ -72,9 +71,6 @@ FAMILY = Family(
         "swiglu_limit": 7,
         "swiglu_alpha": 1.702,
         "quantization_config": None,
-        # Published, but transformers ignores them.
-        "experts_per_token": None,
-        "initial_context_length": None,
     },
     fixed={"architectures": (None, ["GptOssForCausalLM"]), "num_experts": (None,)},
 )

@@ -1,7 +1,7 @@
 """Granite MoE: Granite with a mixture of experts in each block."""
 
 from peerd.engine.native.family import Family
-from peerd.engine.native.models import granite, llama, mixtral
+from peerd.engine.native.models import granite, llama
 from peerd.engine.native.parts import Experts
 
 NAMES = {
@@ -15,7 +15,7 @@ NAMES = {
 FAMILY = Family(
     lambda config: granite.scaled_blocks(config, Experts.of(config)),
     NAMES,
-    defaults={**granite.DEFAULTS, **mixtral.TRAINING, "num_local_experts": 8, "num_experts_per_tok": 2},
+    defaults={**granite.DEFAULTS, "num_local_experts": 8, "num_experts_per_tok": 2},
     fixed={"architectures": (None, ["GraniteMoeForCausalLM"])},
     ends=granite.ends,
 )

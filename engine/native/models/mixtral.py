@@ -14,9 +14,6 @@ NAMES = {
     "experts.down": "model.layers.{}.block_sparse_moe.experts.{expert}.w2",
 }
 
-# Of every family with experts. They matter only to training.
-TRAINING = {"output_router_logits": False, "router_aux_loss_coef": 0}
-
 
 def blocks(config: Config) -> list[Block]:
     experts, slides = Experts.of(config), config["sliding_window"] is not None
@@ -27,8 +24,6 @@ FAMILY = Family(
     blocks,
     NAMES,
     defaults={
-        **TRAINING,
-        "router_jitter_noise": 0,
         "intermediate_size": 14_336,
         "num_key_value_heads": 8,
         "max_position_embeddings": 131_072,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from peerd.engine.native.config_keys import Config, flag, size, unsupported
 from peerd.engine.native.family import Family
-from peerd.engine.native.models import mixtral, qwen3
+from peerd.engine.native.models import qwen3
 from peerd.engine.native.parts import Attention, Block, Experts, GatedMlp
 
 EXPERT_NAMES = {
@@ -18,13 +18,11 @@ EXPERT_NAMES = {
 }
 
 DEFAULTS = {
-    **mixtral.TRAINING,
     "num_hidden_layers": 24,
     "vocab_size": 151_936,
     "hidden_size": 2048,
     "max_position_embeddings": 32_768,
     "sliding_window": 4096,
-    "max_window_layers": None,  # which transformers ignores here
     "decoder_sparse_step": 1,
     "mlp_only_layers": None,
     "norm_topk_prob": False,

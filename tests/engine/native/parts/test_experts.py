@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from peerd.engine import native
+from peerd.engine import torch as torch_engine
 from peerd.engine.native.architecture import Architecture
 from peerd.engine.native.layout import Layout
 from peerd.protocol.errors import SetupError
@@ -46,11 +47,9 @@ def qwen(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def mxfp4(tmp_path_factory):
+def mxfp4_twins(parent):
     """A checkpoint in MXFP4, and one with the same experts in float32."""
-    folder = tmp_path_factory.mktemp("mxfp4") / "model"
-    folder.mkdir()
+    (folder := parent / "model").mkdir()
     save_random(folder, ROWS["gpt_oss"] | {"hidden_size": 96, "intermediate_size": 160})
     packed, widened = (load_file(folder / "model.safetensors") for _ in range(2))
     for name in [name for name in packed if name.endswith(("gate_up_proj", "down_proj"))]:
@@ -65,6 +64,17 @@ def mxfp4(tmp_path_factory):
         variation(folder, folder.with_name("packed"), packed, **MXFP4),
         variation(folder, folder.with_name("widened"), widened),
     )
+
+
+@pytest.fixture(scope="module")
+def mxfp4(tmp_path_factory):
+    return mxfp4_twins(tmp_path_factory.mktemp("mxfp4"))
+
+
+@pytest.mark.parametrize("name", ["qwen2_moe", "qwen3_moe", "mixtral", "granitemoe", "gpt_oss"])
+def test_an_adapter_may_change_all_that_it_may_through_transformers(name):
+    theirs = torch_engine.linear_layers(torch_engine.SplitModel(ROWS[name]))
+    assert set(native.linear_layers(ROWS[name])) == set(theirs)
 
 
 def test_stacked_experts_give_the_bits_of_separate_ones(qwen, tmp_path):

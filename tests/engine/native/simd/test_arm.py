@@ -13,6 +13,7 @@ from peerd.engine.files.weights import to_float32
 from peerd.engine.native.architecture import Architecture
 from peerd.engine.native.extension import kernel
 from peerd.engine.native.layout import Layout
+from peerd.engine.native.loading.stacked import Unstacked
 from peerd.engine.runner import Runner
 from peerd.protocol.model import Blocks
 from tests.engine.differentiating import backward, forward
@@ -29,6 +30,7 @@ from tests.engine.native.models import (
     logits_of,
     some_ids,
 )
+from tests.engine.native.parts.test_experts import mxfp4_twins
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 SOURCE = Path(__file__).parents[4] / "engine/native/src"
@@ -68,6 +70,7 @@ def job(weights, formats):
     )
     slots = [layout.embedding, layout.head, layout.final_norm]
     slots += [slot for part in layout.parts(whole) for slot in part.slots]
+    weights = Unstacked(weights, slots)
     tensors = {
         slot.name: slot if len(slot.shape) == 2 else to_float32(weights.read(slot.name)) for slot in slots
     }
@@ -81,7 +84,7 @@ def job(weights, formats):
                 yield from (b"", value)
             else:
                 dtype = weights.describe(value.name)[0]
-                yield from (dtype.encode(), formats.matrix(dtype, value.sensitive).encode())
+                yield from (dtype.encode(), layout.format_of(value, dtype).encode())
                 yield from (np.int64(value.shape), weights.read(value.name))
         yield b""
     yield from np.split(np.int64(IDS), np.cumsum([1, 2, 3, 4, 5]))
@@ -133,6 +136,15 @@ def test_arm_gives_the_same_bits_with_scales_fused_layers_and_gelu(driver, tmp_p
     result = emulate(driver, WITH_DOT_PRODUCT, "neon", weights, FORMATS["int8"])
     assert result.returncode == 0, result.stderr
     expected = logits_of(load(weights, formats=FORMATS["int8"]), IDS)
+    assert_same_bits(np.frombuffer(result.stdout, np.float32).reshape(expected.shape), expected)
+
+
+@pytest.mark.parametrize("name", ["exact", "int8"])
+def test_arm_gives_the_same_bits_with_experts_in_mxfp4(driver, tmp_path, name):
+    weights, _ = mxfp4_twins(tmp_path)
+    result = emulate(driver, WITH_DOT_PRODUCT, "neon", weights, FORMATS[name])
+    assert result.returncode == 0, result.stderr
+    expected = logits_of(load(weights, formats=FORMATS[name]), IDS)
     assert_same_bits(np.frombuffer(result.stdout, np.float32).reshape(expected.shape), expected)
 
 

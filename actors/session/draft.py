@@ -77,8 +77,12 @@ class Drafter:
     def _go_on(
         self, slot: Slot, edits: list[CacheEdit], ids: list[int], position: int, count: int
     ) -> list[int]:
-        """Appends to `ids` all guesses but the last, which the cache does not hold."""
+        """Appends to `ids` all guesses but the last, which the cache does not hold.
+
+        A cache that is far from its snapshot catches up only a little, and gives no guesses this time.
+        """
         guesses: list[int] = []
+        waited = False
         while True:
             work = Work(
                 slot.cache,
@@ -87,10 +91,17 @@ class Drafter:
                 samples=min(count, 1),
                 sampling=self._sampling,
                 compiled=self._compiled,
+                may_wait=True,
             )
             outcomes, failures = run_turn(self._draft.engine, edits, {slot: work})
             if failures:
                 raise DraftFailed(failures[slot].reason)
+            if outcomes[slot].catching_up:
+                if waited:
+                    del ids[position:]
+                    return []
+                edits, waited = [], True
+                continue
             guesses += outcomes[slot].sampled
             if len(guesses) >= count:
                 return guesses

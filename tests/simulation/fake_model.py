@@ -5,6 +5,8 @@ import weakref
 
 import msgspec
 
+import msgspec
+
 from peerd.protocol.engine import EngineInfo, Outcome
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.model import Blocks, CacheShape, Manifest, ModelInfo, Sampling, Tensor
@@ -169,10 +171,11 @@ class FakeEngine:
 class FakeDraft(FakeEngine):
     """The whole model, but for a wrong token now and then, which may lie outside the vocabulary."""
 
-    def __init__(self, errors):
-        super().__init__(Blocks(0, BLOCKS))
+    def __init__(self, errors, snapshots=1):
+        super().__init__(Blocks(0, BLOCKS), snapshots=snapshots)
         self._errors = errors
 
     def _run_one(self, work):
         wrong = len(work.tokens) % self._errors == 0
-        return Outcome(sampled=[token + 2 * wrong for token in super()._run_one(work).sampled])
+        outcome = super()._run_one(work)
+        return msgspec.structs.replace(outcome, sampled=[token + 2 * wrong for token in outcome.sampled])

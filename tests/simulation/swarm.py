@@ -141,7 +141,7 @@ class Peer(Machine):
             self.span.observer = swarm.observer
             await services.enter_async_context(running(self.span.run))
         if self._draft_errors:
-            self.draft_engine = FakeDraft(self._draft_errors)
+            self.draft_engine = FakeDraft(self._draft_errors, self._engine_options.get("snapshots", 1))
             self.draft_engine.misuses = swarm.observer.violations
             self.draft = Draft(
                 self.draft_engine,

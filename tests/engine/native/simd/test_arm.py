@@ -129,8 +129,8 @@ def test_arm_gives_the_same_bits_in_other_families(driver, changes):
     assert_same_bits(np.frombuffer(result.stdout, np.float32).reshape(expected.shape), expected)
 
 
-@pytest.mark.parametrize("name", ["granite", "phi-4 mini", "gemma 4"])
-def test_arm_gives_the_same_bits_with_scales_fused_layers_and_gelu(driver, tmp_path, name):
+@pytest.mark.parametrize("name", ["granite", "phi-4 mini", "gemma 4", "qwen3.5"])
+def test_arm_gives_the_same_bits_with_scales_fused_layers_gelu_and_the_delta_rule(driver, tmp_path, name):
     save_random(tmp_path, ROWS[name])
     weights = checkpoint_of(tmp_path).weights(quiet)
     result = emulate(driver, WITH_DOT_PRODUCT, "neon", weights, FORMATS["int8"])
@@ -148,8 +148,12 @@ def test_arm_gives_the_same_bits_with_experts_in_mxfp4(driver, tmp_path, name):
     assert_same_bits(np.frombuffer(result.stdout, np.float32).reshape(expected.shape), expected)
 
 
-def test_arm_gives_the_same_gradients(driver):
+@pytest.mark.parametrize("mixer", ["attention", "delta rule"])
+def test_arm_gives_the_same_gradients(driver, tmp_path, mixer):
     weights, block = RandomWeights(num_hidden_layers=1, **QWEN3_WITH_EVERYTHING), Blocks(0, 1)
+    if mixer == "delta rule":
+        save_random(tmp_path, ROWS["qwen3.5"] | {"num_hidden_layers": 1})
+        weights = checkpoint_of(tmp_path).weights(quiet)
     result = emulate(driver, WITH_DOT_PRODUCT, "neon", weights, FORMATS["int4"], "back")
     assert result.returncode == 0, result.stderr
     backend, lengths = load(weights, formats=FORMATS["int4"]), [1, 2, 3, 4, 5, len(IDS) - 15]

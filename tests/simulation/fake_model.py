@@ -5,8 +5,6 @@ import weakref
 
 import msgspec
 
-import msgspec
-
 from peerd.protocol.engine import EngineInfo, Outcome
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.model import Blocks, CacheShape, Manifest, ModelInfo, Sampling, Tensor

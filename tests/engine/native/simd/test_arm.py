@@ -128,7 +128,7 @@ def test_arm_gives_the_same_bits_in_other_families(driver, changes):
 
 @pytest.mark.parametrize("name", ["granite", "phi-4 mini", "gemma 4"])
 def test_arm_gives_the_same_bits_with_scales_fused_layers_and_gelu(driver, tmp_path, name):
-    save_random(tmp_path, ROWS[name])
+    save_random(tmp_path, ROWS[name] | {"tie_word_embeddings": False})
     weights = checkpoint_of(tmp_path).weights(quiet)
     result = emulate(driver, WITH_DOT_PRODUCT, "neon", weights, FORMATS["int8"])
     assert result.returncode == 0, result.stderr

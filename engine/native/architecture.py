@@ -48,7 +48,8 @@ def declines(config: Config) -> str | None:
 
 
 def family_named(model_type: object) -> Family:
-    if model_type not in [module.name for module in pkgutil.iter_modules(models.__path__)]:
-        raise unsupported("model_type", model_type)
-    family: Family = importlib.import_module(f"{models.__name__}.{model_type}").FAMILY
-    return family
+    for module in pkgutil.walk_packages(models.__path__, f"{models.__name__}."):
+        if not module.ispkg and module.name.rpartition(".")[2] == model_type:
+            family: Family = importlib.import_module(module.name).FAMILY
+            return family
+    raise unsupported("model_type", model_type)

@@ -31,6 +31,12 @@ CONFIGS = {
         "text_config": SIZES | {"model_type": "qwen3_vl_text", "rope_scaling": IMAGE_ROPE},
         "vision_config": QWEN_VISION | {"deepstack_visual_indexes": [0]},
     },
+    "qwen3_5": {"text_config": ROWS["qwen3.5"], "vision_config": QWEN_VISION},
+    "mistral3, ministral": {
+        "text_config": ROWS["ministral 3"],
+        "vision_config": VISION,
+        "tie_word_embeddings": True,
+    },
     "gemma3": {"text_config": ROWS["gemma 3"], "vision_config": VISION, "mm_tokens_per_image": 4},
     "gemma4": {
         "text_config": ROWS["gemma 4"] | {"pad_token_id": 0},

@@ -25,6 +25,7 @@ EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.laye
     ("key", "value"),
     [
         ("model_type", "gemma2"),
+        ("model_type", "gemma"),  # the name of a folder of families
         ("architectures", ["LlamaForSequenceClassification"]),
         ("hidden_act", "gelu"),
         ("attention_bias", "yes"),

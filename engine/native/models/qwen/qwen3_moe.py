@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from peerd.engine.native.config_keys import Config, flag, size, unsupported
 from peerd.engine.native.family import Family
-from peerd.engine.native.models import qwen3
+from peerd.engine.native.models.qwen import qwen3
 from peerd.engine.native.parts import Attention, Block, Experts, GatedMlp
 
 EXPERT_NAMES = {

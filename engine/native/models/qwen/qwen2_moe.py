@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from peerd.engine.native.config_keys import Config, flag, size
 from peerd.engine.native.family import Family
-from peerd.engine.native.models import llama, qwen3_moe
+from peerd.engine.native.models import llama
+from peerd.engine.native.models.qwen import qwen3_moe
 from peerd.engine.native.parts import Attention, Block, Experts
 
 EXPERT_NAMES = {

@@ -1,7 +1,7 @@
 """Qwen3.5-MoE: Qwen3.5 with Qwen2-MoE's experts in every block."""
 
 from peerd.engine.native.family import Family
-from peerd.engine.native.models import qwen2_moe, qwen3_5_text
+from peerd.engine.native.models.qwen import qwen2_moe, qwen3_5_text
 
 FAMILY = Family(
     lambda config: qwen3_5_text.blocks_with(config, qwen2_moe.experts(config)),

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from peerd.engine.native.models import gemma4_text
+from peerd.engine.native.models.gemma import gemma4_text
 
 _DEFAULTS = {**gemma4_text.FAMILY.defaults, "max_position_embeddings": 262_144, "sliding_window": 1024}
 del _DEFAULTS["hidden_size_per_layer_input"]

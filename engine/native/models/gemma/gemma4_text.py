@@ -6,7 +6,7 @@ from functools import cache
 
 from peerd.engine.native.config_keys import Config, flag, size, table, unsupported
 from peerd.engine.native.family import Family
-from peerd.engine.native.models import gemma3_text
+from peerd.engine.native.models.gemma import gemma3_text
 from peerd.engine.native.parts import FULL, SLIDING, Attention, Block
 
 NAMES = {**gemma3_text.NAMES, "gated_mlp.sum_scale": "model.layers.{}.layer_scalar"}

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from peerd.engine.native.config_keys import Config
 from peerd.engine.native.family import Family
-from peerd.engine.native.models import llama, qwen2
+from peerd.engine.native.models import llama
+from peerd.engine.native.models.qwen import qwen2
 from peerd.engine.native.parts import Attention, Block, GatedMlp
 
 NAMES = {

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from peerd.engine.native.config_keys import Config, positive, size, table, unsupported
 from peerd.engine.native.family import Family
-from peerd.engine.native.models import qwen3
+from peerd.engine.native.models.qwen import qwen3
 from peerd.engine.native.parts import FULL, SLIDING, Attention, Block, Ends, GatedMlp
 
 NAMES = {

@@ -32,13 +32,10 @@ class Narrow(torch.Tensor):
         wide.stored = stored
         return wide
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
-        return f"Narrow({self.stored!r})"
-
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, operation: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, operation: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
         kind, options = operation.overloadpacket, options or {}
 
         def run(convert: Callable[[Narrow], torch.Tensor]) -> Any:
@@ -64,11 +61,11 @@ class Narrow(torch.Tensor):
 def _product(inputs: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`inputs @ matrix + bias`. The slices are cut so that each lies together in memory."""
     if matrix.stride(0) < matrix.stride(1):
-        slices = matrix.T.split(max(1, SLICE_VALUES // matrix.shape[0]))
+        slices = torch.split(matrix.T, max(1, SLICE_VALUES // matrix.shape[0]))
         result = torch.cat([functional.linear(inputs, rows.float()) for rows in slices], -1)
     else:
         count = max(1, SLICE_VALUES // matrix.shape[1])
         result = inputs.new_zeros((*inputs.shape[:-1], matrix.shape[1]))
-        for columns, rows in zip(inputs.split(count, -1), matrix.split(count), strict=True):
+        for columns, rows in zip(torch.split(inputs, count, -1), torch.split(matrix, count), strict=True):
             result += columns @ rows.float()
     return result if bias is None else result + bias

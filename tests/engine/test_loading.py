@@ -34,7 +34,8 @@ def test_only_the_spans_tensors_are_read(tiny, monkeypatch, path, start, end, en
 def test_the_footprint_is_what_transformers_holds(tiny, blocks):
     predicted = footprint(checkpoint_of(tiny), EngineOptions(1, "transformers"))
     engine = load(tiny, blocks.start, blocks.end, "transformers")
-    assert predicted.weights(blocks) == sum(weight.nbytes for weight in engine._backend._model.parameters())
+    held = [getattr(weight, "stored", weight) for weight in engine._backend._model.parameters()]
+    assert predicted.weights(blocks) == sum(weight.nbytes for weight in held)
     assert predicted.cache == engine.info.cache
 
 

@@ -41,7 +41,7 @@ class MachinePlan(msgspec.Struct, frozen=True):
     command: str | None = None
 
 
-class Layout(msgspec.Struct, frozen=True):
+class SwarmLayout(msgspec.Struct, frozen=True):
     quantization: str
     path: str
     fits: bool
@@ -60,7 +60,7 @@ class Plan(msgspec.Struct, frozen=True):
     needed_tokens: int
     fits: bool
     quantization: str | None  # the most exact that fits
-    layouts: list[Layout]
+    layouts: list[SwarmLayout]
     unsupported: dict[str, str]  # the reason for each quantisation that has no layout
     notes: list[str]
     bytes_per_second: float | None = None  # at which this machine reads its memory
@@ -99,7 +99,7 @@ class _Planner(NamedTuple):
         if self.max_length and self.max_length > info.context:
             raise SetupError(f"--max-length cannot be above {info.context}, the context of {self.model}.")
         tokens = self.max_length or sharing.least_tokens(info.context)
-        layouts: list[Layout] = []
+        layouts: list[SwarmLayout] = []
         unsupported: dict[str, str] = {}
         for quantization in (quantize,) if quantize else WEIGHT_FORMATS:
             try:
@@ -122,7 +122,7 @@ class _Planner(NamedTuple):
             self.bandwidth,
         )
 
-    def _layout(self, quantization: str, tokens: int) -> Layout:
+    def _layout(self, quantization: str, tokens: int) -> SwarmLayout:
         options = EngineOptions(threads=1, quantize=quantization, device=self.device)
         (path, declined), sizes = choose_path(self.checkpoint, options), footprint(self.checkpoint, options)
         weights = sizes.weights(Blocks(0, self.checkpoint.info.blocks))
@@ -130,7 +130,7 @@ class _Planner(NamedTuple):
         split = sharing.split_blocks(sizes, memories, tokens)
         if split is None:
             missing = sharing.missing_memory(sizes, memories, tokens)
-            return Layout(quantization, path, False, weights, 0, missing, [], declined)
+            return SwarmLayout(quantization, path, False, weights, 0, missing, [], declined)
         founder, *joiners = [machine for machine, blocks in enumerate(split) if blocks]
         flags = ["--device", self.device]  # always named, since a peer's own choice could change the sizes
         flags += [] if quantization == "none" else ["--quantize", quantization]
@@ -142,7 +142,7 @@ class _Planner(NamedTuple):
         ]
         room = min(machine.tokens for machine in machines if machine.tokens)
         speed = self._speed(sizes, path, 1 + len(joiners))
-        return Layout(quantization, path, True, weights, room, 0, machines, declined, speed)
+        return SwarmLayout(quantization, path, True, weights, room, 0, machines, declined, speed)
 
     def _speed(self, sizes: Footprint, path: str, peers: int) -> float | None:
         if self.bandwidth is None:

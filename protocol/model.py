@@ -143,11 +143,11 @@ class Footprint(msgspec.Struct, frozen=True, omit_defaults=True):
     head_bytes: int
     shared_bytes: int  # counted in both of the above, but held once by a peer with both ends
     cache: CacheShape
-    read_bytes: tuple[int, ...] = ()  # of each block by one token, where it uses only some experts
+    read_bytes: Count = 0  # by a token in the mean block, if not all: it uses only some experts
 
     @property
     def block_reads(self) -> tuple[int, ...]:
-        return self.read_bytes or self.block_bytes
+        return (self.read_bytes,) * len(self.block_bytes) if self.read_bytes else self.block_bytes
 
     def weights(self, blocks: Blocks) -> int:
         first, last = blocks.start == 0, blocks.end == len(self.block_bytes)

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from peerd.cli.terminal import console, harmless, print_json, progress_bars
-from peerd.daemon.planning import Layout, MachineMemory, MachinePlan, Plan, make_plan
+from peerd.daemon.planning import MachineMemory, MachinePlan, Plan, SwarmLayout, make_plan
 from peerd.daemon.settings.peer_settings import flag_of, parse_values
 from peerd.protocol.errors import InvalidRequest, SetupError
 
@@ -81,7 +81,7 @@ def _print_plan(plan: Plan) -> None:
         _say(Text(harmless(note), "dim"))
 
 
-def _engine_note(layout: Layout) -> str:
+def _engine_note(layout: SwarmLayout) -> str:
     if layout.path == "native":
         return "The native kernel runs it."
     why = f"which is slower, because the native kernel declines it: {layout.declined}"
@@ -92,11 +92,11 @@ def _say(text: Text | str = "") -> None:
     console().print(text, soft_wrap=True)
 
 
-def _title(layout: Layout) -> str:
+def _title(layout: SwarmLayout) -> str:
     return "Exact" if layout.quantization == "none" else layout.quantization
 
 
-def _print_layout(layout: Layout) -> None:
+def _print_layout(layout: SwarmLayout) -> None:
     speed = f", about {layout.tokens_per_second:g} tokens a second" if layout.tokens_per_second else ""
     outcome = (
         (f"room for {layout.tokens:,} tokens{speed}", "green") if layout.fits else ("does not fit", "red")
@@ -125,7 +125,7 @@ def _cells(machine: MachinePlan) -> list[str]:
     return [f"{machine.start}:{machine.end}", weights, cache, f"{machine.tokens:,}", download]
 
 
-def _print_commands(layout: Layout, plan: Plan) -> None:
+def _print_commands(layout: SwarmLayout, plan: Plan) -> None:
     commands = [(number, each.command) for number, each in enumerate(layout.machines, 1) if each.command]
     for number, command in commands:
         advice = ", which prints `ready INVITE`" if number == commands[0][0] and commands[1:] else ""

@@ -33,7 +33,7 @@ class Cut(NamedTuple):
     interleaved: bool  # see `Experts`
 
 
-class Slot(NamedTuple):
+class TensorSlot(NamedTuple):
     """A tensor that the kernel takes."""
 
     role: str  # what the kernel calls it
@@ -48,7 +48,7 @@ class Slot(NamedTuple):
 
 class PartLayout(NamedTuple):
     part: Part
-    slots: list[Slot]
+    slots: list[TensorSlot]
     stacks: list[list[Layer]]  # all its layers, grouped by the input that they read
     state_bytes: int  # of a sequence, for each position
     window: int  # how many of those positions a token reads
@@ -81,7 +81,7 @@ class Layout:
         states = [BlockState(mixer.state_bytes, mixer.window, mixer.recurrent_bytes) for mixer in in_order]
         return CacheSizes(states, 4 * self.model.width, extension.kernel.page_positions())
 
-    def format_of(self, slot: Slot, stored: str) -> str:
+    def format_of(self, slot: TensorSlot, stored: str) -> str:
         """The kernel's format for a matrix whose dtype in the checkpoint is `stored`."""
         rounds = self.formats.quantize != "none"
         if slot.mxfp4:
@@ -92,7 +92,7 @@ class Layout:
     def footprint(self, dtype: str) -> Footprint:
         """Leaves out bfloat16's strays, which depend on the weights."""
 
-        def size(slot: Slot) -> int:
+        def size(slot: TensorSlot) -> int:
             if len(slot.shape) == 1:
                 return extension.kernel.vector_bytes(*slot.shape)
             rows, columns = slot.shape
@@ -103,19 +103,20 @@ class Layout:
             slots = [slot for part in self.block(index) for slot in part.slots]
             sizes[block] = sum(map(size, slots))
             reads[block] = round(sum(size(slot) * slot.use for slot in slots))
+        blocks = self.model.blocks
         return Footprint(
-            block_bytes=tuple(sizes[block] for block in self.model.blocks),
+            block_bytes=tuple(sizes[block] for block in blocks),
             embedding_bytes=size(self.embedding),
             head_bytes=size(self.head) + size(self.final_norm),
             shared_bytes=size(self.head) if self.model.tied else 0,
             cache=self.cache_sizes().shape(),
-            read_bytes=tuple(reads[block] for block in self.model.blocks) if reads != sizes else (),
+            read_bytes=sum(map(reads.__getitem__, blocks)) // len(blocks) if reads != sizes else 0,
         )
 
     def recipes(self, blocks: Blocks, tensors: Mapping[str, Any]) -> list[extension.kernel.Recipe]:
         """Of the ends that are among `tensors`, then of each part. `tensors` go by their slots' names."""
 
-        def fill(slots: Iterable[Slot]) -> dict[str, Any]:
+        def fill(slots: Iterable[TensorSlot]) -> dict[str, Any]:
             return {slot.role: tensors[slot.name] for slot in slots if slot.name in tensors}
 
         settings = {"vocabulary": self.model.vocabulary, "epsilon": self.model.epsilon} | asdict(
@@ -133,8 +134,8 @@ class Layout:
         numbers = [(name, np.array(value, np.float32, ndmin=1)) for name, value in settings.items()]
         return kind, (*numbers, *tensors.items())
 
-    def _end(self, role: str, shape: tuple[int, ...]) -> Slot:
-        return Slot(f"{role}.weight", f"{self.model.names[role]}.weight", shape, sensitive=True)
+    def _end(self, role: str, shape: tuple[int, ...]) -> TensorSlot:
+        return TensorSlot(f"{role}.weight", f"{self.model.names[role]}.weight", shape, sensitive=True)
 
     def _describe(self, part: Part, block: int) -> PartLayout:
         def name(role: str) -> str:
@@ -148,11 +149,11 @@ class Layout:
             if isinstance(part, Experts) and "#" in role:
                 slots.append(self._expert_slot(part, block, role, shape))
             else:
-                slots.append(Slot(role, name(role), shape, sensitive, exact))
+                slots.append(TensorSlot(role, name(role), shape, sensitive, exact))
         layers = [[Layer(name(role), block, *shape) for role, *shape in stack] for stack in stacks]
         return PartLayout(part, slots, layers, *costs)
 
-    def _expert_slot(self, part: Experts, block: int, role: str, shape: tuple[int, ...]) -> Slot:
+    def _expert_slot(self, part: Experts, block: int, role: str, shape: tuple[int, ...]) -> TensorSlot:
         """The role is such as `gate#3.weight`."""
         layer, number, tensor = role.replace("#", ".").split(".")
         layers, cut = ("down",) if layer == "down" else ("gate", "up"), None
@@ -162,7 +163,7 @@ class Layout:
         own = self.model.names.get(f"experts.{layer}")
         name = f"{own.format(block, expert=number)}.{tensor}" if own else f"{stack}[{number}, {layer}]"
         mxfp4 = part.mxfp4 and tensor == "weight"
-        return Slot(role, name, shape, mxfp4=mxfp4, use=part.chosen / part.experts, cut=cut)
+        return TensorSlot(role, name, shape, mxfp4=mxfp4, use=part.chosen / part.experts, cut=cut)
 
 
 def footprint(config: Config, dtype: str, formats: Formats = EXACT) -> Footprint:

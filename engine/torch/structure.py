@@ -4,7 +4,6 @@ import contextlib
 import copy
 import inspect
 import logging
-import operator
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
@@ -101,14 +100,14 @@ class SplitModel:
         embedding = {self.outer[name] for name in self.embedding}
         head = {self.outer[name] for name in self.head}
         sizes = tuple(map(numerics.block_bytes, self.hollow_blocks))
-        unread = [self._unread_bytes(block, numerics) for block in self.hollow_blocks]
+        unread = sum(self._unread_bytes(block, numerics) for block in self.hollow_blocks)
         return Footprint(
             block_bytes=sizes,
             embedding_bytes=numerics.plain_bytes(embedding),
             head_bytes=numerics.plain_bytes(head),
             shared_bytes=numerics.plain_bytes(embedding & head),
             cache=self.cache_shape(numerics),
-            read_bytes=tuple(map(operator.sub, sizes, unread)) if any(unread) else (),
+            read_bytes=(sum(sizes) - unread) // len(sizes) if unread else 0,
         )
 
     def _unread_bytes(self, block: nn.Module, numerics: Numerics) -> int:

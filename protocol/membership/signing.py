@@ -46,11 +46,8 @@ def check_contents(record: PeerRecord, model: ModelInfo) -> None:
     if offer := record.intent.offer:
         claimed += offer.on_disk
         for device in offer.devices:
-            for sizes in (device.footprint.block_bytes, device.footprint.block_reads):
-                if len(sizes) != model.blocks:
-                    raise BadRecord(
-                        f"{record.peer} gives the sizes of {len(sizes)} blocks, not {model.blocks}"
-                    )
+            if (count := len(device.footprint.block_bytes)) != model.blocks:
+                raise BadRecord(f"{record.peer} gives the sizes of {count} blocks, not {model.blocks}")
     for blocks in claimed:
         if not blocks.start < blocks.end <= model.blocks:
             raise BadRecord(f"{record.peer} claims blocks {blocks} of {model.blocks}")

@@ -15,7 +15,7 @@ from peerd.engine.native import extension
 from peerd.engine.native.architecture import Architecture, declines
 from peerd.engine.native.backend import NativeBackend
 from peerd.engine.native.config_keys import Config
-from peerd.engine.native.layout import MXFP4, Layout, Slot
+from peerd.engine.native.layout import MXFP4, Layout, TensorSlot
 from peerd.engine.native.loading.packing import fill, same_values
 from peerd.engine.native.loading.stacked import Unstacked
 from peerd.engine.native.loading.store import Store, packed_bytes
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from peerd.engine.native.loading.store import Tensor
 
 # By the name of its kept file. A unit is a block or one tensor of an end: a span has all of it or none.
-Units = dict[str, list[Slot]]
+Units = dict[str, list[TensorSlot]]
 
 
 def declines_weights(weights: Weights, blocks: Blocks) -> str | None:
@@ -170,7 +170,7 @@ class _Span:
         model = extension.kernel.new_model(ends, tuple(parts), self._variant, self._threads)
         return NativeBackend(model, self._layout, self._blocks)
 
-    def _allocate(self, slots: Mapping[str, Slot], dtype_of: Callable[[str], str]) -> dict[str, Tensor]:
+    def _allocate(self, slots: Mapping[str, TensorSlot], dtype_of: Callable[[str], str]) -> dict[str, Tensor]:
         """Mapped all at once, matrices are neighbours in memory, and even the small ones get huge pages."""
         return {
             name: np.empty(slot.shape, np.float32)
@@ -201,12 +201,12 @@ def _units(layout: Layout, blocks: Blocks) -> Units:
     return units
 
 
-def _place_in_file(slot: Slot) -> tuple[bool, int, bool]:
+def _place_in_file(slot: TensorSlot) -> tuple[bool, int, bool]:
     """A kept block holds its parts' own norms, then other norms, matrices and biases."""
     return slot.role.endswith(".bias"), len(slot.shape), slot.role != "norm.weight"
 
 
-def _slots(units: Units) -> dict[str, Slot]:
+def _slots(units: Units) -> dict[str, TensorSlot]:
     return {slot.name: slot for slots in units.values() for slot in slots}
 
 
@@ -218,7 +218,7 @@ def _source(weights: Weights, layout: Layout, name: str) -> str:
     return name
 
 
-def _declines_tensors(weights: Weights, layout: Layout, slots: Mapping[str, Slot]) -> str | None:
+def _declines_tensors(weights: Weights, layout: Layout, slots: Mapping[str, TensorSlot]) -> str | None:
     experts_dtypes = set()
     for slot in slots.values():
         name = _source(weights, layout, slot.name)

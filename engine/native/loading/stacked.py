@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerd.engine.backend import Weights
-from peerd.engine.native.layout import MXFP4, Cut, Slot
+from peerd.engine.native.layout import MXFP4, Cut, TensorSlot
 from peerd.protocol.errors import SetupError
 
 # An MXFP4 block is this many weights. It is read as its exponent, then its codes.
@@ -19,7 +19,7 @@ MXFP4_COLUMNS, MXFP4_BYTES = 32, 17
 class Unstacked:
     """`Weights`, in which an MXFP4 matrix has that dtype, and is read as rows of bytes."""
 
-    def __init__(self, weights: Weights, slots: Iterable[Slot]) -> None:
+    def __init__(self, weights: Weights, slots: Iterable[TensorSlot]) -> None:
         self._weights, self.config = weights, weights.config
         self._cuts = {slot.name: (slot, slot.cut) for slot in slots if slot.cut and slot.name not in weights}
         self._held: tuple[tuple[str, int], NDArray[Any]] | None = None
@@ -54,7 +54,7 @@ class Unstacked:
     def read_bytes(self, name: str, start: int = 0, end: int | None = None) -> NDArray[np.uint8]:
         return self._weights.read_bytes(name, start, end)
 
-    def _read_expert(self, slot: Slot, cut: Cut) -> NDArray[Any]:
+    def _read_expert(self, slot: TensorSlot, cut: Cut) -> NDArray[Any]:
         if slot.mxfp4:
             exponents, codes = (
                 self.read_bytes(stack, cut.expert, cut.expert + 1)[0] for stack in _stacks(slot, cut)
@@ -64,7 +64,7 @@ class Unstacked:
         return values.T if cut.interleaved else values
 
 
-def _stacks(slot: Slot, cut: Cut) -> dict[str, tuple[int, ...]]:
+def _stacks(slot: TensorSlot, cut: Cut) -> dict[str, tuple[int, ...]]:
     """The tensors that hold the slot's values, and their shapes."""
     shape = (slot.shape[0] * cut.layers, *slot.shape[1:])
     if slot.mxfp4:

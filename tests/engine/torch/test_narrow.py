@@ -55,7 +55,7 @@ def test_float32_weights_are_not_rounded_whatever_the_config_says(tmp_path):
 def test_a_token_reads_only_the_experts_that_it_chooses(tmp_path):
     sizes = footprint(checkpoint_of(save_family(tmp_path, "mixtral")), OPTIONS)
     two_of_four = 2 * 3 * 32 * 64 * 4
-    assert sizes.read_bytes == tuple(size - two_of_four for size in sizes.block_bytes)
+    assert sizes.block_reads == tuple(size - two_of_four for size in sizes.block_bytes)
 
 
 @pytest.mark.parametrize("transposed", [False, True])

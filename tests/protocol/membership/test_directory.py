@@ -80,9 +80,10 @@ def test_a_bad_record_is_refused_with_the_reason(envelope, reason):
         check(envelope)
 
 
-def test_the_record_of_a_large_machine_fits():
+@pytest.mark.parametrize(("blocks", "read_bytes"), [(126, 0), (94, 2**30)], ids=["dense", "experts"])
+def test_the_record_of_a_large_machine_fits(blocks, read_bytes):
     name, large, cache = "12D3KooW" + "x" * 42, 7 * 2**30, CacheShape(2**20, 2**20, 64, 2**20)
-    device = DeviceOffer(Footprint((large,) * 126, large, large, large, cache), 20 * large)
+    device = DeviceOffer(Footprint((large,) * blocks, large, large, large, cache, read_bytes), 20 * large)
     span = replace(
         holder("a", 0, 6).span, cache=cache, cache_bytes=large, precision="f" * 64, device="cuda:7"
     )

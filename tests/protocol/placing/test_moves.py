@@ -241,7 +241,7 @@ def test_impossible_claims_and_offers_of_another_model_are_ignored():
 
 @pytest.mark.parametrize("older_peer", [False, True])
 def test_only_the_chosen_experts_count_for_speed_once_every_peer_says_so(older_peer):
-    sparse = replace(SIZES, read_bytes=(BLOCK // 10_000,) * TOTAL)
+    sparse = replace(SIZES, read_bytes=BLOCK // 10_000)
     held = offer(TOTAL, sizes=SIZES if older_peer else sparse)
     swarm = swarm_of(slow=(held, 0, TOTAL), fast=offer(4, speed=1e11, sizes=sparse))
     members = moves._swarm_seen_by(swarm.records["fast"], list(swarm.records.values()), TOTAL).members

@@ -9,7 +9,7 @@
 namespace peerd {
 
 // A tensor that a part takes.
-struct Slot {
+struct TensorSlot {
   std::string role;     // such as "query.weight"
   Index rows, columns;  // a vector has no columns
   bool sensitive;       // its rounding errors cost the most for its size
@@ -38,7 +38,7 @@ struct Recipe {
   std::map<std::string, SharedMatrix> matrices;
   // If so it has no tensors, and the part can only say what it needs.
   bool hollow = false;
-  std::vector<Slot> slots;
+  std::vector<TensorSlot> slots;
 };
 
 }  // namespace peerd

@@ -70,7 +70,7 @@ PyObject* describe_part(PyObject* arguments) {
   Recipe recipe = parse_recipe(tuple);
   recipe.hollow = true;
   const std::unique_ptr<const Part> part = make_part(recipe);
-  PyObject* slots = list_of(recipe.slots, [](const Slot& slot) {
+  PyObject* slots = list_of(recipe.slots, [](const TensorSlot& slot) {
     return Py_BuildValue("snnNN", slot.role.c_str(), slot.rows, slot.columns, PyBool_FromLong(slot.sensitive),
                          PyBool_FromLong(slot.exact));
   });

@@ -53,6 +53,7 @@ void Model::embed(const std::vector<Index>& ids, Array<float> hidden) const {
     require(0 <= ids[row] && ids[row] < span_.embedding->rows, "a token id is outside the vocabulary");
     table.read_row(ids[row], hidden.data + row * span_.width, variant_.of(table));
   }
+  if (span_.scales.embedding == 1) return;  // even that product would change the bits of a NaN
   for (float& value : hidden) value *= span_.scales.embedding;
 }
 

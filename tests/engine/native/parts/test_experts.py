@@ -151,7 +151,7 @@ GPT_OSS_20B = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_expe
 def test_all_experts_take_memory_and_a_token_reads_the_chosen(config, most, share):
     sizes = native.footprint(config, "bfloat16", INT4)
     assert sizes.weights(Blocks(0, config["num_hidden_layers"])) < most
-    assert sum(sizes.read_bytes) / sum(sizes.block_bytes) == pytest.approx(share, abs=0.003)
+    assert sum(sizes.block_reads) / sum(sizes.block_bytes) == pytest.approx(share, abs=0.003)
     layout = Layout(Architecture.of(config), INT4)
     [router] = [slot for slot in layout.block(0)[1].slots if slot.role == "router.weight"]
     assert layout.format_of(router, "bfloat16") == "float32"

@@ -27,6 +27,7 @@ from peerd.protocol.membership.records import (
 from peerd.protocol.model import Blocks, CacheShape, Footprint
 from peerd.protocol.placing.moves import Move, next_move
 from peerd.protocol.placing.placement import cache_budget, spans_in
+from peerd.protocol.version import WIRE
 
 HOP_SECONDS = 0.001
 CONTEXTS = (8192, 4096, 2048)
@@ -52,7 +53,9 @@ class Swarm:
 
     def add(self, peer: str, offer: Offer, blocks: Blocks | None = None) -> None:
         spans = _loaded(blocks, offer) if blocks else ()
-        self.records[peer] = PeerRecord(Contact(peer), 0, "model", "0", 60, spans, intent=Intent(offer))
+        self.records[peer] = PeerRecord(
+            Contact(peer), 0, "model", "0", 60, spans, wire=WIRE, intent=Intent(offer)
+        )
 
     def ask(self, peer: str) -> Move | None:
         return next_move(list(self.records.values()), peer, self.total)

@@ -95,7 +95,9 @@ def footprint(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
     """From the config alone."""
     config = checkpoint.config
     if choose_path(checkpoint, options)[0] == "native":
-        dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
+        # gpt-oss names no dtype. The only packing that the kernel takes comes with bfloat16.
+        unnamed = "bfloat16" if config.get("quantization_config") else "float32"
+        dtype = config.get("dtype") or config.get("torch_dtype") or unnamed
         return _native_footprint(checkpoint, dtype, options)
     return _torch_footprint(config, options)
 

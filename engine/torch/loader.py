@@ -103,10 +103,14 @@ def _read(tensors: Tensors, name: str, numerics: Numerics, advance: Callable[[in
 
 
 def stored_dtype(split: SplitModel, weights: Safetensors, block: int) -> str:
-    """Of a block's largest tensor."""
+    """In which a block's largest tensor would be held."""
     tensors = Tensors(weights)
     names = [name for name in tensors if split.block_of(split.destination(name) or "") == block]
-    return tensors.dtype(max(names, key=tensors.size)) if names else "float32"
+    return (
+        stored
+        if names and (stored := tensors.dtype(max(names, key=tensors.size))) in NARROW_DTYPES
+        else "float32"
+    )
 
 
 def _owned_ends(split: SplitModel, blocks: Blocks, stored: set[str]) -> set[str]:

@@ -16,7 +16,8 @@ SLICE_VALUES = 2**19
 _ARRANGING = {
     *(aten.alias, aten.detach, aten.clone, aten.cat, aten.stack, aten.split, aten.split_with_sizes),
     *(aten.t, aten.transpose, aten.permute, aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze),
-    *(aten.select, aten.slice, aten.unbind),
+    *(aten.select, aten.slice, aten.unbind, aten.narrow, aten.chunk, aten.expand),
+    *(aten.numpy_T, aten.mT, aten.reshape, aten.flatten),
 }
 _GATHERING = {aten.embedding, aten.index, aten.index_select}
 
@@ -46,6 +47,8 @@ class Narrow(torch.Tensor):
             return _product(inputs, weight.stored.T, *bias)
         if kind in (aten.mm, aten.matmul) and isinstance(arguments[1], Narrow) and arguments[1].ndim == 2:
             return _product(arguments[0], arguments[1].stored)
+        if kind is aten.bmm and isinstance(arguments[1], Narrow):
+            return torch.stack(list(map(_product, arguments[0], arguments[1].stored)))
         if kind is aten.addmm and not options and isinstance(arguments[2], Narrow):
             return _product(arguments[1], arguments[2].stored, arguments[0])
         tensors = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from peerd.protocol.membership.records import Offer, PeerRecord
 from peerd.protocol.model import Blocks, CacheShape, Footprint
 from peerd.protocol.placing.placement import LEAST_CACHE_TOKENS, spans_in
@@ -113,9 +115,24 @@ class _Same:
         return isinstance(other, _Same) and other.record is self.record
 
 
-def member_of(record: PeerRecord, total: int, heed_claim: bool, sparse: bool = False) -> Member | None:
-    """None for a peer that holds and offers nothing. If `sparse`, a token reads only its own experts."""
-    return _member_of(_Same(record), total, heed_claim, sparse)
+def member_of(record: PeerRecord, total: int, heed_claim: bool, wire_1: bool = False) -> Member | None:
+    """None for a peer that holds and offers nothing. With `wire_1`, as such a peer reckons."""
+    return _member_of(_Same(record), total, heed_claim, wire_1)
+
+
+def _without_later_sizes(record: PeerRecord) -> PeerRecord:
+    """A peer of wire 1 counts every expert as read, and every block's cache as the largest."""
+    spans = tuple(
+        replace(load, span=replace(load.span, cache=replace(load.span.cache, terms=())))
+        for load in record.spans
+    )
+    if offer := record.intent.offer:
+        devices = []
+        for device in offer.devices:
+            sizes = replace(device.footprint, read_bytes=0, cache=replace(device.footprint.cache, terms=()))
+            devices.append(replace(device, footprint=sizes))
+        offer = replace(offer, devices=tuple(devices))
+    return replace(record, spans=spans, intent=replace(record.intent, offer=offer))
 
 
 def _served_by(record: PeerRecord, total: int) -> Holding | None:
@@ -128,8 +145,8 @@ def _served_by(record: PeerRecord, total: int) -> Holding | None:
 
 
 @functools.lru_cache(maxsize=2048)
-def _member_of(same: _Same, total: int, heed_claim: bool, sparse: bool) -> Member | None:
-    record = same.record
+def _member_of(same: _Same, total: int, heed_claim: bool, wire_1: bool) -> Member | None:
+    record = _without_later_sizes(same.record) if wire_1 else same.record
     offer, claim = record.intent.offer, record.intent.claim
     if record.leaving or record.intent.paused or record.intent.stopping:
         return None
@@ -146,15 +163,15 @@ def _member_of(same: _Same, total: int, heed_claim: bool, sparse: bool) -> Membe
     if not offer:
         pace = record.spans[0].seconds_per_block or _UNMEASURED_BLOCK_SECONDS
         return _member(record.peer, holding, None, _bytes_read((1,) * total, 0), pace, hop)
-    reads, pace = _speed_of(offer, sparse)
+    reads, pace = _speed_of(offer)
     return _member(record.peer, holding, offer if offer.movable else None, reads, pace, hop)
 
 
 @functools.lru_cache(maxsize=1024)
-def _speed_of(offer: Offer, sparse: bool) -> tuple[BytesRead, float]:
+def _speed_of(offer: Offer) -> tuple[BytesRead, float]:
     sizes, shares = offer.devices[0].footprint, [device.memory + 1 for device in offer.devices]
     pace = statistics.fmean([1 / device.bytes_per_second for device in offer.devices], shares)
-    return _bytes_read(sizes.block_reads if sparse else sizes.block_bytes, sizes.head_bytes), pace
+    return _bytes_read(sizes.block_reads, sizes.head_bytes), pace
 
 
 @functools.lru_cache(maxsize=1024)

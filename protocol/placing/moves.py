@@ -64,17 +64,17 @@ def next_move(records: Sequence[PeerRecord], me: str, total: int) -> Move | None
 def _swarm_seen_by(mine: PeerRecord, records: Sequence[PeerRecord], total: int) -> "_Swarm":
     """Of two claims that have not begun to load, the one with the lower peer id does not see the other."""
     members, served, downloading, claimed = [], [], [], False
-    # All must reckon alike, and a release that offers no `read_bytes` counts every expert as read.
-    sparse = all(offer.devices[0].footprint.read_bytes for r in records if (offer := r.intent.offer))
+    # All must reckon alike, or each may leave a gap to the other.
+    wire_1 = any(record.wire == 1 and record.intent.offer for record in records)
     for record in sorted(records, key=lambda record: record.contact.peer):
         claim = record.intent.claim
         heeded = bool(claim and (claim.stage or not mine.intent.claim or record.peer < mine.peer))
-        if member := member_of(record, total, heeded, sparse):
+        if member := member_of(record, total, heeded, wire_1):
             members.append(member)
             claimed |= heeded
             if heeded and _must_download(record.intent):
                 downloading.append(record.peer)
-            if serving := member_of(record, total, False, sparse) if heeded else member:
+            if serving := member_of(record, total, False, wire_1) if heeded else member:
                 served.append(serving)
     return _swarm(tuple(members), tuple(served), claimed, frozenset(downloading), total)
 

@@ -171,3 +171,10 @@ def test_a_plan_names_its_engine_and_counts_only_the_chosen_experts_for_speed(la
     assert many["tokens_per_second"] == few["tokens_per_second"] > 0
     assert many["path"] == "transformers" and "olmoe" in many["declined"]
     assert "declines it: " in plan(large, "1000GB", options=())[1]
+
+
+def test_gpt_oss_is_planned_in_bfloat16_though_its_config_names_no_dtype(large, plan):
+    config = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32, "vocab_size": 201088}
+    config |= {"max_position_embeddings": 131072, "quantization_config": {"quant_method": "mxfp4"}}
+    (large / "config.json").write_text(json.dumps(config))
+    assert plan(large, "16GB", options=("--json", "--max-length", "8000"))[1]["quantization"] == "none"

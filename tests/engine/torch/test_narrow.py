@@ -73,3 +73,15 @@ def test_a_product_in_slices_and_its_gradient_are_those_of_the_whole(monkeypatch
 def test_a_family_that_changes_a_weight_is_not_ignored():
     with pytest.raises(NotImplementedError, match="would change a weight"):
         Narrow(torch.ones(2, 2).half()).mul_(2)
+
+
+def test_arranging_a_weight_or_multiplying_by_a_stack_never_widens_all_of_it(monkeypatch):
+    stored, inputs = torch.arange(48.0).reshape(2, 4, 6).bfloat16(), torch.ones(2, 3, 4)
+    weight, expected = Narrow(stored), torch.bmm(inputs, stored.float())
+    widened, widen = [], torch.Tensor.float
+    monkeypatch.setattr(torch.Tensor, "float", lambda each: widened.append(each.numel()) or widen(each))
+    with torch.inference_mode():
+        views = [weight[0].T, weight.mT, weight.reshape(8, 6), weight.flatten(), *weight.chunk(2)]
+        assert all(isinstance(view, Narrow) for view in views)
+        assert torch.equal(torch.bmm(inputs, weight), expected)
+    assert max(widened) < stored.numel()

@@ -8,12 +8,12 @@ import torch
 import transformers
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from peerd.engine.engines import EngineOptions, footprint
+from peerd.engine.engines import EngineOptions, footprint, stored_footprint
 from peerd.engine.files import checkpoint as checkpoint_module
 from peerd.engine.torch import loader
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
-from tests.engine.driving import checkpoint_of, load, split
+from tests.engine.driving import checkpoint_of, load, quiet, split
 from tests.engine.torch.checkpoints import (
     GEMMA3,
     SMALL,
@@ -175,6 +175,8 @@ def test_fp8_weights_are_unpacked(tmp_path, monkeypatch, family, tile):
     }
     edit_config(tmp_path, lambda config: config | {"quantization_config": packing})
     assert_split_matches(tmp_path, whole)
+    checkpoint, options = checkpoint_of(tmp_path), EngineOptions(1)
+    assert stored_footprint(checkpoint, Blocks(0, 2), options, quiet) == footprint(checkpoint, options)
     edit_tensors(tmp_path, lambda tensors: {name: tensors[name] for name in tensors if "scale" not in name})
     with pytest.raises(SetupError, match="FP8 with no scales"):
         load(tmp_path, 1, 2)

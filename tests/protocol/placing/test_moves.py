@@ -240,9 +240,11 @@ def test_impossible_claims_and_offers_of_another_model_are_ignored():
 
 
 @pytest.mark.parametrize("older_peer", [False, True])
-def test_only_the_chosen_experts_count_for_speed_once_every_peer_says_so(older_peer):
+def test_only_the_chosen_experts_count_for_speed_once_no_peer_is_too_old_for_that(older_peer):
     sparse = replace(SIZES, read_bytes=BLOCK // 10_000)
-    held = offer(TOTAL, sizes=SIZES if older_peer else sparse)
+    held = offer(TOTAL, sizes=sparse)
     swarm = swarm_of(slow=(held, 0, TOTAL), fast=offer(4, speed=1e11, sizes=sparse))
+    if older_peer:
+        swarm.records["slow"] = replace(swarm.records["slow"], wire=1)
     members = moves._swarm_seen_by(swarm.records["fast"], list(swarm.records.values()), TOTAL).members
     assert {member.reads.block for member in members} == {BLOCK if older_peer else BLOCK // 10_000}

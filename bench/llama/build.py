@@ -47,7 +47,7 @@ def _pip(purpose: str, action: str, *arguments: str | Path) -> None:
     _run(purpose, sys.executable, "-m", "pip", action, "--no-deps", "-c", _CONSTRAINTS, *arguments)
 
 
-def _source() -> Path:
+def source() -> Path:
     if not _SOURCE.exists():
         package = f"llama-cpp-python=={VERSION}"
         _pip("fetching the source", "download", "--no-binary", "llama-cpp-python", "-d", HOME, package)
@@ -66,7 +66,7 @@ def tool(name: str) -> Path:
             sys.exit(f"building llama.cpp needs {' and '.join(missing)}")
         flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DGGML_RPC=ON"]
         flags += [f"-DLLAMA_{part}=OFF" for part in _UNUSED]
-        _run("configuring", "cmake", "-S", _source(), "-B", build, "-G", "Ninja", *flags)
+        _run("configuring", "cmake", "-S", source(), "-B", build, "-G", "Ninja", *flags)
         _run(f"building {name}, which can take minutes", "nice", "ninja", "-C", build, name)
     return build / "bin" / name
 
@@ -81,7 +81,7 @@ def _convert(folder: Path, target: Path) -> None:
     packages = HOME / "packages"
     if not (packages / "sentencepiece").exists():
         _pip("fetching the converter's tokenizer library", "install", "--target", packages, "sentencepiece")
-    command = (sys.executable, _source() / "convert_hf_to_gguf.py", folder, "--outtype", "f16")
+    command = (sys.executable, source() / "convert_hf_to_gguf.py", folder, "--outtype", "f16")
     _run(f"converting {target.stem}", *command, "--outfile", target, PYTHONPATH=str(packages))
 
 

@@ -1,0 +1,68 @@
+"""Makes, from a GGUF model's metadata, the files that transformers saves for a tokenizer and its defaults."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+
+from peerd.engine.files.gguf.tokenizer import Converted, convert_tokenizer
+from peerd.engine.files.gguf.vocabulary import Keys, Kind
+from peerd.engine.files.model_config import Fraction
+
+VERSION = 1  # Raise it when the same metadata gives other files, since they are kept on disk.
+
+_SAMPLING = {
+    "temperature": ("temp", Annotated[float, msgspec.Meta(ge=0, le=1e6)]),
+    "top_k": ("top_k", Annotated[int, msgspec.Meta(lt=2**31)]),
+    "top_p": ("top_p", Fraction),
+    "min_p": ("min_p", Fraction),
+    "repetition_penalty": ("penalty_repeat", Annotated[float, msgspec.Meta(gt=0, le=1e6)]),
+}
+_TEMPLATES = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+
+
+def text_files(name: str, metadata: Mapping[str, Any]) -> dict[str, bytes]:
+    """The contents of each file, by its name. Raises `SetupError` for metadata that gives no tokenizer."""
+    keys = Keys(name, metadata)
+    tokenizer = convert_tokenizer(keys)
+    vocabulary = tokenizer.vocabulary
+    settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    for role, token in (("bos_token", vocabulary.start), ("eos_token", vocabulary.end)):
+        if token is not None and vocabulary.kinds[token] is Kind.CONTROL:
+            settings[role] = vocabulary.tokens[token]
+
+    files = {}
+    templates = {use: source for use, key in _TEMPLATES.items() if (source := _template(keys, key))}
+    if tokenizer.starts and "bos_token" in settings:
+        templates = {use: _starting(source, settings["bos_token"]) for use, source in templates.items()}
+    if "tool_use" in templates:
+        settings["chat_template"] = [{"name": use, "template": source} for use, source in templates.items()]
+    elif templates:
+        files["chat_template.jinja"] = templates["default"].encode()
+    return files | {
+        "tokenizer.json": msgspec.json.encode(tokenizer.json),
+        "tokenizer_config.json": msgspec.json.encode(settings),
+        "generation_config.json": msgspec.json.encode(_generation(keys, tokenizer)),
+    }
+
+
+def _template(keys: Keys, key: str) -> str | None:
+    """The key may hold just the name of one of llama.cpp's own, which would render every chat as a word."""
+    source: str = keys.get(key, str, "")
+    return source.encode(errors="replace").decode() if "{{" in source or "{%" in source else None
+
+
+def _starting(source: str, start: str) -> str:
+    """llama.cpp adds the start token itself, so some publishers take it out of the template."""
+    if "bos_token" in source or start in source:
+        return source
+    return "{{ bos_token }}{# Jinja drops the line break after a comment. #}\n" + source
+
+
+def _generation(keys: Keys, tokenizer: Converted) -> dict[str, Any]:
+    settings: dict[str, Any] = {"eos_token_id": tokenizer.vocabulary.ends}
+    for setting, (key, kind) in _SAMPLING.items():
+        if (value := keys.get(f"general.sampling.{key}", kind)) is not None:
+            # As a 32-bit float, the 0.6 that the model's makers wrote became 0.60000002.
+            settings[setting] = float(f"{value:.6g}") if isinstance(value, float) else value
+    return settings

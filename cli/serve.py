@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 
 _HELP = """Hold some of MODEL's blocks, and serve them with the other peers of a swarm.
 
-MODEL is a Hugging Face name or a folder. Once the peer serves, it prints `ready INVITE`. The invite lets
-other peers and clients in, so treat it as a password. SIGTERM hands its sessions over and
-stops it; Ctrl-C stops it at once.
+MODEL is FILE.gguf, OWNER/REPO:Q4_K_M on the Hugging Face Hub, ollama:NAME[:TAG], or a Hub name or folder with
+safetensors. Once the peer serves, it prints `ready INVITE`. The invite lets other peers and clients in, so
+treat it as a password. SIGTERM hands its sessions over and stops it; Ctrl-C stops it at once.
 
 \b
 On the first machine:

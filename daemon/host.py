@@ -104,6 +104,7 @@ class ThisMachine:
         spans = spans_in(blocks, self.offer)
         for index, part in spans.items():  # a refusal should come before any download
             self._cache_bytes(part, self._places[index].offered)
+        self._checkpoint.prefetch(blocks, report)
         loaded = {index: self._load(part, self._places[index], report) for index, part in spans.items()}
         self.look_at_disk()
         trio.from_thread.check_cancelled()

@@ -1,15 +1,14 @@
 """Says whether a model fits some machines, and how to start them, without reading any weights."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from peerd.engine.engines import EngineOptions, choose_path, footprint
-from peerd.engine.files.checkpoint import WEIGHTS, Checkpoint, outline_checkpoint
+from peerd.engine.files.checkpoint import Checkpoint, outline_checkpoint
 from peerd.engine.files.hub_requests import HubUnreachable
-from peerd.engine.files.shards import files_of_span
 from peerd.engine.hardware.bandwidth import bytes_per_second
 from peerd.engine.hardware.resources import usable_cores
 from peerd.protocol.engine import OnProgress
@@ -76,9 +75,8 @@ def make_plan(
 ) -> Plan:
     try:
         checkpoint = outline_checkpoint(model, progress)
-        sizes = checkpoint.source.sizes(checkpoint.weight_files, progress)
         bandwidth = bytes_per_second(device, usable_cores()) if device == "cpu" else None
-        return _Planner(model, checkpoint, sizes, memories, max_length, device, bandwidth).plan(quantize)
+        return _Planner(model, checkpoint, progress, memories, max_length, device, bandwidth).plan(quantize)
     except HubUnreachable as error:
         raise Unreachable(str(error)) from error
     except SetupError as error:
@@ -88,7 +86,7 @@ def make_plan(
 class _Planner(NamedTuple):
     model: str
     checkpoint: Checkpoint
-    file_sizes: Mapping[str, int]
+    progress: OnProgress
     memories: Sequence[MachineMemory]
     max_length: int | None
     device: str
@@ -118,7 +116,7 @@ class _Planner(NamedTuple):
             best,
             layouts,
             unsupported,
-            self._notes(),
+            self.checkpoint.advice(len(self.memories)),
             self.bandwidth,
         )
 
@@ -164,22 +162,6 @@ class _Planner(NamedTuple):
             share.weights_bytes,
             share.cache_bytes,
             share.tokens,
-            self._download_bytes(blocks, tied=sizes.shared_bytes > 0),
+            self.checkpoint.download_bytes(blocks, tied=sizes.shared_bytes > 0, progress=self.progress),
             shlex.join(["peerd", model, "--blocks", str(blocks), "--memory", memory.written, *flags]),
         )
-
-    def _download_bytes(self, blocks: Blocks, *, tied: bool) -> int | None:
-        shards, total = self.checkpoint.shards, self.checkpoint.info.blocks
-        files = files_of_span(shards, blocks, total, tied=tied) if shards else {WEIGHTS}
-        return sum(self.file_sizes[file] for file in files) if files <= self.file_sizes.keys() else None
-
-    def _notes(self) -> list[str]:
-        if self.checkpoint.shards:
-            return []
-        if WEIGHTS not in self.checkpoint.source.files:
-            return [f"{self.model} has no weights yet. The peers will need them, and the tokenizer."]
-        if len(self.memories) > 1:
-            return [
-                "The weights are one file, so each machine keeps all of it on disk, but loads only its part."
-            ]
-        return []

@@ -96,6 +96,7 @@ class Loader:
             )
         left = format_size(self.memory - memory)
         self.log.info("loading the draft", model=model, memory=format_size(memory), left_for_blocks=left)
+        checkpoint.prefetch(blocks, report)
         engine = load_engine(checkpoint, blocks, options, report)
         if not engine.info.rewinds:
             raise SetupError(f"--draft {model} cannot take back a wrong guess. Use a plain transformer.")

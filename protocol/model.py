@@ -33,16 +33,24 @@ class Blocks(msgspec.Struct, frozen=True, order=True, array_like=True):
         return f"{self.start}:{self.end}"
 
 
-class Manifest(msgspec.Struct, frozen=True):
+PIECE_HASH_BYTES = 16  # of BLAKE3
+PieceHashes = Annotated[bytes, msgspec.Meta(max_length=(1 + limits.GGUF_TENSORS) * PIECE_HASH_BYTES)]
+
+
+class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     """A model's identity. `files` maps each file that shapes its answers to its SHA-256, in hex."""
 
     name: str
     revision: str | None
     files: dict[str, str]
+    # Of a GGUF file's header, then of each tensor in the file's order, from whoever has read the whole file.
+    pieces: Annotated[dict[str, PieceHashes], msgspec.Meta(max_length=limits.GGUF_PARTS)] = {}
+    # For sampling, from the first peer's Ollama store. All entries must agree, since a client may change its.
+    defaults: Annotated[dict[str, int | float], msgspec.Meta(max_length=16)] = {}
 
     @property
     def digest(self) -> str:
-        """Leaves out the name and revision, so that a folder matches the Hub model that it copies."""
+        """Of `files` alone, so that a copy on a disk matches the Hub's model."""
         return hashlib.sha256(msgspec.json.encode(self.files, order="sorted")).hexdigest()
 
     def __str__(self) -> str:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 import transformers
 
-from peerd.engine.files.checkpoint import CONFIG, GENERATION, Checkpoint, open_checkpoint, read_json
+from peerd.engine.files.checkpoint import Checkpoint, open_checkpoint, read_json
+from peerd.engine.files.model_config import GENERATION
 from peerd.engine.torch import SplitModel
 from peerd.engine.torch.ends import load_ends
 from peerd.protocol.errors import InvalidRequest, OtherModel, SetupError
@@ -57,7 +58,7 @@ def swarm_model(
             blocks = SwarmBlocks(connection, Blocks(0, split.blocks), split.width)
             RemoteStack(loaded, split, blocks)
         loaded.__class__ = _model_class(split.model_class)
-        loaded.blocks, loaded.folder = blocks, checkpoint.files[CONFIG].parent
+        loaded.blocks, loaded.folder = blocks, next(iter(checkpoint.files.values())).parent
         loaded.register_forward_pre_hook(_check_arguments, with_kwargs=True)
         unless_loaded.pop_all()
     return loaded.requires_grad_()
@@ -112,7 +113,7 @@ def _model_class(family_class: type) -> type:
 
 @contextmanager
 def _explained(name: str, manifest: Manifest) -> Iterator[None]:
-    advice = "Give model= the folder or Hub name of an exact copy."
+    advice = "Give model= the path or Hub name of an exact copy."
     try:
         yield
     except OtherModel:

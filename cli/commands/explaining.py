@@ -40,7 +40,7 @@ def status(watch: bool, join: tuple[str, ...], state_dir: str | None, as_json: b
 def doctor(model: str | None, join: tuple[str, ...], state_dir: str | None, as_json: bool) -> None:
     """Check this machine and the swarm, and say how to fix what is wrong.
 
-    With MODEL, a Hub name or a folder, also check that it is the swarm's. The exit status is 1 if a fault
+    With MODEL, named as for peerd, also check that it is the swarm's. The exit status is 1 if a fault
     is found; warnings and notes leave it 0.
     """
     from peerd.cli.commands.doctor import doctor

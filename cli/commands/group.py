@@ -91,7 +91,7 @@ def _with_hint(mistake: click.UsageError) -> str:
 
 @swarmctl.command()
 @click.argument("prompt", default="Explain in a few sentences why the sky is blue.")
-@click.option("--model", default=DEMO_MODEL, show_default=True, help="A chat model: a Hub name or a folder.")
+@click.option("--model", default=DEMO_MODEL, show_default=True, help="A chat model, named as for peerd.")
 @click.option("--kill/--no-kill", default=True, help="Whether to start a spare and kill a peer mid-answer.")
 @sampling_options
 @json_option

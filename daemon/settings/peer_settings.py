@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import socket
 import sys
 import tomllib
@@ -49,7 +50,9 @@ def _option(default: Any, parse: Callable[[Any], Any], metavar: str, help: str, 
 
 @dataclass(frozen=True)
 class Settings:
-    model: str = _option("", values.text, "MODEL", "A Hugging Face name or a folder.")
+    model: str = _option(
+        "", values.text, "MODEL", "A GGUF file, a Hugging Face name, a folder, or ollama:NAME."
+    )
     revision: str | None = _option(
         None,
         values.text,
@@ -209,7 +212,7 @@ def parse_values(given: Mapping[str, Any], source: Callable[[str], str]) -> dict
 
 
 def parse_config(data: bytes, file: Path) -> dict[str, Any]:
-    """Relative folders start at the file's, since a service is not started from there."""
+    """Relative paths start at the file's, since a service is not started from there."""
     try:
         table = tomllib.loads(decode_text(data))
     except (ValueError, RecursionError) as error:
@@ -226,8 +229,9 @@ def parse_config(data: bytes, file: Path) -> dict[str, Any]:
 
 
 def _beside(file: Path, model: str) -> str:
-    """Without the leading dot, it may be a Hub name."""
-    return str(file.absolute().parent / model) if model.startswith(".") else model
+    """Without a leading dot or the ending of a file, it may be a Hub name."""
+    is_path = model.startswith(".") or re.fullmatch(r"[^~:][^:]*\.gguf", model, re.IGNORECASE)
+    return str(file.absolute().parent / model) if is_path else model
 
 
 def _read_config(file: Path) -> dict[str, Any]:

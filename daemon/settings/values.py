@@ -32,8 +32,8 @@ def text(value: Any) -> str:
 
 def at_revision(model: str, revision: str | None = None) -> str:
     """`--revision` is another way to write NAME@REVISION, which serves for drafts and adapters too."""
-    pinned = re.fullmatch(r"\w[\w.-]*(?:/[\w.-]+)?@(.*)", model)
-    given = [pinned[1]] if pinned and not os.path.isdir(model) else []
+    pinned = re.fullmatch(r"(?:hf\.co/)?\w[\w.-]*(?:/[\w.-]+)?(?::[^@]*)?@(.*)", model)
+    given = [pinned[1]] if pinned and not os.path.exists(model) else []
     given += [] if revision is None else [revision]
     if len(given) > 1:
         raise ValueError(f"{model} and --revision {revision} give two revisions; keep one")

@@ -8,12 +8,12 @@ import numpy as np
 
 from peerd.engine.adapters.adapter import Adapter, Change, Layer
 from peerd.engine.adapters.peft_config import LoraConfig, Unusable, unsupported
-from peerd.engine.files.checkpoint import open_source, read_json, readable
+from peerd.engine.files.checkpoint import open_source, read_json
 from peerd.engine.files.hub import HubModel
 from peerd.engine.files.memo import file_hash
 from peerd.engine.files.sources import Source
 from peerd.engine.files.stamps import HashedFiles, changed
-from peerd.engine.files.weights import STORAGE, Safetensors, read_header
+from peerd.engine.files.weights import STORAGE, Safetensors, read_header, readable
 from peerd.protocol import limits
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError

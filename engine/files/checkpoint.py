@@ -1,34 +1,36 @@
-"""A model's files and identity, from a Hub name or a folder."""
+"""A model's files and identity, from any name that a user may give it."""
 
-import contextlib
 import functools
 import json
-import re
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Protocol, TypeVar
 
 import msgspec
 
+from peerd.engine.backend import Weights
+from peerd.engine.files.gguf.checkpoint import open_gguf, outline_gguf
+from peerd.engine.files.gguf.sources.file_names import is_gguf
+from peerd.engine.files.gguf.sources.finding import find_by_name, find_in_source, without_host
+from peerd.engine.files.gguf.sources.part import Found
 from peerd.engine.files.hub import HubModel, open_hub
 from peerd.engine.files.memo import file_hash
-from peerd.engine.files.model_config import GenerationConfig, describe_model
+from peerd.engine.files.model_config import GENERATION, GenerationConfig, describe_model
 from peerd.engine.files.shards import files_of_span
-from peerd.engine.files.sources import Folder, Source
+from peerd.engine.files.sources import Folder, Source, check_revision
 from peerd.engine.files.stamps import HashedFiles
 from peerd.engine.files.text_model import is_text, text_config
-from peerd.engine.files.unusable import gguf_refusal, other_format
-from peerd.engine.files.weights import Header, Safetensors, damaged, read_header
+from peerd.engine.files.unusable import other_format
+from peerd.engine.files.weights import Header, Safetensors, damaged, read_header, readable
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import OtherModel, SetupError
-from peerd.protocol.model import REVISION, Blocks, Manifest, ModelInfo
+from peerd.protocol.model import Blocks, Manifest, ModelInfo
 from peerd.protocol.routes.routing import missing_blocks
 
 T = TypeVar("T")
 
 CONFIG = "config.json"
-GENERATION = "generation_config.json"
 TOKENIZER = "tokenizer.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -47,21 +49,56 @@ class Index(msgspec.Struct, frozen=True):
     weight_map: dict[str, Annotated[str, msgspec.Meta(pattern=r"^[^/\\]+\.safetensors$")]]
 
 
+class Checkpoint(Protocol):
+    """A model in safetensors or GGUF. Where `tied` is asked, the head may be the embedding."""
+
+    @property
+    def info(self) -> ModelInfo: ...
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """Of the text model."""
+
+    @property
+    def files(self) -> Mapping[str, Path]:
+        """The tokenizer and other small files, in one folder, by the names that transformers gives them."""
+
+    @property
+    def can_download(self) -> bool: ...
+
+    def weights(self, progress: OnProgress) -> Weights:
+        """They are fetched, and checked against the manifest, when they are first needed."""
+
+    def blocks_on_disk(self, *, tied: bool) -> list[Blocks]:
+        """The runs of blocks that can be loaded without a download."""
+
+    def prefetch(self, blocks: Blocks, progress: OnProgress) -> None:
+        """Downloads ahead what `blocks` need, where that is quicker than as they load."""
+
+    def fetch_weights(self, progress: OnProgress) -> None:
+        """Downloads all."""
+
+    def download_bytes(self, blocks: Blocks, *, tied: bool, progress: OnProgress) -> int | None:
+        """What a machine with nothing of the model must get to load `blocks`, if that is known."""
+
+    def advice(self, machines: int) -> list[str]:
+        """What to know about the files before running them on so many machines."""
+
+
 @dataclass(frozen=True)
-class Checkpoint:
+class SafetensorsCheckpoint:
     info: ModelInfo
-    config: Mapping[str, Any]  # of the text model
-    files: Mapping[str, Path]  # all but the weights
+    config: Mapping[str, Any]
+    files: Mapping[str, Path]
     shards: Mapping[str, str] | None  # each tensor's file, unless there is only one
     source: Source
+    _sizes: dict[str, int | None] = field(default_factory=dict)  # of the weight files, once asked for
 
     @property
     def weight_files(self) -> list[str]:
         return _weight_files(self.shards)
 
     def weights(self, progress: OnProgress) -> Safetensors:
-        """Each file is fetched, and checked against the manifest, when one of its tensors is first needed."""
-
         @functools.cache
         def open_file(file: str) -> Header:
             with readable():
@@ -79,7 +116,6 @@ class Checkpoint:
         return isinstance(self.source, HubModel)
 
     def blocks_on_disk(self, *, tied: bool) -> list[Blocks]:
-        """The runs of blocks that can be loaded without a download."""
         total, present = self.info.blocks, set(filter(self.source.has, self.weight_files))
         if len(present) == len(self.weight_files):
             return [Blocks(0, total)]
@@ -91,16 +127,40 @@ class Checkpoint:
         )
         return missing_blocks(absent, total)
 
+    def prefetch(self, blocks: Blocks, progress: OnProgress) -> None:
+        """Only the loader knows which files it needs, and with kept quantised weights it needs none."""
+
     def fetch_weights(self, progress: OnProgress) -> None:
         weights = self.weights(progress)
         for name in filter(is_text, weights):
             weights.describe(name)
 
+    def download_bytes(self, blocks: Blocks, *, tied: bool, progress: OnProgress) -> int | None:
+        if not self._sizes:
+            self._sizes.update(
+                dict.fromkeys(self.weight_files) | self.source.sizes(self.weight_files, progress)
+            )
+        files = files_of_span(self.shards, blocks, self.info.blocks, tied=tied) if self.shards else {WEIGHTS}
+        sizes = [self._sizes[file] for file in files]
+        return None if None in sizes else sum(filter(None, sizes))
+
+    def advice(self, machines: int) -> list[str]:
+        if self.shards:
+            return []
+        if WEIGHTS not in self.source.files:
+            return [f"{self.source.name} has no weights yet. The peers will need them, and the tokenizer."]
+        if machines > 1:
+            return [
+                "The weights are one file, so each machine keeps all of it on disk, but loads only its part."
+            ]
+        return []
+
 
 def open_checkpoint(model: str, *, expected: Manifest | None = None, progress: OnProgress) -> Checkpoint:
     """Fetches the small files but no weights. Refuses any model but the `expected` one."""
     with readable():
-        source = open_source(model, expected, progress)
+        if isinstance(source := _find(model, expected, progress), Found):
+            return open_gguf(source, expected, progress)
         files = HashedFiles({file: source.fetch(file, progress) for file in _small_files(source)})
         config = read_json(files, CONFIG, dict[str, Any])
         generation = read_json(files, GENERATION, GenerationConfig)
@@ -120,19 +180,20 @@ def open_checkpoint(model: str, *, expected: Manifest | None = None, progress: O
             f"{', '.join(differing[:3])}{' and more' if differing[3:] else ''}. "
             f"Start it with {expected.name}{pinned} or an exact copy."
         )
-    return Checkpoint(info, text_config(config), files, shards, source)
+    return SafetensorsCheckpoint(info, text_config(config), files, shards, source)
 
 
 def outline_checkpoint(model: str, progress: OnProgress) -> Checkpoint:
-    """Enough to size a model: its config and index. It has no hashes, so nothing can be loaded from it."""
+    """Enough to size a model. It has no hashes, so nothing can be loaded from it."""
     with readable():
-        source = open_source(model, None, progress)
+        if isinstance(source := _find(model, None, progress), Found):
+            return outline_gguf(source, progress)
         _check_format(source, needs_weights=isinstance(source, HubModel))
         files = {file: source.fetch(file, progress) for file in (CONFIG, *_index(source.files))}
         config = read_json(files, CONFIG, dict[str, Any])
         shards = read_json(files, INDEX, Index).weight_map if INDEX in files else None
     info = describe_model(Manifest(source.name, source.revision, {}), config, GenerationConfig())
-    return Checkpoint(info, text_config(config), files, shards, source)
+    return SafetensorsCheckpoint(info, text_config(config), files, shards, source)
 
 
 def read_json(files: Mapping[str, Path], file: str, kind: type[T]) -> T:
@@ -152,15 +213,24 @@ def open_source(model: str, expected: Manifest | None, progress: OnProgress, con
     name, at, revision = model.partition("@")
     if at and name and _path(name).is_dir():
         raise SetupError(f"{name} is a folder, which has no revisions. Leave the revision out.")
-    if re.search(r"\.gguf$|gguf:\w+$", name, re.IGNORECASE):  # a file, or llama.cpp's REPO:QUANT
-        raise gguf_refusal(model)
     if path.is_file():
         raise SetupError(f"{model} is a file. Give the folder that holds {config} and safetensors weights.")
     if path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1 or name.endswith("/"):
         raise SetupError(f"There is no folder {model}. Check the path, or give a Hub name as OWNER/MODEL.")
-    if at and not re.fullmatch(REVISION, revision):
-        raise SetupError(f"{revision!r} is not a revision of {name}. Give one branch, tag or commit.")
+    if at:
+        check_revision(name, revision)
     return open_hub(name, revision or None, expected, progress, config)
+
+
+def _find(model: str, expected: Manifest | None, progress: OnProgress) -> Source | Found:
+    """Where there are both kinds, safetensors come first."""
+    model = without_host(model)
+    if found := find_by_name(model, expected, progress):
+        return found
+    source = open_source(model, expected, progress)
+    if WEIGHTS in source.files or INDEX in source.files or not any(map(is_gguf, source.files)):
+        return source
+    return find_in_source(source, model, expected, progress)
 
 
 def _path(model: str) -> Path:
@@ -176,7 +246,7 @@ def _check_format(source: Source, *, needs_weights: bool) -> None:
         if refusal := other_format(name, present, source.original):
             raise refusal
         if needs_weights:
-            raise SetupError(f"{name} has no {WEIGHTS} or {INDEX}. Use a model with safetensors weights.")
+            raise SetupError(f"{name} has no {WEIGHTS} or {INDEX}. Use a model in safetensors or GGUF.")
     if CONFIG not in present:
         raise SetupError(f"{name} has no {CONFIG}. Use a model in the transformers format.")
 
@@ -200,13 +270,3 @@ def _small_files(source: Source) -> list[str]:
     return [
         file for file in (CONFIG, GENERATION, *tokenizer, *TEXT_FILES, *_index(present)) if file in present
     ]
-
-
-@contextlib.contextmanager
-def readable() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.filename is None:  # not about a file, so perhaps raised by `progress`
-            raise
-        raise SetupError(f"Cannot read {error.filename}: {error.strerror}. Check that path.") from error

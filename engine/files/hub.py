@@ -1,18 +1,17 @@
 """A model on the Hugging Face Hub, pinned to one commit and kept in the Hub's usual cache."""
 
 import contextlib
-import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import huggingface_hub as hub
-import structlog
 from huggingface_hub import constants, errors
 
 from peerd.engine.files.download import download
 from peerd.engine.files.hub_cache import cached, discard, is_intact, is_sha256, name_commit, tag_of
 from peerd.engine.files.hub_requests import MAIN, QUESTION_RETRIES, HubUnreachable, describe, describe_file
 from peerd.engine.files.memo import file_hash, recall, remember
+from peerd.engine.files.notices import notices
 from peerd.engine.files.sources import Folder, Source
 from peerd.engine.files.weights import damaged
 from peerd.protocol.engine import OnProgress
@@ -118,9 +117,7 @@ class HubModel:
         path = self._cached(file) or download(self.name, self.revision, file, progress)
         if is_intact(path, sha256, progress):
             return path
-        # Left to itself, structlog would write among the JSON on `swarmctl`'s stdout.
-        log = structlog.wrap_logger(None if structlog.is_configured() else structlog.PrintLogger(sys.stderr))
-        log.warning("a file is damaged, so it is fetched again", file=str(path))
+        notices().warning("a file is damaged, so it is fetched again", file=str(path))
         try:
             discard(path)
         except OSError as error:

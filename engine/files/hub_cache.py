@@ -58,6 +58,18 @@ def name_commit(name: str, revision: str, commit: str) -> None:
         try_to_write(_folder(name) / "refs" / revision, commit.encode())
 
 
+def commit_named(name: str, revision: str) -> str | None:
+    try:
+        return (_folder(name) / "refs" / revision).read_text().strip()
+    except (OSError, ValueError):
+        return None
+
+
+def snapshot_of(name: str, revision: str) -> Path:
+    """The folder of what is cached of that revision, which need not exist."""
+    return _folder(name) / "snapshots" / (commit_named(name, revision) or revision)
+
+
 def remove_abandoned_downloads(name: str) -> None:
     """The library never returns to the partial file of a killed process. A live one holds its lock."""
     folder = _folder(name)

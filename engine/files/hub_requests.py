@@ -1,11 +1,12 @@
 """Calls to huggingface_hub that can be abandoned, and that fail with advice."""
 
+import contextlib
 import errno
 import logging
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import TypeVar
 from urllib.parse import quote
@@ -67,19 +68,31 @@ def describe_file(name: str, revision: str, file: str, progress: OnProgress) -> 
 
 def call_hub(call: Callable[[], T], report: Callable[[], None], name: str, revision: str, file: str) -> T:
     """Runs on a thread that is left behind if `report` raises, since a blocked socket cannot be stopped."""
-    _prepare_library()
     answer: Future[T] = Future()
 
     def run() -> None:
         try:
-            answer.set_result(call())
-        except Exception as error:  # The Hub's transports share no base class for their errors.
-            answer.set_exception(_explained(error, name, revision, file))
+            with explained(name, revision, file):
+                answer.set_result(call())
+        except SetupError as error:
+            answer.set_exception(error)
 
     threading.Thread(target=run, name="hub", daemon=True).start()
     while wait([answer], POLL_SECONDS).not_done:
         report()
     return answer.result()
+
+
+@contextlib.contextmanager
+def explained(name: str, revision: str, file: str) -> Iterator[None]:
+    """Around a call to the Hub, whose failure becomes a `SetupError`."""
+    try:
+        _prepare_library()
+        yield
+    except SetupError:
+        raise
+    except Exception as error:  # The Hub's transports share no base class for their errors.
+        raise _explained(error, name, revision, file) from error
 
 
 def _prepare_library() -> None:

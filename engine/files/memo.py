@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import os
 import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
@@ -44,18 +46,28 @@ def try_to_write(path: Path, data: bytes) -> None:
 def file_hash(path: Path, progress: OnProgress) -> str:
     """A file's SHA-256, trusted from last time while its size and time of change stand."""
     stamp = take_stamp(path)
-    key = f"sha256 {path.resolve()} {stamp.size} {stamp.mtime_ns} {stamp.ctime_ns}"
-    if known := recall(key, str):
-        return known
+    return recall(_hash_key(path, stamp), str) or hash_and_show(path, stamp, lambda _: None, progress)
+
+
+def hash_and_show(path: Path, stamp: Stamp, show: Callable[[bytes], None], progress: OnProgress) -> str:
+    """Reads the file once. Its SHA-256, which is slow, is worked out while `show` sees the same bytes."""
     digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(HASH_CHUNK_BYTES):
-            digest.update(chunk)
+    with path.open("rb") as file, ThreadPoolExecutor(1, "peerd-hash") as hasher:
+        chunk = file.read(HASH_CHUNK_BYTES)
+        while chunk:
+            hashing = hasher.submit(digest.update, chunk)
+            show(chunk)
             progress(f"Checking {path.name}", file.tell(), stamp.size)
+            chunk = file.read(HASH_CHUNK_BYTES)
+            hashing.result()
         if Stamp.of(os.fstat(file.fileno())) != stamp:
             raise changed(path)
-    remember(key, digest.hexdigest())
+    remember(_hash_key(path, stamp), digest.hexdigest())
     return digest.hexdigest()
+
+
+def _hash_key(path: Path, stamp: Stamp) -> str:
+    return f"sha256 {path.resolve()} {stamp.size} {stamp.mtime_ns} {stamp.ctime_ns}"
 
 
 def _path(key: str) -> Path:

@@ -9,6 +9,7 @@ from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Count, Manifest, ModelInfo, Positive, Sampling
 from peerd.protocol.weight_formats import QUANTIZED
 
+GENERATION = "generation_config.json"
 DEFAULT_CONTEXT = 2048  # for families such as BLOOM, whose configs name no limit
 UNPACKED_METHODS = ("fp8", "mxfp4")
 DEFAULTED = ("num_hidden_layers", "vocab_size", "max_position_embeddings")

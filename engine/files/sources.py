@@ -10,7 +10,7 @@ from peerd.engine.files.memo import file_hash
 from peerd.engine.files.weights import read_header
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
-from peerd.protocol.model import Manifest
+from peerd.protocol.model import REVISION, Manifest
 
 CHECKSUMS = "SHA256SUMS"
 
@@ -44,6 +44,11 @@ class Source(Protocol):
 
     def sizes(self, files: Collection[str], progress: OnProgress) -> dict[str, int]:
         """In bytes, for those of `files` whose size can be learnt without downloading them."""
+
+
+def check_revision(name: str, revision: str) -> None:
+    if not re.fullmatch(REVISION, revision):
+        raise SetupError(f"{revision!r} is not a revision of {name}. Give one branch, tag or commit.")
 
 
 class Folder:

@@ -1,5 +1,6 @@
 """Reads safetensors files by row slices. Nothing is mapped, so a tensor takes memory only while in use."""
 
+import contextlib
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -82,6 +83,16 @@ def damaged(path: Path, fault: str) -> SetupError:
     # The Hub's cache would link a deleted name to the same bad contents again.
     target = path.resolve() if path.is_symlink() else "it"
     return SetupError(f"{path} {fault}. Delete {target} and download it again.")
+
+
+@contextlib.contextmanager
+def readable() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:  # not about a file, so perhaps raised by `progress`
+            raise
+        raise SetupError(f"Cannot read {error.filename}: {error.strerror}. Check that path.") from error
 
 
 class Safetensors:

@@ -6,6 +6,7 @@ import pytest
 from huggingface_hub import close_session, constants, file_download
 from huggingface_hub.utils import _http
 
+from peerd.engine.files.gguf.sources import ranges
 from tests.engine.mock_hub import serve_hub
 from tests.models import save_tiny_llama
 
@@ -39,9 +40,9 @@ def hub_folder(tmp_path):
 
 @pytest.fixture
 def pauses(monkeypatch):
-    """The seconds that huggingface_hub would have slept between its tries."""
+    """The seconds that would have been slept between tries at the Hub."""
     asked = []
-    for module in (_http, file_download):
+    for module in (_http, file_download, ranges):
         monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": asked.append}))
     return asked
 

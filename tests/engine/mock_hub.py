@@ -10,10 +10,12 @@ import select
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from socketserver import StreamRequestHandler
 from urllib.parse import unquote
 
 NAME = "owner/tiny"
+LARGE = (".safetensors", ".gguf")
 
 
 class MockHub:
@@ -37,6 +39,9 @@ class MockHub:
         self.requests = []
         self.offsets = []  # where each request for weights began
         self.storage_tokens = []
+        self.sent = 0  # bytes of weights
+        self.shifts_ranges = 0
+        self.counting = threading.Lock()
 
     def environment(self, home):
         """For a process that has its own caches under `home`, as on a machine of its own."""
@@ -130,11 +135,11 @@ class Front(Handler):
             return self.describe(hub, revision, detailed=hub.lists_hashes and "blobs" in query)
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.answer(403 if self.headers["Authorization"] else 401, {"X-Error-Code": "GatedRepo"})
-        revision, file = path.split("/")[-2:]
+        revision, file = unquote(path.partition("/resolve/")[2]).split("/", 1)
         revision = hub.commit_of(revision)
         data = (hub.revisions[revision] / file).read_bytes()
         headers = {"X-Repo-Commit": revision}
-        if not file.endswith(".safetensors"):
+        if not file.endswith(LARGE):
             return self.answer(200, headers | {"ETag": f'"{hub.tag(data)}"'}, data)
         headers |= {"X-Linked-Etag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Linked-Size": len(data)}
         return self.answer(
@@ -147,10 +152,10 @@ class Front(Handler):
         if not (folder := hub.revisions.get(revision)):
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         files = []
-        for path in folder.iterdir():
+        for path in filter(Path.is_file, folder.rglob("*")):
             data = path.read_bytes()
-            files.append({"rfilename": path.name} | ({"size": len(data)} if detailed else {}))
-            if detailed and path.suffix == ".safetensors":
+            files.append({"rfilename": str(path.relative_to(folder))} | ({"size": len(data)} if detailed else {}))
+            if detailed and path.suffix in LARGE:
                 digest = hashlib.sha256(data).hexdigest()
                 files[-1]["lfs"] = {"size": len(data), "sha256": digest, "pointerSize": 130}
         model = {"id": NAME, "sha": revision, "siblings": files, "cardData": hub.card}
@@ -160,16 +165,20 @@ class Front(Handler):
 class Storage(Handler):
     def do_GET(self):
         hub = self.server.hub
-        signature, revision, file = self.path.split("/")[-3:]
+        signature, revision, file = unquote(self.path).split("/", 3)[1:]
         if status := hub.storage_answers_instead() or (int(signature) != hub.signature and 403):
             return self.answer(status, {})
         data = (hub.revisions[revision] / file).read_bytes()
         wanted = self.headers["Range"] if hub.honours_ranges else None
-        first = int(wanted.removeprefix("bytes=").removesuffix("-")) if wanted else 0
+        first, _, last = wanted.removeprefix("bytes=").partition("-") if wanted else (0, "", "")
+        first, last = int(first) + hub.shifts_ranges, int(last or len(data) - 1) + hub.shifts_ranges
         hub.offsets.append(first)
         hub.storage_tokens.append(self.headers["Authorization"])
-        body, pause = hub.spoils(data[first:]), hub.pauses_after
-        self.answer(206 if wanted else 200, {"Content-Length": len(data) - first}, body[:pause])
+        body, pause = hub.spoils(data[first : last + 1]), hub.pauses_after
+        with hub.counting:
+            hub.sent += len(body)
+        headers = {"Content-Range": f"bytes {first}-{last}/{len(data)}"} if wanted else {}
+        self.answer(206 if wanted else 200, headers | {"Content-Length": last + 1 - first}, body[:pause])
         if pause is not None:
             hub.resume.wait()
             self.wfile.write(body[pause:])

@@ -77,7 +77,6 @@ def test_a_shard_that_is_cut_short_stops_only_the_joiner_that_needs_it(hub_folde
 @pytest.mark.parametrize(
     ("file", "message"),
     [
-        ("tiny-Q4_K_M.gguf", "GGUF.*safetensors model that it was made from.*--quantize"),
         ("pytorch_model.bin", r"only pickled weights \(pytorch_model\.bin\).*save_pretrained"),
         ("adapter_config.json", "an adapter"),
         ("model-00001-of-00002.safetensors", r"no model\.safetensors\.index\.json"),
@@ -91,14 +90,3 @@ def test_other_formats_say_what_to_use_and_are_not_downloaded(hub, hub_folder, f
         with pytest.raises(SetupError, match=message):
             checkpoint_of(model)
     assert hub.requests == [("GET", f"/api/models/{NAME}")]
-
-
-def test_gguf_is_known_by_its_name_and_its_original_is_offered(hub, tmp_path):
-    (folder := tmp_path / "gguf").mkdir()
-    (folder / "tiny.gguf").write_text("never read")
-    for model in (folder / "tiny.gguf", "owner/tiny-GGUF:Q4_K_M", "owner/tiny/tiny.gguf"):
-        with pytest.raises(SetupError, match="in the GGUF format"):
-            checkpoint_of(model)
-    hub.revisions, hub.card = {"b" * 40: folder}, {"base_model": ["maker/original"]}
-    with pytest.raises(SetupError, match="made from, maker/original,"):
-        checkpoint_of(NAME)

@@ -1,0 +1,158 @@
+"""A GGUF model as a `Checkpoint`."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from peerd.engine.files.gguf.config import config_of
+from peerd.engine.files.gguf.contents import Contents
+from peerd.engine.files.gguf.header import Piece, contents_of
+from peerd.engine.files.gguf.sources.part import Found, Identity, Part, Place
+from peerd.engine.files.gguf.sources.workers import side_by_side
+from peerd.engine.files.gguf.text_cache import kept_text_files
+from peerd.engine.files.gguf.weights import GgufWeights, tensors_of_span
+from peerd.engine.files.model_config import GENERATION, GenerationConfig, describe_model
+from peerd.protocol.engine import OnProgress
+from peerd.protocol.errors import OtherModel, SetupError
+from peerd.protocol.model import Blocks, Manifest, ModelInfo
+from peerd.protocol.routes.routing import missing_blocks
+
+
+@dataclass(frozen=True)
+class GgufCheckpoint:
+    info: ModelInfo
+    config: Mapping[str, Any]
+    files: Mapping[str, Path]
+    contents: Contents
+    parts: Sequence[Part]
+
+    def weights(self, progress: OnProgress) -> GgufWeights:
+        """Each tensor is fetched if need be, and checked, just before it is first read."""
+
+        @functools.cache
+        def locate(name: str) -> Place:
+            tensor = self.contents.tensors[name]
+            return self.parts[tensor.part].locate(Piece(tensor.offset, tensor.size), progress)
+
+        def read(name: str, start: int, end: int) -> NDArray[np.uint8]:
+            return locate(name).read(start, end) if start < end else np.empty(0, np.uint8)
+
+        return GgufWeights(self.config, self.contents, read)
+
+    @property
+    def can_download(self) -> bool:
+        return self.info.manifest.revision is not None
+
+    def blocks_on_disk(self, *, tied: bool) -> list[Blocks]:
+        singles = (Blocks(block, block + 1) for block in range(self.info.blocks))
+        absent = (
+            single
+            for single in singles
+            if not all(part.has(piece) for part, pieces in self._pieces(single) for piece in pieces)
+        )
+        return missing_blocks(absent, self.info.blocks)
+
+    def prefetch(self, blocks: Blocks, progress: OnProgress) -> None:
+        for part, pieces in self._pieces(blocks):
+            part.fetch(pieces, progress)
+
+    def fetch_weights(self, progress: OnProgress) -> None:
+        self.prefetch(Blocks(0, self.info.blocks), progress)
+
+    def download_bytes(self, blocks: Blocks, *, tied: bool, progress: OnProgress) -> int:
+        if not self.can_download:
+            return sum(part.header.file_size for part in self.parts)
+        return sum(
+            piece.size for part, pieces in self._pieces(blocks) for piece in (part.header.pieces[0], *pieces)
+        )
+
+    def advice(self, machines: int) -> list[str]:
+        if self.can_download or machines == 1:
+            return []
+        return ["Each machine needs a copy of the whole model on its disk, but reads only its part."]
+
+    def _pieces(self, blocks: Blocks) -> list[tuple[Part, list[Piece]]]:
+        pieces: list[list[Piece]] = [[] for _ in self.parts]
+        for name in tensors_of_span(self.config, self.contents, blocks):
+            if (tensor := self.contents.tensors[name]).size:
+                pieces[tensor.part].append(Piece(tensor.offset, tensor.size))
+        return list(zip(self.parts, pieces, strict=True))
+
+
+def open_gguf(found: Found, expected: Manifest | None, progress: OnProgress) -> GgufCheckpoint:
+    """All else that can refuse a model comes before its hash, which may take a minute."""
+    name, parts = found.name, found.parts
+    # Copies of a file go by many names, so a manifest has its own for them.
+    names = [f"part-{number}.gguf" for number in range(1, len(parts) + 1)] if parts[1:] else ["model.gguf"]
+    if expected:
+        _check_same(found, expected, dict(zip(names, (part.stated_sha256 for part in parts), strict=True)))
+    outline, headers = outline_gguf(found, progress), [part.header for part in parts]
+    files = kept_text_files(name, headers[0])
+
+    identities = dict(zip(names, _identify(found, names, expected, progress), strict=True))
+    hashes = {file: identity.sha256 if identity else "" for file, identity in identities.items()}
+    if expected:
+        _check_same(found, expected, hashes)
+    if any(part.header is not header for part, header in zip(parts, headers, strict=True)):
+        outline, files = _outline(found), kept_text_files(name, parts[0].header)
+
+    pieces = {file: identity.pieces for file, identity in identities.items() if identity and identity.pieces}
+    defaults = dict(expected.defaults if expected else found.defaults)
+    manifest = Manifest(name, found.revision, hashes, pieces, defaults)
+    try:
+        settings = msgspec.json.decode(files[GENERATION].read_bytes()) | defaults
+        info = describe_model(manifest, outline.config, msgspec.convert(settings, GenerationConfig))
+    except msgspec.ValidationError as error:
+        raise SetupError(f"The sampling defaults of {manifest} are not valid: {error}.") from error
+    _forget_vocabulary(parts[0].header.metadata)
+    return GgufCheckpoint(info, outline.config, files, outline.contents, parts)
+
+
+def outline_gguf(found: Found, progress: OnProgress) -> GgufCheckpoint:
+    """From the headers alone."""
+    for part in found.parts:
+        part.open(progress)
+    return _outline(found)
+
+
+def _outline(found: Found) -> GgufCheckpoint:
+    contents = contents_of([part.header for part in found.parts])
+    config = config_of(found.name, contents)
+    info = describe_model(Manifest(found.name, found.revision, {}), config, GenerationConfig())
+    return GgufCheckpoint(info, config, {}, contents, found.parts)
+
+
+def _identify(
+    found: Found, names: Sequence[str], expected: Manifest | None, progress: OnProgress
+) -> list[Identity | None]:
+    swarms = [expected and Identity(expected.files[file], expected.pieces.get(file, b"")) for file in names]
+    tasks = [functools.partial(part.identify, each) for part, each in zip(found.parts, swarms, strict=True)]
+    total = sum(part.header.file_size for part in found.parts)
+    return side_by_side(tasks, f"Checking {found.name.rpartition('/')[2]}", total, progress)
+
+
+def _check_same(found: Found, expected: Manifest, hashes: Mapping[str, str | None]) -> None:
+    """A hash that is not known yet passes."""
+    if hashes.keys() == expected.files.keys() and all(hashes[f] in (None, expected.files[f]) for f in hashes):
+        return
+    given = found.name
+    if all(hashes.values()):
+        given = str(Manifest(found.name, None, {file: str(sha256) for file, sha256 in hashes.items()}))
+    same_name = expected.revision and expected.name == found.name
+    pinned = f" --revision {expected.revision}" if same_name else ""
+    raise OtherModel(
+        f"The swarm runs {expected}, but this peer was given {given}, which is another model, or another "
+        f"quantisation or version of it. Start it with {expected.name}{pinned} or an exact copy."
+    )
+
+
+def _forget_vocabulary(metadata: dict[str, Any]) -> None:
+    """As Python's strings it takes up to 100 MB, and the files on disk stand for it."""
+    for key in [key for key in metadata if key.startswith("tokenizer.")]:
+        del metadata[key]

@@ -44,7 +44,10 @@ class Vocabulary:
         size = max(self.size, tokenizer.get_vocab_size(with_added_tokens=True))
         try:
             tokens = LLTokenizer(tokenizer.to_str(), size, self.end_tokens, [])
-        except ValueError as error:
+        except BaseException as error:
+            # It panics over a token of a kilobyte, and a panic's class cannot be imported.
+            if not isinstance(error, ValueError) and type(error).__name__ != "PanicException":
+                raise
             raise InvalidRequest(f"this model's tokenizer cannot follow a schema: {_brief(error)}") from None
         # A call of its own, since each holds the GIL and so delays the peer's heartbeats.
         self.tokens = tokens.with_slices(LLTokenizer.json_slices())

@@ -60,8 +60,9 @@ class ModelText:
     def render_chat(self, messages: Sequence[ChatMessage], options: Options) -> tuple[str, ReplyForm]:
         if self._conversation is None:
             raise InvalidRequest(
-                "this model has no chat template (in tokenizer_config.json or chat_template.jinja), so it "
-                "takes no messages. Send a plain prompt, as `swarmctl generate` does, or serve a chat model."
+                "this model has no chat template (in tokenizer_config.json, chat_template.jinja or its GGUF "
+                "file), so it takes no messages. Send a plain prompt, as `swarmctl generate` does, or serve "
+                "a copy that has one."
             )
         if not messages:
             raise InvalidRequest("messages: there must be at least one")

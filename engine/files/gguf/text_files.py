@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from peerd.engine.files.gguf.tokenizer import Converted, convert_tokenizer
-from peerd.engine.files.gguf.vocabulary import Keys, Kind
+from peerd.engine.files.gguf.tokenizer import convert_tokenizer
+from peerd.engine.files.gguf.vocabulary import Keys, Kind, Vocabulary
 from peerd.engine.files.model_config import Fraction
 
 VERSION = 1  # Raise it when the same metadata gives other files, since they are kept on disk.
@@ -42,7 +42,7 @@ def text_files(name: str, metadata: Mapping[str, Any]) -> dict[str, bytes]:
     return files | {
         "tokenizer.json": msgspec.json.encode(tokenizer.json),
         "tokenizer_config.json": msgspec.json.encode(settings),
-        "generation_config.json": msgspec.json.encode(_generation(keys, tokenizer)),
+        "generation_config.json": msgspec.json.encode(_generation(keys, vocabulary)),
     }
 
 
@@ -59,8 +59,8 @@ def _starting(source: str, start: str) -> str:
     return "{{ bos_token }}{# Jinja drops the line break after a comment. #}\n" + source
 
 
-def _generation(keys: Keys, tokenizer: Converted) -> dict[str, Any]:
-    settings: dict[str, Any] = {"eos_token_id": tokenizer.vocabulary.ends}
+def _generation(keys: Keys, vocabulary: Vocabulary) -> dict[str, Any]:
+    settings: dict[str, Any] = {"eos_token_id": vocabulary.ends}
     for setting, (key, kind) in _SAMPLING.items():
         if (value := keys.get(f"general.sampling.{key}", kind)) is not None:
             # As a 32-bit float, the 0.6 that the model's makers wrote became 0.60000002.

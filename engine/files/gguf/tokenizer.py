@@ -17,7 +17,7 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 
 Json = dict[str, Any]
-Merges = list[tuple[str, str]]
+Merges = list[str] | list[list[str]]
 
 
 class Converted(NamedTuple):
@@ -59,7 +59,7 @@ def convert_tokenizer(keys: Keys) -> Converted:
     rstrip = kind == "llama" and _is_phi3(keys)
     json = {
         "version": "1.0",
-        "added_tokens": [_added(vocabulary, token, rstrip=rstrip) for token in vocabulary.markers()],
+        "added_tokens": [_added(vocabulary, token, rstrip=rstrip) for token in vocabulary.markers],
         "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
         "pre_tokenizer": method.pre_tokenizer,
         "post_processor": _surrounding(keys, vocabulary, before, after),
@@ -102,7 +102,10 @@ def _sentencepiece(keys: Keys, vocabulary: Vocabulary, *, gemma4: bool) -> _Meth
             normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
 
     merges = _listed_merges(keys, vocabulary.ids) if gemma4 else _scored_merges(keys, vocabulary)
-    model = {"byte_fallback": True, "merges": merges}
+    unknown = (
+        vocabulary.tokens[token] for token in vocabulary.markers if vocabulary.kinds[token] is Kind.UNKNOWN
+    )
+    model = {"byte_fallback": True, "unk_token": next(unknown, None), "merges": merges}
     return _Method(normalizers, pre_tokenizer, {"type": "Sequence", "decoders": decoders}, model, True)
 
 
@@ -114,28 +117,37 @@ def _listed_merges(keys: Keys, ids: Mapping[str, int]) -> Merges:
     merges = []
     for merge in dict.fromkeys(listed):
         left, _, right = merge.partition(" ")
-        if left in ids and right in ids and left + right in ids:
-            merges.append((left, right))
+        if left in ids and right in ids and left + right in ids and " " not in right:
+            merges.append(merge)
     if 2 * len(merges) < len(listed):
         raise keys.invalid("most of tokenizer.ggml.merges do not fit its tokens")
-    return merges
+    return _stored(merges)
 
 
 def _scored_merges(keys: Keys, vocabulary: Vocabulary) -> Merges:
     """SentencePiece joins whichever two neighbours make the token with the best score."""
     tokens, ids = vocabulary.tokens, vocabulary.ids
-    score = Annotated[float, msgspec.Meta(le=float("1e39"))]  # which refuses NaN
+    score = Annotated[float, msgspec.Meta(le=1e39)]  # which refuses NaN
     scores = keys.per_token("tokenizer.ggml.scores", score, len(tokens), 0.0)
     if sum(len(text) ** 2 for text in tokens) > SQUARED_LENGTHS:
         raise keys.invalid(f"the squares of its tokens' lengths add up to over {SQUARED_LENGTHS:,}")
     # Among equals it takes the leftmost, so a run of spaces grows from its start: the longer goes first.
     order = sorted(range(len(tokens)), key=lambda token: (-scores[token], -len(tokens[token])))
-    return [
-        (text[:cut], text[cut:])
+    merges = [
+        f"{text[:cut]} {text[cut:]}"
         for text in map(tokens.__getitem__, order)
+        if " " not in text
         for cut in range(len(text) - 1, 0, -1)
         if text[cut:] in ids and text[:cut] in ids
     ]
+    return _stored(merges)
+
+
+def _stored(merges: list[str]) -> Merges:
+    """Lines load a third faster than pairs, but the library takes some for comments."""
+    if any(merge.startswith("#version") for merge in merges):
+        return [merge.split(" ") for merge in merges]
+    return merges
 
 
 def _is_phi3(keys: Keys) -> bool:
@@ -159,7 +171,7 @@ def _added(vocabulary: Vocabulary, token: int, *, rstrip: bool) -> Json:
 
 def _surrounding(
     keys: Keys, vocabulary: Vocabulary, before: list[int | None], after: list[int | None]
-) -> Json | None:
+) -> Json:
     special: Json = {}
 
     def piece(token: int | None, role: str) -> Json:

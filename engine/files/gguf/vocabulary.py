@@ -12,20 +12,21 @@ from peerd.protocol.errors import SetupError
 
 MOST_TOKENS = 2**20
 MOST_MARKERS = 2**15
+MARKER_CHARACTERS = 2**20
 TOKEN_CHARACTERS = 1024
 
 # A file lists few of its end tokens, and older ones do not even mark them, so these count by their text.
-_ALWAYS_ENDS = (
+_ALWAYS_ENDS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>"),
     *("<|return|>", "<|call|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<end_of_utterance>"),
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
-)
+}
 # These may be ordinary words: to Qwen and Gemma, </s> is HTML.
-_CONTROL_ENDS = (
+_CONTROL_ENDS = {
     *("</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]"),
     *("<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
-)
-_LISTED_ENDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+}
+_OTHER_ENDS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _SENTENCEPIECE_IDS = {"bos": 1, "eos": 2}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -40,7 +41,7 @@ class Kind(IntEnum):
     BYTE = 6
 
 
-MARKER_KINDS = frozenset({Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED, Kind.UNUSED})
+_MARKER_KINDS = frozenset({Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED, Kind.UNUSED})
 
 
 class Keys(NamedTuple):
@@ -55,7 +56,7 @@ class Keys(NamedTuple):
         try:
             return msgspec.convert(self.metadata[key], kind)
         except (msgspec.ValidationError, UnicodeError) as error:
-            raise self.invalid(f"{key} is not valid ({error})") from error
+            raise self.invalid(f"{key} is not valid ({error!s:.200})") from error
 
     def per_token(self, key: str, kind: Any, count: int, default: object) -> list[Any]:
         values: list[Any] = self.get(key, list[kind], [default] * count)
@@ -71,13 +72,10 @@ class Vocabulary(NamedTuple):
     tokens: list[str]
     kinds: list[Kind]
     ids: dict[str, int]
+    markers: list[int]  # found whole in a text, before it is split into words
     start: int | None
     end: int | None
     ends: list[int]  # all that end an answer
-
-    def markers(self) -> list[int]:
-        """The tokens that are found whole in a text, before it is split into words."""
-        return [token for token, kind in enumerate(self.kinds) if kind in MARKER_KINDS]
 
 
 def read_vocabulary(keys: Keys, *, sentencepiece: bool) -> Vocabulary:
@@ -88,40 +86,48 @@ def read_vocabulary(keys: Keys, *, sentencepiece: bool) -> Vocabulary:
 
     token_id = Annotated[int, msgspec.Meta(ge=0, lt=len(tokens))]
     defaults = _SENTENCEPIECE_IDS if sentencepiece and len(tokens) > 2 else {}
-    start, *listed = (
+    start, end, *others = (
         keys.get(f"tokenizer.ggml.{role}_token_id", token_id, defaults.get(role))
-        for role in ("bos", *_LISTED_ENDS)
+        for role in ("bos", "eos", *_OTHER_ENDS)
     )
-    listed += keys.get("tokenizer.ggml.eos_token_ids", list[token_id], [])  # Ollama's
-    ends = {token for token in listed if token is not None}
-
-    tokens = _without_unused(tokens, kinds, max([start or 0, *ends]))
-    del kinds[len(tokens) :]
-    ids = _numbered(keys, tokens)
-    ends.update(ids[text] for text in _ALWAYS_ENDS if text in ids)
-    ends.update(ids[text] for text in _CONTROL_ENDS if text in ids and kinds[ids[text]] is Kind.CONTROL)
-    for token in (start, *ends):
-        if token is not None and re.fullmatch(r"[<\[].+[>\]]", tokens[token]):
+    others += keys.get("tokenizer.ggml.eos_token_ids", list[token_id], [])  # Ollama's
+    ends = {end, *others, *_ends_by_text(tokens, kinds)} - {None}
+    named = {start, *ends} - {None}
+    for token in named:
+        if re.fullmatch(r"[<\[].+[>\]]", tokens[token]):  # Some files name a comma as their start token.
             kinds[token] = Kind.CONTROL
+
+    tokens, kinds = _without_unused(tokens, kinds, max(named, default=0))
+    ids = _numbered(keys, tokens)
     if "<|return|>" in ids and "<|call|>" in ids:
-        ends -= {ids.get("<|end|>")}  # In gpt-oss it ends the reasoning, and the answer follows.
+        ends.discard(ids.get("<|end|>"))  # In gpt-oss it ends the reasoning, and the answer follows.
+    markers = [token for token, kind in enumerate(kinds) if kind in _MARKER_KINDS]
+    if len(markers) > MOST_MARKERS or sum(len(tokens[token]) for token in markers) > MARKER_CHARACTERS:
+        raise keys.invalid(
+            f"its control, user-defined and unused tokens are over {MOST_MARKERS:,}, "
+            f"or over {MARKER_CHARACTERS:,} characters in all"
+        )
+    return Vocabulary(tokens, kinds, ids, markers, start, end, sorted(ends))
 
-    vocabulary = Vocabulary(tokens, kinds, ids, start, listed[0], sorted(ends))
-    if len(vocabulary.markers()) > MOST_MARKERS:
-        raise keys.invalid(f"it has over {MOST_MARKERS:,} control, user-defined and unused tokens")
-    return vocabulary
+
+def _ends_by_text(tokens: list[str], kinds: list[Kind]) -> list[int]:
+    return [
+        token
+        for token, text in enumerate(tokens)
+        if text in _ALWAYS_ENDS or (text in _CONTROL_ENDS and kinds[token] is Kind.CONTROL)
+    ]
 
 
-def _without_unused(tokens: list[str], kinds: list[Kind], last_needed: int) -> list[str]:
+def _without_unused(tokens: list[str], kinds: list[Kind], last_needed: int) -> tuple[list[str], list[Kind]]:
     """Converters make up names for rows without a token. No text may give them, and they decode to none."""
     count = len(tokens)
     while count > last_needed + 1 and kinds[count - 1] is Kind.UNUSED:
         count -= 1
-    kept = tokens[:count]
-    for token, text in enumerate(kept):
+    tokens, kinds = tokens[:count], kinds[:count]
+    for token, text in enumerate(tokens):
         if not text or kinds[token] is Kind.UNUSED:
-            kept[token], kinds[token] = f"\uffff{token}\uffff", Kind.UNUSED  # Unicode's "not a character"
-    return kept
+            tokens[token], kinds[token] = f"\uffff{token}\uffff", Kind.UNUSED  # Unicode's "not a character"
+    return tokens, kinds
 
 
 def _numbered(keys: Keys, tokens: list[str]) -> dict[str, int]:

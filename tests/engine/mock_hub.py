@@ -154,7 +154,9 @@ class Front(Handler):
         files = []
         for path in filter(Path.is_file, folder.rglob("*")):
             data = path.read_bytes()
-            files.append({"rfilename": str(path.relative_to(folder))} | ({"size": len(data)} if detailed else {}))
+            files.append(
+                {"rfilename": str(path.relative_to(folder))} | ({"size": len(data)} if detailed else {})
+            )
             if detailed and path.suffix in LARGE:
                 digest = hashlib.sha256(data).hexdigest()
                 files[-1]["lfs"] = {"size": len(data), "sha256": digest, "pointerSize": 130}

@@ -27,10 +27,10 @@ class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def describe(self, name: str) -> tuple[str, tuple[int, ...]]:
-        """The dtype (float32, float16 or bfloat16) and the shape."""
+        """The dtype (float32, float16, bfloat16, or a block type such as Q4_K) and the shape."""
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> NDArray[Any]:
-        """Rows `start:end` as stored. NumPy has no bfloat16, so those come as uint16."""
+        """Rows `start:end` as stored. NumPy has no bfloat16, so those come as uint16. Blocks are bytes."""
 
     def read_bytes(self, name: str, start: int = 0, end: int | None = None) -> NDArray[np.uint8]:
         """The same, of a tensor whose values take one byte each."""

@@ -14,6 +14,7 @@ from peerd.engine.adapters import Adapter, open_adapter
 from peerd.engine.backend import Backend
 from peerd.engine.chat.model_text import load_text
 from peerd.engine.files.checkpoint import Checkpoint
+from peerd.engine.files.gguf.storage import Storage, is_gguf
 from peerd.engine.runner import Runner
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
@@ -21,6 +22,8 @@ from peerd.protocol.model import Blocks, Footprint
 from peerd.protocol.weight_formats import CacheDtype, weight_format
 
 log = structlog.get_logger()
+
+GGUF_ON_CPU = "a GGUF model runs only on the CPU. Use --device cpu, or the model's safetensors on a GPU"
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,9 @@ def device_declines(options: EngineOptions) -> str | None:
 
 def choose_path(checkpoint: Checkpoint, options: EngineOptions) -> tuple[str, str | None]:
     """The path that the config allows, and why the native kernel declined, if it did."""
+    if is_gguf(checkpoint.config):
+        _check_gguf(checkpoint, options)
+        return "native", None
     if options.device != "cpu":
         if reason := device_declines(options):
             raise SetupError(f"{options.device} cannot run {checkpoint.info.manifest.name}: {reason}.")
@@ -76,6 +82,39 @@ def choose_path(checkpoint: Checkpoint, options: EngineOptions) -> tuple[str, st
         return "native", None
     _allow_fallback(checkpoint, options, reason)
     return "transformers", reason
+
+
+def can_quantize(checkpoint: Checkpoint) -> bool:
+    """Whether the CPU can run it with `--quantize`."""
+    return not is_gguf(checkpoint.config) and native.declines(checkpoint.config) is None
+
+
+def quantization_of(checkpoint: Checkpoint, options: EngineOptions) -> str:
+    """What its spans will report: the choice of `--quantize`, or a GGUF file's own, such as Q4_K_M."""
+    storage = Storage.of(checkpoint.config)
+    return storage.quantization if storage else options.quantize
+
+
+def _check_gguf(checkpoint: Checkpoint, options: EngineOptions) -> None:
+    name = checkpoint.info.manifest.name
+    if options.device != "cpu":
+        raise SetupError(f"{options.device} cannot run {name}: {GGUF_ON_CPU}.")
+    if options.path == "transformers":
+        raise SetupError(f"{name} is a GGUF model, which only the native kernel runs. Leave out --engine.")
+    if options.quantize != "none":
+        raise SetupError(
+            f"{name} is a GGUF model, which runs as it is stored, in {quantization_of(checkpoint, options)}. "
+            "Leave out --quantize, and to save memory use a smaller GGUF file of it."
+        )
+    if reason := native.declines_gguf(checkpoint.config):
+        raise _gguf_refusal(checkpoint, reason)
+
+
+def _gguf_refusal(checkpoint: Checkpoint, reason: str) -> SetupError:
+    return SetupError(
+        f"peerd cannot run {checkpoint.info.manifest.name}: {reason.removesuffix(' in config.json')}. "
+        "Use the safetensors model that it was made from, or another GGUF file of that."
+    )
 
 
 def open_adapters(
@@ -130,7 +169,7 @@ def stored_footprint(
     checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, progress: OnProgress
 ) -> Footprint:
     """Like `footprint`, but fetches a shard if the stored dtype matters, since a config may misstate it."""
-    if options.quantize != "none" or options.device != "cpu":
+    if options.quantize != "none" or options.device != "cpu" or is_gguf(checkpoint.config):
         return footprint(checkpoint, options)
     weights = checkpoint.weights(progress)
     if choose_path(checkpoint, options)[0] == "native" and not native.declines_weights(weights, blocks):
@@ -195,6 +234,8 @@ def load_backend(
 
 
 def _allow_fallback(checkpoint: Checkpoint, options: EngineOptions, reason: str) -> None:
+    if is_gguf(checkpoint.config):
+        raise _gguf_refusal(checkpoint, reason)
     if options.path == "native":
         raise SetupError(
             f"The native kernel cannot run {checkpoint.info.manifest.name}: {reason}. Use --engine auto."

@@ -54,7 +54,7 @@ class Outcome(msgspec.Struct, frozen=True):
 class EngineInfo(msgspec.Struct, frozen=True):
     blocks: Blocks
     path: str  # "native" or "transformers"
-    quantization: str  # a name in `WEIGHT_FORMATS`
+    quantization: str  # a name in `WEIGHT_FORMATS`, or a GGUF file's own, such as Q4_K_M
     precision: str  # equal for two engines that give the same numbers
     rewinds: bool  # whether a cache can drop its last positions
     cache: CacheShape

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import structlog
 
-from peerd.engine.engines import EngineOptions, device_declines
+from peerd.engine.engines import GGUF_ON_CPU, EngineOptions, device_declines
 from peerd.engine.files.checkpoint import Checkpoint
+from peerd.engine.files.gguf.storage import is_gguf
 from peerd.engine.hardware.resources import usable_memory
 from peerd.protocol.errors import SetupError
 
@@ -35,6 +36,8 @@ CPU = Device("cpu", None)
 
 def choose_devices(wanted: Sequence[str], checkpoint: Checkpoint, options: EngineOptions) -> list[Device]:
     """Each device once, in the order asked for. "cuda" stands for every CUDA device."""
+    if is_gguf(checkpoint.config):
+        return [_cpu_for_gguf(wanted or ["auto"], checkpoint)]
     chosen: dict[str, Device] = {}
     for name in wanted or ["auto"]:
         devices = _best(options) if name == "auto" else _named(name)
@@ -47,6 +50,17 @@ def choose_devices(wanted: Sequence[str], checkpoint: Checkpoint, options: Engin
             "The devices mps and cpu share one memory, so together they hold no more. Choose one."
         )
     return list(chosen.values())
+
+
+def _cpu_for_gguf(wanted: Sequence[str], checkpoint: Checkpoint) -> Device:
+    """It asks no GPU, since that would import torch."""
+    for name in wanted:
+        if name not in ("auto", "cpu"):
+            _check_name(name)
+            raise SetupError(f"{name} cannot run {checkpoint.info.manifest.name}: {GGUF_ON_CPU}.")
+    if "auto" in wanted and (_may_have_cuda() or _may_have_mps()):
+        log.warning("any GPU is left unused, since a GGUF model runs only on the CPU")
+    return CPU
 
 
 def _best(options: EngineOptions) -> list[Device]:
@@ -62,11 +76,15 @@ def _is_able(device: Device, options: EngineOptions) -> bool:
     return reason is None
 
 
+def _check_name(name: str) -> None:
+    if not re.fullmatch(r"mps|cuda(:\d+)?", name):
+        raise SetupError(f"There is no device {name!r}. Choose from auto, cpu, cuda, cuda:N and mps.")
+
+
 def _named(name: str) -> list[Device]:
     if name == "cpu":
         return [CPU]
-    if not re.fullmatch(r"mps|cuda(:\d+)?", name):
-        raise SetupError(f"There is no device {name!r}. Choose from auto, cpu, cuda, cuda:N and mps.")
+    _check_name(name)
     present = [] if name == "mps" else _cuda_names()
     if devices := _mps() if name == "mps" else [_cuda(each) for each in present if name in ("cuda", each)]:
         return devices
@@ -77,7 +95,7 @@ def _named(name: str) -> list[Device]:
 
 
 def _cuda_names() -> list[str]:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not _has_gpu_driver():
+    if not _may_have_cuda():
         return []
     import torch
 
@@ -104,8 +122,16 @@ def _has_gpu_driver() -> bool:
     return any(Path(file).exists() for file in DRIVER_FILES)
 
 
+def _may_have_cuda() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and _has_gpu_driver()
+
+
+def _may_have_mps() -> bool:
+    return (sys.platform, platform.machine()) == ("darwin", "arm64")
+
+
 def _mps() -> list[Device]:
-    if (sys.platform, platform.machine()) != ("darwin", "arm64"):
+    if not _may_have_mps():
         return []
     import torch
 

@@ -13,8 +13,14 @@ Each line may import those above it. Only the first two work if the kernel was n
 
 from peerd.engine.native.architecture import declines
 from peerd.engine.native.extension import variants
-from peerd.engine.native.layout import footprint
-from peerd.engine.native.loading.loader import declines_weights, load, load_kept, stored_dtype
+from peerd.engine.native.loading.loader import (
+    declines_gguf,
+    declines_weights,
+    footprint,
+    load,
+    load_kept,
+    stored_dtype,
+)
 from peerd.engine.native.lora import adapter_bytes, linear_layers
 from peerd.engine.native.precision import Formats
 
@@ -22,6 +28,7 @@ __all__ = [
     "Formats",
     "adapter_bytes",
     "declines",
+    "declines_gguf",
     "declines_weights",
     "footprint",
     "linear_layers",

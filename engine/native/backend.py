@@ -28,7 +28,7 @@ class NativeBackend:
         self.info = EngineInfo(
             blocks=blocks,
             path="native",
-            quantization=layout.formats.quantize,
+            quantization=layout.formats.quantization,
             precision=layout.formats.precision,
             rewinds=True,
             cache=self._sizes.shape(),

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from peerd.engine.adapters import Layer
-from peerd.engine.files.weights import STORAGE
 from peerd.engine.native import extension
 from peerd.engine.native.architecture import Architecture
 from peerd.engine.native.caches.sizes import BlockState, CacheSizes
-from peerd.engine.native.config_keys import Config
 from peerd.engine.native.parts import Experts, Part
 from peerd.engine.native.precision import EXACT, Formats
-from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks, Footprint
 
 MXFP4 = "mxfp4"
@@ -59,20 +57,24 @@ class PartLayout(NamedTuple):
 
 class Layout:
     def __init__(self, model: Architecture, formats: Formats = EXACT) -> None:
-        self.model, self.formats = model, formats
+        self.model = model
+        self.formats = replace(formats, gguf=model.gguf.quantization) if model.gguf else formats
         table = (model.vocabulary, model.width)
         self.embedding = self._end("embedding", table)
         self.head = self._end("head", table)
         self.final_norm = self._end("final_norm", (model.width,))
         # One block for each set of blocks that have the same parts.
         self._examples = {block: index for index, block in enumerate(model.blocks)}
+        self._described: dict[int, list[PartLayout]] = {}
 
     def parts(self, blocks: Blocks) -> list[PartLayout]:
         """In the order in which they run."""
         return [part for block in range(blocks.start, blocks.end) for part in self.block(block)]
 
     def block(self, index: int) -> list[PartLayout]:
-        return [self._describe(part, index) for part in self.model.blocks[index]]
+        if index not in self._described:  # a block may have thousands of experts' tensors
+            self._described[index] = [self._describe(part, index) for part in self.model.blocks[index]]
+        return self._described[index]
 
     def cache_sizes(self) -> CacheSizes:
         """Only mixers have a state."""
@@ -89,28 +91,32 @@ class Layout:
         # Kept weights are restored without a look at the checkpoint, and float32 holds any dtype.
         return "float32" if slot.exact and rounds else self.formats.matrix(stored, slot.sensitive)
 
-    def footprint(self, dtype: str) -> Footprint:
-        """Leaves out bfloat16's strays, which depend on the weights."""
+    def footprint(self, dtype_of: Callable[[TensorSlot], str], examples: Sequence[int] = ()) -> Footprint:
+        """Leaves out bfloat16's strays, which depend on the weights.
+
+        `examples` has a block of the same size for each. Without them, blocks with the same parts are so.
+        """
+        examples = examples or [self._examples[block] for block in self.model.blocks]
+        matrix_bytes = cache(extension.kernel.matrix_bytes)
 
         def size(slot: TensorSlot) -> int:
             if len(slot.shape) == 1:
                 return extension.kernel.vector_bytes(*slot.shape)
             rows, columns = slot.shape
-            return extension.kernel.matrix_bytes(rows, columns, self.format_of(slot, dtype))
+            return matrix_bytes(rows, columns, self.format_of(slot, dtype_of(slot)))
 
         sizes, reads = {}, {}
-        for block, index in self._examples.items():
-            slots = [slot for part in self.block(index) for slot in part.slots]
-            sizes[block] = sum(map(size, slots))
-            reads[block] = round(sum(size(slot) * slot.use for slot in slots))
-        blocks = self.model.blocks
+        for block in set(examples):
+            slots = [(size(slot), slot.use) for part in self.block(block) for slot in part.slots]
+            sizes[block] = sum(taken for taken, _ in slots)
+            reads[block] = round(sum(taken * use for taken, use in slots))
         return Footprint(
-            block_bytes=tuple(sizes[block] for block in blocks),
+            block_bytes=tuple(sizes[block] for block in examples),
             embedding_bytes=size(self.embedding),
             head_bytes=size(self.head) + size(self.final_norm),
             shared_bytes=size(self.head) if self.model.tied else 0,
             cache=self.cache_sizes().shape(),
-            read_bytes=sum(map(reads.__getitem__, blocks)) // len(blocks) if reads != sizes else 0,
+            read_bytes=sum(map(reads.__getitem__, examples)) // len(examples) if reads != sizes else 0,
         )
 
     def recipes(self, blocks: Blocks, tensors: Mapping[str, Any]) -> list[extension.kernel.Recipe]:
@@ -164,10 +170,3 @@ class Layout:
         name = f"{own.format(block, expert=number)}.{tensor}" if own else f"{stack}[{number}, {layer}]"
         mxfp4 = part.mxfp4 and tensor == "weight"
         return TensorSlot(role, name, shape, mxfp4=mxfp4, use=part.chosen / part.experts, cut=cut)
-
-
-def footprint(config: Config, dtype: str, formats: Formats = EXACT) -> Footprint:
-    """For a checkpoint whose matrices are stored as `dtype`."""
-    if dtype not in STORAGE:
-        raise SetupError(f"the native kernel does not support weights in {dtype}")
-    return Layout(Architecture.of(config), formats).footprint(dtype)

@@ -12,6 +12,7 @@ from peerd.engine.native import extension
 from peerd.engine.native.architecture import Architecture
 from peerd.engine.native.config_keys import Config
 from peerd.engine.native.layout import Layout
+from peerd.engine.native.parts import DeltaRule
 from peerd.protocol.model import Blocks
 
 
@@ -33,8 +34,28 @@ def pack_adapter(
     model: extension.kernel.Model, layout: Layout, blocks: Blocks, factors: Mapping[str, Factors]
 ) -> int:
     """Returns the adapter's number in `model`."""
+    factors = {**factors, **_for_tiled_heads(layout, blocks, factors)}
     packed = (_pack([factors.get(layer.name) for layer in stack]) for stack in _stacks(layout, blocks))
     return extension.kernel.add_adapter(model, tuple(packed))
+
+
+def _for_tiled_heads(layout: Layout, blocks: Blocks, factors: Mapping[str, Factors]) -> dict[str, Factors]:
+    """Adapters have a delta rule's value heads in transformers' order."""
+    changed = {}
+    for rule, _, stacks, *_ in layout.parts(blocks):
+        if not (isinstance(rule, DeltaRule) and rule.tiled):
+            continue
+        heads = np.arange(rule.value_heads).reshape(rule.key_heads, -1).T.ravel()
+        values = (heads[:, None] * rule.value_size + np.arange(rule.value_size)).ravel()
+        keys = 2 * rule.key_heads * rule.key_size
+        inputs, (output,) = stacks
+        orders = np.concatenate([np.arange(keys), keys + values]), values, heads, heads
+        for layer, order in zip(inputs, orders, strict=True):
+            if own := factors.get(layer.name):
+                changed[layer.name] = Factors(own.down, own.up[order])
+        if own := factors.get(output.name):
+            changed[output.name] = Factors(own.down.take(values, axis=1), own.up)
+    return changed
 
 
 def _stacks(layout: Layout, blocks: Blocks) -> list[list[Layer]]:

@@ -93,6 +93,8 @@ class DeltaRule(Part):
     key_size: int
     value_size: int
     taps: int  # how many positions its convolution reads
+    tiled: bool = False  # value heads take the key heads in turn, and not in runs
+    negated_rates: bool = False  # it takes `negated_decay_rate`, and not `log_decay_rate`
 
     @classmethod
     def of(cls, config: Config) -> Self:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import get_args
 
+from peerd.engine.files.weights import DTYPE_NAMES
 from peerd.protocol.errors import SetupError
 from peerd.protocol.weight_formats import CacheDtype, weight_format
 
@@ -17,6 +18,7 @@ _PACKING = 1
 class Formats:
     quantize: str = "none"  # a name in `WEIGHT_FORMATS`
     cache_dtype: CacheDtype = "auto"
+    gguf: str | None = None  # the quantisation of a GGUF file, whose weights stay as they are
 
     def __post_init__(self) -> None:
         weight_format(self.quantize)
@@ -26,12 +28,20 @@ class Formats:
             )
 
     @property
+    def quantization(self) -> str:
+        return self.gguf or self.quantize
+
+    @property
     def cache(self) -> str:
-        return weight_format(self.quantize).cache_dtype if self.cache_dtype == "auto" else self.cache_dtype
+        if self.cache_dtype != "auto":
+            return self.cache_dtype
+        return (
+            "float16" if self.gguf not in (None, *DTYPE_NAMES) else weight_format(self.quantize).cache_dtype
+        )
 
     @property
     def precision(self) -> str:
-        weights = [] if self.quantize == "none" else [self.quantize]
+        weights = [] if self.quantization == "none" else [self.quantization]
         return "-".join([_ARITHMETIC, *weights, self.cache])
 
     @property

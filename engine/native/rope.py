@@ -11,7 +11,8 @@ from peerd.engine.native.config_keys import Config, flag, positive, table, unsup
 from peerd.protocol.errors import SetupError
 
 _ORIGINAL, _LONGEST = "original_max_position_embeddings", "max_position_embeddings"
-_SHARE = "partial_rotary_factor"
+_SHARE, _DIVISORS = "partial_rotary_factor", "gguf_divisors"
+_STOPPING = 1e20
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +40,20 @@ class Rope:
             raise unsupported(key, given)
         plain = _plain(positive(rope, "rope_theta"), head_size)
         try:
-            return _SCALINGS[kind](plain, rope)
+            scaled = _SCALINGS[kind](plain, rope)
         except (SetupError, ArithmeticError):
             raise unsupported(key, given) from None
+        return _divided(scaled, rope[_DIVISORS]) if _DIVISORS in rope else scaled
+
+
+def _divided(rope: Rope, divisors: object) -> Rope:
+    """A GGUF file gives some scalings so. It stops a pair with a huge divisor."""
+    if not isinstance(divisors, list) or len(divisors) != len(rope.frequencies):
+        raise SetupError(f"RoPE's factors are not {len(rope.frequencies)} numbers")
+    if not all(isinstance(each, float) and 1 / _STOPPING < each < math.inf for each in divisors):
+        raise SetupError("RoPE's factors are not all positive")
+    slowing = np.array(divisors, np.float32)
+    return Rope(np.where(slowing < _STOPPING, rope.frequencies / slowing, np.float32(0)), rope.scale)
 
 
 def _turned(rope: Config, head_size: int) -> int:

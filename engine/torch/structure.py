@@ -16,6 +16,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
+from peerd.engine.files.gguf import storage
 from peerd.engine.torch.cache import layer_kinds
 from peerd.engine.torch.numerics import Numerics, is_out_of_memory
 from peerd.engine.torch.tracing import Unsplittable, survey
@@ -165,5 +166,5 @@ def _plain(value: Any) -> Any:
     return {
         key: _plain(item)
         for key, item in value.items()
-        if "_implementation" not in key and key != "quantization_config"
+        if "_implementation" not in key and key not in ("quantization_config", storage.KEY)
     }

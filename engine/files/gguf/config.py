@@ -10,7 +10,7 @@ from gguf import LlamaFileType
 
 from peerd.engine.files.gguf.architectures import ARCHITECTURES, ROPE_FREQUENCIES, SHORT_FACTORS
 from peerd.engine.files.gguf.contents import Contents, Tensor
-from peerd.engine.files.gguf.hyperparameters import MOST_BLOCKS, Hyperparameters
+from peerd.engine.files.gguf.hyperparameters import LARGEST_HEAD, MOST_BLOCKS, Hyperparameters
 from peerd.engine.files.gguf.storage import (
     BLOCK_TYPES,
     EMBEDDING,
@@ -46,6 +46,8 @@ def config_of(name: str, contents: Contents) -> dict[str, Any]:
     file.refuse_unread()
 
     divisors = next(filter(file.has_tensor, (SHORT_FACTORS, ROPE_FREQUENCIES)), None)
+    if divisors and contents.tensors[divisors].size > 4 * LARGEST_HEAD:
+        raise SetupError(f"{name} is damaged: {divisors} is longer than any head. Download it again.")
     guessing = range(config["num_hidden_layers"], file.count("block_count", MOST_BLOCKS))
     tensors = {}
     for tensor, entry in contents.tensors.items():
@@ -85,7 +87,7 @@ def _check_type(name: str, tensor: str, entry: Tensor) -> None:
 
 
 def _quantization(file_type: object, tensors: Mapping[str, Tensor]) -> str:
-    """The file's own name for its mix of types, if it holds the type named. Else the type that it has most of."""
+    """The file's name for its mix, if it holds that block type. Else the type that it has most of."""
     sizes: Counter[str] = Counter()
     for entry in tensors.values():
         sizes[entry.type] += entry.size

@@ -1,4 +1,4 @@
-"""How a GGUF file stores a model, where that differs from a transformers checkpoint. Its config holds this."""
+"""How a GGUF file stores a model, where that differs from a transformers checkpoint. Its config says."""
 
 import re
 from collections.abc import Mapping

@@ -16,13 +16,14 @@ from peerd.engine.native.architecture import Architecture, declines
 from peerd.engine.native.backend import NativeBackend
 from peerd.engine.native.config_keys import Config
 from peerd.engine.native.layout import MXFP4, Layout, TensorSlot
+from peerd.engine.native.loading.gguf_places import Placed, Places
 from peerd.engine.native.loading.packing import fill, same_values
 from peerd.engine.native.loading.stacked import Unstacked
 from peerd.engine.native.loading.store import Store, packed_bytes
 from peerd.engine.native.precision import EXACT, Formats
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
-from peerd.protocol.model import Blocks
+from peerd.protocol.model import Blocks, Footprint
 
 if TYPE_CHECKING:
     from peerd.engine.native.loading.store import Tensor
@@ -31,12 +32,37 @@ if TYPE_CHECKING:
 Units = dict[str, list[TensorSlot]]
 
 
+def footprint(config: Config, dtype: str = "float32", formats: Formats = EXACT) -> Footprint:
+    """For a checkpoint whose matrices are stored as `dtype`. A GGUF file's config has each one's own type."""
+    if dtype not in STORAGE:
+        raise SetupError(f"the native kernel does not support weights in {dtype}")
+    layout = Layout(Architecture.of(config), formats)
+    return (
+        Places(layout, layout.model.gguf).footprint()
+        if layout.model.gguf
+        else layout.footprint(lambda _: dtype)
+    )
+
+
+def declines_gguf(config: Config) -> str | None:
+    """Why the kernel cannot run the tensors that a GGUF file's config lists, or None if it can."""
+    if reason := declines(config):
+        return reason
+    try:
+        footprint(config)
+    except SetupError as error:
+        return str(error)
+    return None
+
+
 def declines_weights(weights: Weights, blocks: Blocks) -> str | None:
     """Why the kernel cannot run these blocks of the checkpoint, or None if it can."""
     try:
         layout = _layout(weights.config, blocks)
     except SetupError as error:
         return str(error)
+    if layout.model.gguf:
+        return declines_gguf(weights.config)
     slots = _slots(_units(layout, blocks))
     return _declines_tensors(Unstacked(weights, slots.values()), layout, slots)
 
@@ -128,9 +154,12 @@ class _Span:
     def read(self, weights: Weights, progress: OnProgress) -> None:
         """Takes all that is missing from the checkpoint."""
         slots = _slots(self.missing())
-        weights = Unstacked(weights, slots.values())
-        if reason := _declines_tensors(weights, self._layout, slots):
-            raise SetupError(reason)
+        if storage := self._layout.model.gguf:
+            weights = Placed(weights, Places(self._layout, storage).of_span(self._blocks))
+        else:
+            weights = Unstacked(weights, slots.values())
+            if reason := _declines_tensors(weights, self._layout, slots):
+                raise SetupError(reason)
         sources = {name: _source(weights, self._layout, name) for name in _slots(self._units)}
         for name, slot in slots.items():
             found = tuple(weights.describe(sources[name])[1])

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerd.engine.backend import Weights
+from peerd.engine.files.gguf.storage import BLOCK_TYPES
 from peerd.engine.files.weights import STORAGE
 from peerd.engine.native import extension
 from peerd.engine.native.layout import MXFP4
@@ -20,10 +21,12 @@ from peerd.protocol.engine import OnProgress
 # Small enough to be still in the processor's cache when it is repacked.
 SLICE_BYTES = 1 << 20
 _MOST_SLICES = 32
+_BLOCKS = {**BLOCK_TYPES, MXFP4: (MXFP4_COLUMNS, MXFP4_BYTES)}
 
 
 def _row_bytes(dtype: str, columns: int) -> int:
-    return columns // MXFP4_COLUMNS * MXFP4_BYTES if dtype == MXFP4 else columns * STORAGE[dtype].itemsize
+    values, size = _BLOCKS.get(dtype) or (1, STORAGE[dtype].itemsize)
+    return columns // values * size
 
 
 def _slices(weights: Weights, name: str) -> Iterator[tuple[int, NDArray[Any]]]:

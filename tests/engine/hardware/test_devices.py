@@ -80,11 +80,11 @@ def test_a_gpu_is_planned_for_in_sixteen_bits(tiny):
 @pytest.mark.skipif(sys.platform == "darwin", reason="a Mac may have MPS")
 def test_a_machine_without_a_gpu_is_answered_without_torch():
     program = """
-import sys
+import sys, types
 from peerd.engine.hardware import devices
-devices.DRIVER_FILES = ()
-print(devices.choose_devices(["auto"], None, devices.EngineOptions(1)), "torch" in sys.modules)
-devices.choose_devices(["cuda"], None, devices.EngineOptions(1))
+devices.DRIVER_FILES, checkpoint = (), types.SimpleNamespace(config={})
+print(devices.choose_devices(["auto"], checkpoint, devices.EngineOptions(1)), "torch" in sys.modules)
+devices.choose_devices(["cuda"], checkpoint, devices.EngineOptions(1))
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert result.stdout == "[Device(name='cpu', free_bytes=None)] False\n"

@@ -18,6 +18,7 @@ NAMES = {
     "delta_rule.strength": "model.layers.{}.linear_attn.in_proj_b",
     "delta_rule.convolution": "model.layers.{}.linear_attn.conv1d",
     "delta_rule.log_decay_rate": "model.layers.{}.linear_attn.A_log",
+    "delta_rule.negated_decay_rate": "model.layers.{}.linear_attn.A",  # only a GGUF file has it
     "delta_rule.decay_bias": "model.layers.{}.linear_attn.dt_bias",
     "delta_rule.result_norm": "model.layers.{}.linear_attn.norm",
     "delta_rule.output": "model.layers.{}.linear_attn.out_proj",

@@ -27,8 +27,10 @@ double logarithm_past_one(double x) {
   return 2 * ratio * sum;
 }
 
-std::vector<float> exponentials(std::vector<float> values) {
-  for (float& value : values) value = exponential(value);
+std::vector<float> decay_rates(Recipe& recipe, Index heads) {
+  const bool negated = recipe.flag("negated_rates");
+  std::vector<float> values = recipe.vector(negated ? "negated_decay_rate" : "log_decay_rate", heads);
+  for (float& value : values) value = negated ? -value : exponential(value);
   return values;
 }
 
@@ -136,7 +138,8 @@ class DeltaRule::Forward {
     remember(part_.query_channels(key_head));
     remember(part_.key_channels(key_head));
 
-    for (Index head = key_head * part_.group_; head < (key_head + 1) * part_.group_; ++head) {
+    for (Index member = 0; member < part_.group_; ++member) {
+      const Index head = part_.value_head_of(key_head, member);
       for (Index row = 0; row < rows; ++row) {
         const Index position = settling.first + row;
         part_.mix(variant, part_.taps_at(position, projected_at), part_.value_channels(head),
@@ -185,13 +188,14 @@ DeltaRule::DeltaRule(Recipe& recipe)
       key_room_(round_up(key_size_, kPanelRows)),
       value_room_(round_up(value_size_, kPanelRows)),
       taps_(recipe.size("taps")),
+      tiled_(recipe.flag("tiled")),
       input_(recipe.linear("input", 2 * key_heads_ * key_size_ + value_heads_ * value_size_, width(), false)),
       gate_(recipe.linear("gate", value_heads_ * value_size_, width(), false)),
       decay_(recipe.linear("decay", value_heads_, width(), false, Recipe::kSensitive)),
       strength_(recipe.linear("strength", value_heads_, width(), false, Recipe::kSensitive)),
       output_(recipe.linear("output", width(), gate_.rows, false)),
       filters_(by_tap(recipe.vector("convolution.weight", input_.rows * taps_), taps_)),
-      decay_rates_(exponentials(recipe.vector("log_decay_rate", value_heads_))),
+      decay_rates_(decay_rates(recipe, value_heads_)),
       decay_biases_(recipe.vector("decay_bias", value_heads_)),
       query_norm_(length_norm(key_size_, 1 / std::sqrt(float(key_size_)))),
       key_norm_(length_norm(key_size_, 1)),

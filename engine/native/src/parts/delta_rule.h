@@ -52,6 +52,12 @@ class DeltaRule final : public Part {
     return {first, first + value_size_};
   }
 
+  // Value heads take the key heads in runs, or if they are tiled, in turn.
+  Index value_head_of(Index key_head, Index member) const {
+    return tiled_ ? member * key_heads_ + key_head : key_head * group_ + member;
+  }
+  Index key_head_of(Index head) const { return tiled_ ? head % key_heads_ : head / group_; }
+
   // A head's matrix lies in strips of kPanelRows columns, each of which fits the nearest cache.
   Index strip_floats() const { return key_size_ * kPanelRows; }
   Index head_floats() const { return key_size_ * value_room_; }
@@ -81,6 +87,7 @@ class DeltaRule final : public Part {
   const Index group_;                  // how many value heads share a key head
   const Index key_room_, value_room_;  // sizes, padded
   const Index taps_;
+  const bool tiled_;
   const Linear input_, gate_, decay_, strength_, output_;
   const std::vector<float> filters_;  // [tap][channel]
   const std::vector<float> decay_rates_, decay_biases_;

@@ -211,7 +211,7 @@ class DeltaRule::Gradient {
   }
   float* value_head(Grid grid, const Visit& at) const { return grid[at.row] + at.head * part_.value_room_; }
   float* key_head(Grid grid, const Visit& at) const {
-    return grid[at.row] + at.head / part_.group_ * part_.key_room_;
+    return grid[at.row] + part_.key_head_of(at.head) * part_.key_room_;
   }
   Taps taps_of(Index row) const {
     const Index first = tape_.sequence(row).first;
@@ -233,7 +233,8 @@ class DeltaRule::Gradient {
         part_.query_norm_.apply(variant_, scratch.query, scratch.query);
         part_.mix(variant_, taps, part_.key_channels(key_head), scratch.key);
         part_.key_norm_.apply(variant_, scratch.key, scratch.key);
-        for (Index head = key_head * part_.group_; head < (key_head + 1) * part_.group_; ++head) {
+        for (Index member = 0; member < part_.group_; ++member) {
+          const Index head = part_.value_head_of(key_head, member);
           float* matrix = tape_.recurrent() + head * part_.head_floats();
           if (begins) std::fill_n(matrix, part_.head_floats(), 0.0f);
           part_.mix(variant_, taps, part_.value_channels(head), scratch.value);

@@ -1,0 +1,165 @@
+"""What a GGUF model's headers mean, and which are refused."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+from peerd.engine.files.gguf.config import config_of
+from peerd.engine.files.gguf.contents import Contents, Tensor
+from peerd.engine.files.gguf.storage import Storage
+from peerd.protocol.errors import SetupError
+from tests.engine.files.gguf.in_memory import NAME, InMemory, plain_llama
+
+LLAMA = plain_llama()
+ONES = np.ones(8, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("general.architecture", "deepseek2"),
+        ("general.architecture", ["llama"]),
+        ("llama.block_count", 2**32 - 1),
+        ("llama.block_count", 0),
+        ("llama.block_count", True),
+        ("llama.nextn_predict_layers", 2),
+        ("llama.context_length", "long"),
+        ("llama.embedding_length", 2**40),
+        ("llama.attention.head_count", [4, 2]),
+        ("llama.attention.head_count", [4] * 100_000),
+        ("llama.attention.key_length", 2**24),
+        ("llama.attention.layer_norm_rms_epsilon", float("nan")),
+        ("llama.attention.causal", False),
+        ("llama.attention.sliding_window", 100),
+        ("llama.attention.clamp_kqv", 8.0),
+        ("llama.attention.rope_pattern", [True, False]),
+        ("llama.expert_count", 8),
+        ("llama.rope.dimension_count", 8),
+        ("llama.rope.freq_base", -1.0),
+        ("llama.rope.scaling.type", "dynamic"),
+        ("llama.rope.scaling.attn_factor", 1.2),
+        ("llama.a_key_from_the_future", 1),
+        ("prism.hadamard.version", 1),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_key_that_would_change_the_answer_or_is_absurd_is_named(key, value):
+    with pytest.raises(SetupError, match=rf"^{NAME} .*{re.escape(key.removeprefix('general.'))}") as refusal:
+        _ = LLAMA.changed({key: value}).config
+    assert len(str(refusal.value)) < 400
+
+
+@pytest.mark.parametrize("key", ["llama.block_count", "llama.attention.layer_norm_rms_epsilon"])
+def test_a_missing_key_is_named(key):
+    with pytest.raises(SetupError, match=f"lacks the key {key}"):
+        _ = LLAMA.changed({key: None}).config
+
+
+def test_keys_and_tensors_that_change_nothing_are_ignored():
+    keys = {
+        "{}.attention.head_count_kv": [4, 4],
+        "{}.attention.causal": True,
+        "{}.attention.sliding_window": 512,
+        "{}.expert_count": 0,
+        "{}.rope.scaling.type": "none",
+        "{}.rope.scaling.factor": 4.0,
+        "{}.vision.block_count": 27,
+        "quantize.imatrix.file": "imatrix.dat",
+    }
+    other = LLAMA.changed(keys, {"v.blk.0.attn_q.weight": ONES, "mm.0.bias": ONES})
+    assert other.config == LLAMA.config
+
+
+def test_the_old_key_for_linear_scaling_is_read():
+    rope = LLAMA.changed({"{}.rope.scale_linear": 4.0}).config["rope_parameters"]
+    assert rope == {"rope_type": "linear", "factor": 4, "rope_theta": 10_000}
+
+
+@pytest.mark.parametrize("tensor", ["output.bias", "cls.output.weight", "blk.2.attn_q.weight", "blk.01.x"])
+def test_a_tensor_that_belongs_to_no_block_or_end_is_named(tensor):
+    with pytest.raises(SetupError, match=f"holds the tensor '{tensor}'"):
+        _ = LLAMA.changed(tensors={tensor: ONES}).config
+
+
+def test_text_from_the_file_cannot_drive_a_terminal():
+    for file in (
+        LLAMA.changed({"{}.\x1b[2J": "\n\x1b[2J" * 999}),
+        LLAMA.changed(tensors={"\x1b[2J\n": ONES}),
+    ):
+        with pytest.raises(SetupError) as refusal:
+            _ = file.config
+        assert str(refusal.value).isprintable()
+
+
+def config_with(file_type=None, **tensors):
+    """`tensors` replace block 0's."""
+    contents = LLAMA.changed({"general.file_type": file_type}).contents
+    own = {f"blk.0.{name}.weight": tensor for name, tensor in tensors.items()}
+    return config_of(NAME, Contents(contents.metadata, contents.tensors | own))
+
+
+def of_type(kind, size=1, shape=(64, 256)):
+    return Tensor(kind, shape, 0, 0, size)
+
+
+def test_a_type_that_the_kernel_lacks_is_named():
+    with pytest.raises(SetupError, match=r"'blk.0.ffn_up.weight' as IQ2_XXS.*such as Q4_K_M"):
+        config_with(ffn_up=of_type("IQ2_XXS"))
+    with pytest.raises(SetupError, match=r"cannot have the shape \(96, 64\) in Q4_K"):
+        config_with(ffn_up=of_type("Q4_K", shape=(96, 64)))
+
+
+@pytest.mark.parametrize(
+    ("file_type", "types", "name"),
+    [
+        (15, ["Q4_K", "Q6_K"], "Q4_K_M"),
+        (38, ["MXFP4", "Q8_0"], "MXFP4_MOE"),
+        (15, ["Q5_0", "Q8_0"], "Q8_0"),  # the name is wrong
+        (1, ["F16", "MXFP4"], "MXFP4"),  # as gpt-oss is converted
+        (None, ["Q6_K", "Q5_K"], "Q5_K"),
+        ("Q4_K_M", ["F32", "BF16"], "BF16"),
+    ],
+)
+def test_a_quantisation_is_named_only_after_what_the_file_holds(file_type, types, name):
+    config = config_with(file_type, ffn_gate=of_type(types[0], 10**6), ffn_up=of_type(types[1], 10**7))
+    assert Storage.of(json.loads(json.dumps(config))).quantization == name
+
+
+def gemma3(blocks, keys):
+    file = LLAMA.respelled(("llama", "gemma3"))
+    return file.changed({"{}.block_count": blocks, "{}.attention.sliding_window": 64, **keys}).config
+
+
+def test_only_gemma_3_of_62_blocks_scales_queries_by_its_width():
+    sizes = {"{}.attention.key_length": 32}
+    assert [gemma3(blocks, sizes)["query_pre_attn_scalar"] for blocks in (48, 62)] == [32, 16]
+
+
+def test_what_ollamas_gemma_3_files_leave_out_is_put_back():
+    ollama = {"{}.mm.tokens_per_image": 256, "{}.attention.layer_norm_rms_epsilon": None}
+    config = gemma3(34, ollama)
+    assert config["rope_parameters"]["full_attention"] == {
+        "rope_type": "linear",
+        "factor": 8,
+        "rope_theta": 1e6,
+    }
+    assert config["rms_norm_eps"] == 1e-6
+    assert gemma3(34, {})["rope_parameters"]["full_attention"]["rope_type"] == "default"
+
+    capped = {"{}.final_logit_softcapping": 30.0}
+    assert gemma3(26, capped)["final_logit_softcapping"] == 30
+    assert gemma3(26, capped | {"{}.rope.local.freq_base": 1e4})["final_logit_softcapping"] is None
+
+
+def test_granite_without_rope_is_refused():
+    file = LLAMA.respelled(("llama", "granite")).changed({"{}.logit_scale": 8.0})
+    assert file.changed({"{}.rope.scaling.finetuned": True}).config == file.config
+    with pytest.raises(SetupError, match=r"granite\.rope\.scaling\.finetuned"):
+        _ = file.changed({"{}.rope.scaling.finetuned": False}).config
+
+
+def test_a_file_without_tensors_is_refused():
+    with pytest.raises(SetupError, match=r"lacks the tensor token_embd\.weight"):
+        _ = InMemory(LLAMA.metadata, {}).config

@@ -21,6 +21,7 @@ from peerd.engine.engines import (
     footprint,
     load_engine,
     open_adapters,
+    quantization_of,
     stored_footprint,
 )
 from peerd.engine.files.checkpoint import Checkpoint
@@ -127,7 +128,7 @@ class ThisMachine:
             blocks=str(blocks),
             device=options.device,
             path=path,
-            quantization=options.quantize,
+            quantization=quantization_of(checkpoint, options),
             weights=format_size(sizes.weights(blocks)),
             cache=format_size(cache),
             threads=options.threads,

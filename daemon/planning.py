@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from peerd.engine.engines import EngineOptions, choose_path, footprint
+from peerd.engine.engines import EngineOptions, choose_path, footprint, quantization_of
 from peerd.engine.files.checkpoint import Checkpoint, outline_checkpoint
 from peerd.engine.files.hub_requests import HubUnreachable
 from peerd.engine.hardware.bandwidth import bytes_per_second
@@ -99,7 +99,9 @@ class _Planner(NamedTuple):
         tokens = self.max_length or sharing.least_tokens(info.context)
         layouts: list[SwarmLayout] = []
         unsupported: dict[str, str] = {}
-        for quantization in (quantize,) if quantize else WEIGHT_FORMATS:
+        stored = quantization_of(self.checkpoint, EngineOptions(threads=1))
+        choices = WEIGHT_FORMATS if stored == "none" else ("none",)  # Weights are never rounded twice.
+        for quantization in (quantize,) if quantize else choices:
             try:
                 layouts.append(self._layout(quantization, tokens))
             except SetupError as error:
@@ -124,11 +126,12 @@ class _Planner(NamedTuple):
         options = EngineOptions(threads=1, quantize=quantization, device=self.device)
         (path, declined), sizes = choose_path(self.checkpoint, options), footprint(self.checkpoint, options)
         weights = sizes.weights(Blocks(0, self.checkpoint.info.blocks))
+        name = quantization_of(self.checkpoint, options)
         memories = [memory.size for memory in self.memories]
         split = sharing.split_blocks(sizes, memories, tokens)
         if split is None:
             missing = sharing.missing_memory(sizes, memories, tokens)
-            return SwarmLayout(quantization, path, False, weights, 0, missing, [], declined)
+            return SwarmLayout(name, path, False, weights, 0, missing, [], declined)
         founder, *joiners = [machine for machine, blocks in enumerate(split) if blocks]
         flags = ["--device", self.device]  # always named, since a peer's own choice could change the sizes
         flags += [] if quantization == "none" else ["--quantize", quantization]
@@ -140,7 +143,7 @@ class _Planner(NamedTuple):
         ]
         room = min(machine.tokens for machine in machines if machine.tokens)
         speed = self._speed(sizes, path, 1 + len(joiners))
-        return SwarmLayout(quantization, path, True, weights, room, 0, machines, declined, speed)
+        return SwarmLayout(name, path, True, weights, room, 0, machines, declined, speed)
 
     def _speed(self, sizes: Footprint, path: str, peers: int) -> float | None:
         if self.bandwidth is None:

@@ -13,7 +13,7 @@ from structlog.typing import FilteringBoundLogger
 from peerd.daemon.settings.peer_settings import Settings
 from peerd.daemon.settings.values import at_revision
 from peerd.engine.chat.model_text import load_text
-from peerd.engine.engines import EngineOptions, choose_path, footprint, load_engine
+from peerd.engine.engines import EngineOptions, can_quantize, footprint, load_engine
 from peerd.engine.files.checkpoint import Checkpoint, open_checkpoint
 from peerd.engine.hardware.resources import usable_cores, usable_memory
 from peerd.protocol.engine import Engine, OnProgress, Text
@@ -85,7 +85,7 @@ class Loader:
                 "never be right. Use a small model of the same family."
             )
         options = EngineOptions(self.threads)
-        if choose_path(checkpoint, options)[0] == "native":
+        if can_quantize(checkpoint):
             options = dataclasses.replace(options, quantize="int8")  # a guess needs speed, not exactness
         blocks, sizes = Blocks(0, checkpoint.info.blocks), footprint(checkpoint, options)
         cache = sizes.cache.size(blocks.count, min(max_length, _DRAFT_CACHE_TOKENS))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from peerd.engine.files.checkpoint import Checkpoint, open_checkpoint, read_json
+from peerd.engine.files.checkpoint import Checkpoint, folder_of, open_checkpoint, read_json
 from peerd.engine.files.model_config import GENERATION
 from peerd.engine.torch import SplitModel
 from peerd.engine.torch.ends import load_ends
@@ -58,7 +58,7 @@ def swarm_model(
             blocks = SwarmBlocks(connection, Blocks(0, split.blocks), split.width)
             RemoteStack(loaded, split, blocks)
         loaded.__class__ = _model_class(split.model_class)
-        loaded.blocks, loaded.folder = blocks, next(iter(checkpoint.files.values())).parent
+        loaded.blocks, loaded.folder = blocks, folder_of(checkpoint)
         loaded.register_forward_pre_hook(_check_arguments, with_kwargs=True)
         unless_loaded.pop_all()
     return loaded.requires_grad_()

@@ -141,7 +141,7 @@ def _print_commands(layout: SwarmLayout, plan: Plan) -> None:
 def _print_ways_out(plan: Plan) -> None:
     _say(f"Choose a smaller model, or add one machine. For room for {plan.needed_tokens:,} tokens, it needs:")
     for layout in plan.layouts:
-        _say(f"  {_title(layout) + ':':7}--memory {_rounded_up(layout.missing_bytes)}")
+        _say(f"  {_title(layout) + ':':6} --memory {_rounded_up(layout.missing_bytes)}")
 
 
 def _rounded_up(size: int) -> str:

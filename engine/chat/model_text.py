@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, pre_tokenizers
 
 from peerd.engine.chat.chat_template import ChatTemplate
 from peerd.engine.chat.conversation import Conversation
-from peerd.engine.files.checkpoint import CONFIG, TOKENIZER, Checkpoint, read_json
+from peerd.engine.files.checkpoint import TOKENIZER, Checkpoint, folder_of, read_json
 from peerd.engine.files.weights import damaged
 from peerd.protocol.engine import Check
 from peerd.protocol.errors import InvalidRequest, SetupError
@@ -194,7 +194,7 @@ def _from_transformers(checkpoint: Checkpoint) -> tuple[Tokenizer, Mapping[str, 
     transformers.logging.set_verbosity_error()
     try:
         loaded: Any = AutoTokenizer.from_pretrained(
-            checkpoint.files[CONFIG].parent, trust_remote_code=False, local_files_only=True
+            folder_of(checkpoint), trust_remote_code=False, local_files_only=True
         )
         return loaded.backend_tokenizer, loaded.special_tokens_map
     except Exception as error:  # Each tokenizer class fails in its own way.

@@ -9,11 +9,11 @@ from typing import Annotated, Any, Protocol, TypeVar
 
 import msgspec
 
-from peerd.engine.backend import Weights
 from peerd.engine.files.gguf.checkpoint import open_gguf, outline_gguf
 from peerd.engine.files.gguf.sources.file_names import is_gguf
 from peerd.engine.files.gguf.sources.finding import find_by_name, find_in_source, without_host
 from peerd.engine.files.gguf.sources.part import Found
+from peerd.engine.files.gguf.weights import GgufWeights
 from peerd.engine.files.hub import HubModel, open_hub
 from peerd.engine.files.memo import file_hash
 from peerd.engine.files.model_config import GENERATION, GenerationConfig, describe_model
@@ -66,7 +66,7 @@ class Checkpoint(Protocol):
     @property
     def can_download(self) -> bool: ...
 
-    def weights(self, progress: OnProgress) -> Weights:
+    def weights(self, progress: OnProgress) -> Safetensors | GgufWeights:
         """They are fetched, and checked against the manifest, when they are first needed."""
 
     def blocks_on_disk(self, *, tied: bool) -> list[Blocks]:
@@ -194,6 +194,11 @@ def outline_checkpoint(model: str, progress: OnProgress) -> Checkpoint:
         shards = read_json(files, INDEX, Index).weight_map if INDEX in files else None
     info = describe_model(Manifest(source.name, source.revision, {}), config, GenerationConfig())
     return SafetensorsCheckpoint(info, text_config(config), files, shards, source)
+
+
+def folder_of(checkpoint: Checkpoint) -> Path:
+    """Where transformers finds its tokenizer."""
+    return next(iter(checkpoint.files.values())).parent
 
 
 def read_json(files: Mapping[str, Path], file: str, kind: type[T]) -> T:

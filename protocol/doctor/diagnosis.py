@@ -15,7 +15,7 @@ from peerd.protocol.membership.records import Claim
 from peerd.protocol.model import Manifest
 from peerd.protocol.routes.routing import overlap
 from peerd.protocol.version import RELEASE
-from peerd.protocol.weight_formats import QUANTIZED
+from peerd.protocol.weight_formats import QUANTIZED, WEIGHT_FORMATS
 
 _SHORT_CONTEXT = 0.25  # of the model's
 _SHORT_MEMORY = 0.05  # of the machine's
@@ -111,6 +111,12 @@ def spares(status: Status) -> Iterator[Finding]:
         yield Finding("warning", "single_loss", message, fix, status.single_losses)
 
 
+def _smaller_weights(status: Status) -> str:
+    if any(peer.quantization not in (None, *WEIGHT_FORMATS) for peer in status.peers):
+        return "a smaller GGUF file"
+    return f"`--quantize {'` or `'.join(QUANTIZED)}`"
+
+
 def _memory(status: Status, examination: Examination | None) -> Iterator[Finding]:
     awaited = any(peer.state in ("paused", "starting") for peer in status.peers)  # their memory is unknown
     live = examination.live if examination and status.unclaimed and not awaited else []
@@ -119,13 +125,13 @@ def _memory(status: Status, examination: Examination | None) -> Iterator[Finding
         size = format_size(-(-lacking // step) * step)  # never rounded down, so that it can be typed
         fix = (
             f"Add a peer with `--memory {size.replace(' ', '')}`, raise --memory on those that run, or "
-            f"restart them with `--quantize {'` or `'.join(QUANTIZED)}`. `swarmctl plan` shows what fits."
+            f"restart them with {_smaller_weights(status)}. `swarmctl plan` shows what fits."
         )
         yield Finding("fault", "memory", f"The peers have too little memory, by about {size}.", fix)
     if status.ready and status.usable_context < _SHORT_CONTEXT * status.context:
         message = f"A session can hold {status.usable_context:,} tokens, of the model's {status.context:,}."
         capped = [peer.id for peer in status.peers if peer.max_length == status.usable_context]
-        fix = "Raise --memory or --attn-cache-size on the peers, use --quantize, or add a peer."
+        fix = f"Raise --memory or --attn-cache-size on the peers, use {_smaller_weights(status)}, or add a peer."
         fix = f"Raise --max-length on {named(capped)}." if capped else fix
         yield Finding("warning" if status.usable_context else "fault", "context", message, fix, capped)
 
@@ -162,7 +168,7 @@ def _slowest_hop(examination: Examination | None) -> Iterator[Finding]:
             yield Finding("note", "slowest_hop", message, fix, [peer, receiver])
         else:
             message = f"The slowest hop is blocks {blocks} on {short_id(peer)}: {times}."
-            fix = "For more speed, use --quantize there, or give those blocks to a faster machine."
+            fix = f"For more speed, use {_smaller_weights(status)}, or give those blocks to a faster machine."
             yield Finding("note", "slowest_hop", message, fix, [peer])
 
 

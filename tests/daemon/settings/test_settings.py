@@ -78,6 +78,8 @@ def test_folders_in_the_config_file_start_at_the_file(config, tmp_path):
     assert (settings.model, settings.draft) == (str(tmp_path / "big"), str(tmp_path / "../small"))
     assert settings.adapter == (("poet", str(tmp_path / "poet")), ("sql", "owner/name"))
     assert load_settings({"model": "./big"}, {}, file).model == "./big"
+    settings = load_settings({}, {}, config('model = "models/big.gguf"\ndraft = "owner/small:small.gguf"'))
+    assert (settings.model, settings.draft) == (str(tmp_path / "models/big.gguf"), "owner/small:small.gguf")
 
 
 def test_a_config_path_with_a_mistyped_home_is_named():

@@ -97,6 +97,10 @@ def test_too_little_memory_says_how_much_more_is_needed():
     device = DeviceOffer(Footprint((10_000,) * 6, 0, 0, 0, SHAPE), memory=45_000)
     found = findings(record("a", 0, 4, intent=Intent(Offer((device,), None, 1000, True))))["memory"]
     assert found.level == "fault" and "--memory 23KB" in found.fix and "--quantize" in found.fix
+    stored = record(
+        "a", 0, 4, span={"quantization": "Q8_0"}, intent=Intent(Offer((device,), None, 1000, True))
+    )
+    assert "a smaller GGUF file" in findings(stored)["memory"].fix
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ class Tiling {
         rows_(require_size(rows)),
         columns_(require_size(columns)),
         lines_(divide_up(columns, format.columns) * format.lines),
-        row_scales_(format.scale_columns ? divide_up(columns, format.scale_columns) : 0) {
+        row_scales_(format.scale_columns ? divide_up(columns, format.scale_columns) * format.scales : 0) {
     require(columns % format.value_columns == 0, "the columns are not whole blocks");
   }
 

@@ -2,19 +2,13 @@
 #include "formats/matrix.h"
 
 namespace peerd {
-namespace {
-
-// As a bfloat16. The least is subnormal, and the largest stands for NaN.
-std::uint16_t scale_of(std::uint8_t exponent) { return exponent << 7 | (exponent % 255 ? 0 : 0x40); }
-
-}  // namespace
 
 void pack_mxfp4(Matrix& matrix, const Slice& slice, const FormatRoutines&) {
   const std::byte* values = slice.values;
   for (Index row = slice.rows.first; row < slice.rows.end; ++row) {
     std::byte* lane = matrix.tile_of(row) + row % kLanes * kLaneColumns;
     for (Index block = 0; block < matrix.columns() / kMxColumns; ++block, values += kMxStoredBytes) {
-      const std::uint16_t scale = scale_of(read<std::uint8_t>(values));
+      const std::uint16_t scale = mx_scale(read<std::uint8_t>(values));
       std::memcpy(matrix.scale_of(row, block), &scale, sizeof scale);
       for (Index line = 0; line < kMxLines; ++line, lane += kLineBytes) {
         const std::uint32_t codes = read<std::uint32_t>(values + 1 + line * sizeof codes);

@@ -1,7 +1,6 @@
 // MXFP4, as gpt-oss is published: each 32 weights are four bits each, times a power of two. They stay so.
 #pragma once
 
-#include <array>
 #include <cstdint>
 
 #include "formats/quantized.h"
@@ -14,14 +13,12 @@ constexpr Index kMxStoredBytes = 1 + kMxColumns / 2;
 
 inline constexpr float kMxValues[16] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
 
-// For integer products: twice those values, biased like int4's.
-inline constexpr std::array<std::uint8_t, 16> kMxLevels = [] {
-  std::array<std::uint8_t, 16> levels{};
-  for (Index code = 0; code < 16; ++code) levels[code] = kInt4Bias + int(2 * kMxValues[code]);
-  return levels;
-}();
+// As a bfloat16. The least is subnormal, and the largest stands for NaN.
+constexpr std::uint16_t mx_scale(std::uint8_t exponent) {
+  return exponent << 7 | (exponent % 255 ? 0 : 0x40);
+}
 
-// Where a column's code lies in its lane of a line. It is where int4 has it.
+// Where a column's code lies in its lane of a line. It is where int4 and GGUF's types have it.
 constexpr int mx_shift(Index column) { return column % kLaneColumns * 8 + column / kLaneColumns * 4; }
 
 }  // namespace peerd

@@ -6,9 +6,10 @@ Encoder::Encoder(const Variant& variant, unsigned forms, Index columns)
     : variant_(variant),
       forms_(forms),
       grouped_(input_groups(columns)),
-      unrotated_(unrotated_groups(columns)),
       gained_memory_(gained_floats(columns) * kPassTokens),
-      gained_{gained_memory_.data(), gained_floats(columns)} {}
+      subblock_memory_(subblocked_floats(columns) * kPassTokens),
+      gained_{gained_memory_.data(), gained_floats(columns)},
+      subblocks_{subblock_memory_.data(), subblocked_floats(columns)} {}
 
 void Encoder::encode(Index token, float* values, Range columns) const {
   const Index first = columns.first, padded = round_up(columns.end, kGroupColumns);
@@ -17,9 +18,8 @@ void Encoder::encode(Index token, float* values, Range columns) const {
     InputGroup* out = grouped_.data() + input_groups(first) + token;
     variant_.quantize_inputs(values + first, (padded - first) / kGroupColumns, out);
   }
-  if (forms_ & kUnrotated) {
-    InputGroup* out = unrotated_.data() + unrotated_groups(first) + token;
-    variant_.quantize_unrotated(values + first, (padded - first) / kMxColumns, out, kPassTokens);
+  if (forms_ & kSubblocked) {
+    variant_.quantize_subblocks(values + first, padded - first, subblocks_[token] + subblock_floats(first));
   }
   if (forms_ & kGained) {
     std::transform(values + first, values + padded, gained_[token] + first,
@@ -44,10 +44,12 @@ void Gathered::copy(const Linear& reader, const Operand& from, Index token, Inde
                 memory_[row]);
     return;
   }
-  const InputGroup* source = form == kGrouped ? from.grouped : from.unrotated;
-  const Index count = divide_up(reader.columns, reader.matrix->format().columns);
-  for (Index group = 0; group < count; ++group) {
-    groups()[group * rows_ + row] = source[group * from.group_stride + token];
+  if (form == kSubblocked) {
+    std::memcpy(memory_[row], from.subblocks[token], subblock_floats(reader.columns) * sizeof(float));
+    return;
+  }
+  for (Index group = 0; group < reader.matrix->groups(); ++group) {
+    groups()[group * rows_ + row] = from.grouped[group * from.group_stride + token];
   }
 }
 
@@ -58,9 +60,8 @@ void Gathered::encode(const Variant& variant, const Linear& reader, float* value
   if (form == kGrouped) {
     return variant.quantize_inputs(values, 1, groups() + columns.first / kGroupColumns * rows_ + row);
   }
-  if (form == kUnrotated) {
-    return variant.quantize_unrotated(values, kGroupColumns / kMxColumns,
-                                      groups() + columns.first / kMxColumns * rows_ + row, rows_);
+  if (form == kSubblocked) {
+    return variant.quantize_subblocks(values, kGroupColumns, memory_[row] + subblock_floats(columns.first));
   }
   const float gain = form == kGained ? kCodeGain : 1.0f;
   std::transform(values, values + kGroupColumns, memory_[row] + columns.first,

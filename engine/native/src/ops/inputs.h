@@ -11,24 +11,26 @@ class Encoder {
   Encoder(const Variant& variant, unsigned forms, Index columns);
 
   static Index gained_floats(Index columns) { return Grid::stride_for(columns); }  // for each token
+  static Index subblocked_floats(Index columns) {
+    return Grid::stride_for(subblock_floats(round_up(columns, kGroupColumns)));
+  }
   static Index input_groups(Index columns) { return divide_up(columns, kGroupColumns) * kPassTokens; }
-  static Index unrotated_groups(Index columns) { return kGroupColumns / kMxColumns * input_groups(columns); }
 
   // False if the matrices take floats as they are.
   bool needed() const { return forms_ != kPlain; }
   // Takes some of one token's columns, from where a group begins. It fills the rest of the last group in
   // `values` with zeros.
   void encode(Index token, float* values, Range columns) const;
-  Operand operand(Grid plain) const { return {plain, gained_, grouped_.data(), unrotated_.data()}; }
+  Operand operand(Grid plain) const { return {plain, gained_, subblocks_, grouped_.data()}; }
   // Leaves out the bias. `plain` holds the values that were encoded.
   void multiply(const Linear& linear, Index panel, Grid plain, Index tokens, Grid out, Write write) const;
 
  private:
   const Variant& variant_;
   const unsigned forms_;
-  Mapping<InputGroup> grouped_, unrotated_;
-  Mapping<float> gained_memory_;
-  const Grid gained_;
+  Mapping<InputGroup> grouped_;
+  Mapping<float> gained_memory_, subblock_memory_;
+  const Grid gained_, subblocks_;
 };
 
 // Rows of inputs in an arena, only in the form that the layers which read them take.
@@ -39,7 +41,7 @@ class Gathered {
 
   Gathered(Arena& arena, Index rows, Index columns) : rows_(rows), memory_(arena.grid(rows, columns)) {}
 
-  Operand operand() const { return {memory_, memory_, groups(), groups(), rows_}; }
+  Operand operand() const { return {memory_, memory_, memory_, groups(), rows_}; }
   void copy(const Linear& reader, const Operand& from, Index token, Index row) const;
   // Takes one group of a row's columns. It fills the rest of the group in `values` with zeros.
   void encode(const Variant& variant, const Linear& reader, float* values, Index row, Range columns) const;

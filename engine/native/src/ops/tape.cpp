@@ -25,9 +25,10 @@ Tape::Bytes Tape::bytes(const Needs& needs, Index threads) {
   // Counted for each token, since a short batch touches only its own rows.
   const Index gained = needs.input_forms & kGained ? Encoder::gained_floats(needs.widest_input) : 0;
   const Index groups = needs.input_forms & kGrouped ? Encoder::input_groups(needs.widest_input) : 0;
-  const Index unrotated = needs.input_forms & kUnrotated ? Encoder::unrotated_groups(needs.widest_input) : 0;
-  return {(row_floats(needs) + gained) * kFloat + needs.state_bytes + kSequence,
-          threads * needs.scratch_floats * kFloat + (groups + unrotated) * kGroup + needs.recurrent_bytes};
+  const Index subblocked =
+      needs.input_forms & kSubblocked ? Encoder::subblocked_floats(needs.widest_input) : 0;
+  return {(row_floats(needs) + gained + subblocked) * kFloat + needs.state_bytes + kSequence,
+          threads * needs.scratch_floats * kFloat + groups * kGroup + needs.recurrent_bytes};
 }
 
 Tape::Tape(Processor processor, const Needs& needs, const std::vector<Index>& lengths)

@@ -39,7 +39,8 @@ struct Experts::Scratch {
       : holder(arena.array<Index>(1)),
         gate{arena.array<float>(kPassTokens * kPanelRows), kPanelRows},
         up{arena.array<float>(kPassTokens * kPanelRows), kPanelRows},
-        inputs(arena, kPassTokens, part.width()) {}
+        inputs(arena, kPassTokens, part.width()),
+        up_inputs(arena, kPassTokens, part.width()) {}
   static Scratch of(const Experts& part, const Pass& pass, Index thread) {
     Arena arena(pass.scratch(thread), 0);
     return {part, arena};
@@ -47,7 +48,7 @@ struct Experts::Scratch {
 
   Index* holder;  // the expert whose tokens are in `inputs`
   Grid gate, up;
-  Gathered inputs;
+  Gathered inputs, up_inputs;  // the second only if the two layers take different forms
 };
 
 Experts::Experts(Recipe& recipe)
@@ -69,8 +70,9 @@ Experts::Experts(Recipe& recipe)
   for (Index expert = 0; expert < chooser_.experts; ++expert) {
     add_mlp("", "#" + std::to_string(expert), inner_);
     const Mlp& mlp = mlps_.back();
-    for (const Linear* layer : {&mlp.gate, &mlp.up, &mlp.down}) {
-      require(recipe.hollow || Gathered::alike(*layer, mlps_[0].gate), "the experts differ in their dtypes");
+    for (const auto layer : {&Mlp::gate, &Mlp::up, &Mlp::down}) {
+      require(recipe.hollow || Gathered::alike(mlp.*layer, mlps_[0].*layer),
+              "the experts differ in their dtypes");
     }
   }
   if (shares()) {
@@ -78,7 +80,7 @@ Experts::Experts(Recipe& recipe)
     add_mlp("shared_", "", shared_inner_);
     stacks = {{&shared_router_, &shared().gate, &shared().up}, {&shared().down}};
   }
-  unadapted = {&router_, &mlps_[0].gate, &mlps_[0].down};
+  unadapted = {&router_, &mlps_[0].gate, &mlps_[0].up, &mlps_[0].down};
   opening = shares() ? Stack{&router_, &shared_router_, &shared().gate} : Stack{&router_};
   cost.operations = width() * (chooser_.experts + 3 * (chooser_.chosen * inner_ + shared_inner_));
   cost.pass_floats = Arena::floats_for(kPassTokens, [&](Arena& arena) { Work(*this, arena, kPassTokens); });
@@ -150,23 +152,28 @@ void Experts::expand(Pass& pass, const Work& work) const {
   for (Index thread = 0; pass.count() > 1 && thread < pass.pool.threads(); ++thread) {
     *Scratch::of(*this, pass, thread).holder = -1;
   }
+  const bool alike = Gathered::alike(mlps_[0].gate, mlps_[0].up);
   pass.expect(mlp_of(0).down);
   pass.pool.run(tasks, [&](Index task, Index thread) {
     const Routing::Group& group = groups.data[task / panels];
     const Mlp& mlp = mlp_of(task);
     const Scratch scratch = Scratch::of(*this, pass, thread);
-    Operand in = pass.normed.operand();
+    Operand in = pass.normed.operand(), up_in = in;
     if (group.count < pass.count()) {
       if (std::exchange(*scratch.holder, group.expert) != group.expert) {
         for (Index row = 0; row < group.count; ++row) {
-          scratch.inputs.copy(mlp.gate, in, work.routing.members(group)[row].token, row);
+          const Index token = work.routing.members(group)[row].token;
+          scratch.inputs.copy(mlp.gate, in, token, row);
+          if (!alike) scratch.up_inputs.copy(mlp.up, in, token, row);
         }
       }
       in = scratch.inputs.operand();
+      up_in = alike ? in : scratch.up_inputs.operand();
     }
     const Index panel = task % panels, next = std::min(task + 1, tasks - 1);
     multiply(pass.variant, {mlp.gate, panel}, in, group.count, scratch.gate, {mlp.up, panel});
-    multiply(pass.variant, {mlp.up, panel}, in, group.count, scratch.up, {mlp_of(next).gate, next % panels});
+    multiply(pass.variant, {mlp.up, panel}, up_in, group.count, scratch.up,
+             {mlp_of(next).gate, next % panels});
     activate(pass.variant, scratch.gate, scratch.up, group.count);
     for (Index row = 0; row < group.count; ++row) {
       work.inner.encode(pass.variant, mlp.down, scratch.gate[row], group.first + row,

@@ -49,6 +49,15 @@ PyObject* variants(PyObject*) {
                  [](const Variant* variant) { return PyUnicode_FromString(variant->name); });
 }
 
+PyObject* stored_formats(PyObject*) {
+  std::vector<std::string_view> names;
+  for (const Format& format : kFormats) {
+    if (format.value_bytes) names.push_back(format.name);
+  }
+  return list_of(names,
+                 [](std::string_view name) { return PyUnicode_FromStringAndSize(name.data(), name.size()); });
+}
+
 PyObject* page_positions(PyObject*) { return PyLong_FromSsize_t(kPagePositions); }
 
 PyObject* vector_bytes(PyObject* arguments) {
@@ -267,6 +276,7 @@ PyObject* run_stage(PyObject* arguments) {
 
 PyMethodDef functions[] = {
     {"variants", exported<variants>, METH_NOARGS, nullptr},
+    {"stored_formats", exported<stored_formats>, METH_NOARGS, nullptr},
     {"page_positions", exported<page_positions>, METH_NOARGS, nullptr},
     {"vector_bytes", exported<vector_bytes>, METH_VARARGS, nullptr},
     {"matrix_bytes", exported<matrix_bytes>, METH_VARARGS, nullptr},

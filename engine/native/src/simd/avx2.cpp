@@ -64,6 +64,26 @@ inline Bits dot(Bits sums, Bits weights, Bits inputs) {
   return dot_seven_bits(sums, Bits(_mm256_abs_epi8(values)), Bits(_mm256_sign_epi8(__m256i(inputs), values)));
 }
 
+inline void keep_in_register(Bits& sums) { asm("" : "+x"(sums)); }
+
+// See products/whole_sums.h. Sums stay in pairs of 16 bits, which saves a multiplication for each quad.
+constexpr Index kSmallDotLimit = INT16_MAX / 2;
+constexpr std::uint32_t kSmallOne = 0x10001;
+inline Bits dot_small(Bits sums, Bits weights, Bits inputs) {
+  return Bits(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(weights), __m256i(inputs))));
+}
+// `pattern` names a byte of the lane for each of its bytes, or 0x80 for zero.
+inline __m256i shuffle_lanes(Bits lanes, std::uint32_t pattern) {
+  return _mm256_shuffle_epi8(__m256i(lanes), __m256i(Bits{0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101 + pattern));
+}
+inline Bits byte_of(Bits quad, Index byte) { return Bits(shuffle_lanes(quad, 0x80808000 + byte)); }
+inline Bits small_factor(Bits quad, Index byte, int zero) {
+  return Bits(_mm256_sub_epi16(shuffle_lanes(quad, 0x80008000 + byte * kSmallOne), _mm256_set1_epi16(zero)));
+}
+inline Bits scale_small(Bits sums, Bits factor) {
+  return Bits(_mm256_madd_epi16(__m256i(sums), __m256i(factor)));
+}
+
 #include "simd/routines/all.h"
 
 }  // namespace peerd::avx2

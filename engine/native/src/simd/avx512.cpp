@@ -55,7 +55,12 @@ inline Bits dot(Bits sums, Bits weights, Bits inputs) {
 
 inline Bits dot_seven_bits(Bits sums, Bits weights, Bits inputs) { return dot(sums, weights, inputs); }
 
+inline void keep_in_register(Bits&) {}
+
+// clang-format off
+#include "simd/products/whole_sums.h"
 #include "simd/routines/all.h"
+// clang-format on
 
 }  // namespace peerd::avx512
 

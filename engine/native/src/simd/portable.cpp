@@ -85,7 +85,12 @@ inline Bits dot(Bits sums, Bits weights, Bits inputs) {
   return dot_seven_bits(sums, weights ^ 0x80808080, inputs);
 }
 
+inline void keep_in_register(Bits&) {}
+
+// clang-format off
+#include "simd/products/whole_sums.h"
 #include "simd/routines/all.h"
+// clang-format on
 
 }  // namespace peerd::portable
 

@@ -15,7 +15,7 @@ static const Variant& avx512_without_vnni() {
     Variant mixed = kAvx512Vnni;
     mixed.name = "avx512";
     for (Index i = 0; i < kFormatCount; ++i) {
-      if (kFormats[i].input & (kGrouped | kUnrotated)) mixed.formats[i].multiply = kAvx2.formats[i].multiply;
+      if (kFormats[i].input & (kGrouped | kSubblocked)) mixed.formats[i].multiply = kAvx2.formats[i].multiply;
     }
     return mixed;
   }();

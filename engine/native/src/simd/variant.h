@@ -1,13 +1,14 @@
 // The routines that are compiled once for each instruction set. All variants give the same bits.
 #pragma once
 
-// The headers in routines/ include nothing themselves. What they need comes from here, before a variant
-// turns its instructions on, so that no shared inline function is compiled with those.
+// The headers in routines/ and products/ include nothing themselves. What they need comes from here, before a
+// variant turns its instructions on, so that no shared inline function is compiled with those.
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -122,8 +123,8 @@ struct Variant {
   void (*query_gradients)(const HeadAttention& head, Index first, Grid out);
   void (*add_key_gradients)(const HeadAttention& head, Index first, Grid keys, Grid values);
 
-  // Like `quantize_inputs`, for blocks of kMxColumns.
-  void (*quantize_unrotated)(const float* in, Index blocks, InputGroup* out, Index stride) = nullptr;
+  // Takes whole subblocks of one token.
+  void (*quantize_subblocks)(const float* in, Index columns, float* encoded) = nullptr;
   ExpertRoutines experts{};
   StripRoutines strips{};
 

@@ -10,20 +10,24 @@
 //   pick             the entries of a table of 16 floats that the low four bits of each lane name
 //   dot_seven_bits   adds to each lane the products of its four bytes: weights below 128 by signed inputs
 //   dot, kDotBias    the same for int8's biased weights, and how much of the bias stays in the products
+//   keep_in_register stops the compiler from moving a sum, or from adding its terms in another order
+// and either includes products/whole_sums.h, or defines what that does.
 
 // clang-format off
 #include "lanes.h"
-#include "multiply.h"
-#include "multiply_compact.h"
-#include "multiply_quantized.h"
-#include "quantize.h"
-#include "unpack.h"
-#include "mxfp4.h"
-#include "format_routines.h"
+#include "simd/products/multiply.h"
+#include "simd/products/multiply_compact.h"
+#include "simd/products/multiply_quantized.h"
+#include "simd/products/quantize.h"
+#include "simd/products/unpack.h"
+#include "simd/products/mxfp4.h"
+#include "simd/products/gguf.h"
+#include "simd/products/multiply_gguf.h"
+#include "simd/products/format_routines.h"
 #include "elementwise.h"
 #include "experts.h"
 #include "attention.h"
-#include "multiply_transposed.h"
+#include "simd/products/multiply_transposed.h"
 #include "gradients.h"
 #include "strips.h"
 // clang-format on
@@ -45,7 +49,7 @@ constexpr Variant make_variant(const char* name) {
                   gelu_gradient,
                   query_gradients,
                   add_key_gradients};
-  variant.quantize_unrotated = quantize_unrotated;
+  variant.quantize_subblocks = quantize_subblocks;
   variant.experts = kExpertRoutines;
   for (Index i = 0; i < kFormatCount; ++i) variant.formats[i] = kFormatRoutines[i];
   variant.strips = {read_strip, write_strip, add_strip_products};

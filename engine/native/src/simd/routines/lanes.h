@@ -20,6 +20,8 @@ inline void store(float* target, Floats value) { std::memcpy(target, &value, siz
 
 inline Floats broadcast(float value) { return value - Floats{}; }
 
+inline Bits broadcast_quad(const std::int8_t* bytes) { return Bits{} + read<std::uint32_t>(bytes); }
+
 // Both give `b` if it is NaN, so that a broken model's output shows it.
 inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 inline Floats smaller(Floats a, Floats b) { return a < b ? a : b; }

@@ -2,12 +2,7 @@
 // result is then one chain of fused multiply-adds over ascending groups.
 
 // A reader gives one register of the kQuads sets of kLaneColumns columns in a tile's slab.
-struct RotatedGroups {
-  static constexpr Index kColumns = kGroupColumns;
-  static constexpr auto kInputs = &Operand::grouped;
-};
-
-struct Int8Reader : RotatedGroups {
+struct Int8Reader {
   static constexpr Index kQuads = 1;
   static constexpr int kBias = kInt8Bias;
   static constexpr std::uint32_t kCorrections = kDotBias / kInt4Bias;
@@ -15,7 +10,7 @@ struct Int8Reader : RotatedGroups {
   static Bits add(Bits sums, Bits weights, Bits inputs) { return dot(sums, weights, inputs); }
 };
 
-struct Int4Reader : RotatedGroups {
+struct Int4Reader {
   static constexpr Index kQuads = 2;
   static constexpr int kBias = kInt4Bias;
   static constexpr std::uint32_t kCorrections = 1;
@@ -56,7 +51,7 @@ template <typename Reader, Index kRows, Index kWide>
       }
       PEERD_UNROLL
       for (Index row = 0; row < kRows; ++row) {
-        const Bits inputs = Bits{} + read<std::uint32_t>(in[row].values + column);
+        const Bits inputs = broadcast_quad(in[row].values + column);
         PEERD_UNROLL
         for (Index i = 0; i < kHeld; ++i)
           sums[row][first + i] = Reader::add(sums[row][first + i], weights[i], inputs);
@@ -95,7 +90,7 @@ template <typename Reader, Index kTiles, Index kRows>
     PEERD_UNROLL
     for (Index tile = 0; tile < kTiles; tile += 2) prefetch(scales + kNearBytes + tile * 32);
 #pragma GCC unroll 1
-    for (Index column = 0; column < Reader::kColumns; column += Reader::kQuads * kLaneColumns) {
+    for (Index column = 0; column < kGroupColumns; column += Reader::kQuads * kLaneColumns) {
       PEERD_UNROLL
       for (Index i = 0; i < kTiles; ++i) prefetch(next + i * tile_stride);
       add_slab<Reader>(sums, slab, tile_stride, in, column);
@@ -135,9 +130,9 @@ void multiply_quantized(const Matrix& matrix, Index panel, const Operand& in, In
   const std::byte* next = fetched_ahead(matrix, panel, in, shares == 1);
   for (Index share = 0, row = 0; share < shares; ++share, next += matrix.lines() * next_stride) {
     const Index count = divide_up(rows - row, shares - share);
-    multiply_panel<Reader>({tiles, matrix.stream_bytes(), matrix.scales(panel),
-                            divide_up(matrix.columns(), Reader::kColumns), in.*Reader::kInputs + row,
-                            in.group_stride, count, out.from_row(row), write, next, next_stride});
+    multiply_panel<Reader>({tiles, matrix.stream_bytes(), matrix.scales(panel), matrix.groups(),
+                            in.grouped + row, in.group_stride, count, out.from_row(row), write, next,
+                            next_stride});
     row += count;
   }
 }

@@ -66,12 +66,11 @@ inline void store_low_bytes(void* target, Bits values) {
   std::memcpy(target, &bytes, kRegisterLanes);
 }
 
-template <Index kRegisters>
-[[gnu::always_inline]] inline void round_inputs(const Floats (&group)[kRegisters], InputGroup& out) {
+[[gnu::always_inline]] inline void round_inputs(const Group& group, InputGroup& out) {
   const float peak = std::fabs(peak_of(group)), inverse = 127 / peak;
   Bits sums{};
   PEERD_UNROLL
-  for (Index i = 0; i < kRegisters; ++i) {
+  for (Index i = 0; i < kGroupRegisters; ++i) {
     const Bits values = nearest_integers(group[i] * inverse);
     store_low_bytes(out.values + i * kRegisterLanes, values);
     sums += values;

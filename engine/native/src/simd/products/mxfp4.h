@@ -1,5 +1,5 @@
 // MXFP4 weights. With float inputs, a product has the very bits that it would have with the same weights in
-// float32. With int8 inputs it is a quantised product, whose groups are MXFP4's blocks and are not rotated.
+// float32. With int8 inputs it is one of GGUF's types.
 
 // One column of a line's register, without its scale.
 inline Floats read_mx(const std::byte* source, Index column) {
@@ -78,12 +78,7 @@ inline void multiply_mx(const Matrix& matrix, Index panel, const Operand& in, In
     multiply_floats(in.plain.from_column(first), rows, strip, columns, kPanelRows, sums,
                     first ? Write::kContinue : Write::kReplace);
   }
-  for (Index row = 0; row < rows; ++row) {
-    for (Index i = 0; i < kPanelRows; i += kRegisterLanes) {
-      const Floats sum = load(sums[row] + i);
-      store(out[row] + i, write == Write::kAdd ? load(out[row] + i) + sum : sum);
-    }
-  }
+  write_totals(sums, rows, out, write);
 }
 
 inline void unpack_mx(const Matrix& matrix, Index row, Index group, Grid out) {
@@ -102,22 +97,5 @@ inline void unpack_mx(const Matrix& matrix, Index row, Index group, Grid out) {
       PEERD_UNROLL
       for (Index i = 0; i < kRegisterLanes; ++i) store(out[lane + i] + column, square[i]);
     }
-  }
-}
-
-struct MxReader : Int4Reader {
-  static constexpr Index kColumns = kMxColumns;
-  static constexpr auto kInputs = &Operand::unrotated;
-  static Bits read(const std::byte* source, Index quad) {
-    return look_up(kMxLevels.data(), Bits(load(source)) >> 4 * quad & 0x0f0f0f0f);
-  }
-};
-
-inline void quantize_unrotated(const float* in, Index blocks, InputGroup* out, Index stride) {
-  for (; blocks > 0; --blocks, in += kMxColumns, out += stride) {
-    Floats block[kMxColumns / kRegisterLanes];
-    std::memcpy(block, in, sizeof block);
-    round_inputs(block, *out);
-    out->scale *= 0.5f;  // the levels are doubled
   }
 }

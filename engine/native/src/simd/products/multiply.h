@@ -86,6 +86,15 @@ template <Index kRows, Index kWide>
   }
 }
 
+inline void write_totals(Grid totals, Index rows, Grid out, Write write) {
+  for (Index row = 0; row < rows; ++row) {
+    for (Index i = 0; i < kPanelRows; i += kRegisterLanes) {
+      const Floats total = load(totals[row] + i);
+      store(out[row] + i, write == Write::kAdd ? load(out[row] + i) + total : total);
+    }
+  }
+}
+
 // The most tiles, of a panel's four, whose sums for `rows` tokens fit in `registers`.
 constexpr Index tiles_within(Index registers, Index rows) {
   const Index room = registers / (rows * kPieces);

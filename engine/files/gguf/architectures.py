@@ -113,23 +113,23 @@ def _layer_types(file: Hyperparameters, blocks: int, period: int) -> list[str]:
     return [_SLIDING if each else _FULL for each in slides]
 
 
-def _mlp(file: Hyperparameters, block: int = 0) -> Config:
-    return {"intermediate_size": file.length(-1, f"blk.{block}.ffn_down.weight")}
+def _mlp(file: Hyperparameters) -> Config:
+    return {"intermediate_size": file.length(-1, "blk.0.ffn_down.weight")}
 
 
-def _has_experts(file: Hyperparameters, block: int = 0) -> bool:
-    return file.has_tensor(f"blk.{block}.ffn_gate_inp.weight")
+def _has_experts(file: Hyperparameters) -> bool:
+    return file.has_tensor("blk.0.ffn_gate_inp.weight")
 
 
 def _experts(
-    file: Hyperparameters, count: str = "num_local_experts", size: str = "intermediate_size", block: int = 0
+    file: Hyperparameters, count: str = "num_local_experts", size: str = "intermediate_size"
 ) -> Config:
     """`count` and `size` are the family's keys."""
     experts = file.count("expert_count", MOST_EXPERTS)
     return {
         count: experts,
         "num_experts_per_tok": file.count("expert_used_count", experts),
-        size: file.length(-1, f"blk.{block}.ffn_down_exps.weight", f"blk.{block}.ffn_down.0.weight"),
+        size: file.length(-1, "blk.0.ffn_down_exps.weight", "blk.0.ffn_down.0.weight"),
     }
 
 
@@ -178,13 +178,8 @@ def _qwen3(file: Hyperparameters) -> Config:
 
 
 def _qwen_experts(file: Hyperparameters, *, normalized: bool) -> Config:
-    config = _unwindowed(file)
-    blocks = range(config["num_hidden_layers"])
-    dense = [block for block in blocks if file.has_tensor(f"blk.{block}.ffn_down.weight")]
-    sparse = next((block for block in blocks if block not in dense), 0)
-    config |= _experts(file, "num_experts", "moe_intermediate_size", sparse)
-    config |= _mlp(file, dense[0]) if dense else {}
-    return config | {"mlp_only_layers": dense, "norm_topk_prob": file.flag("norm_top_k_prob", normalized)}
+    config = _unwindowed(file) | _experts(file, "num_experts", "moe_intermediate_size")
+    return config | {"norm_topk_prob": file.flag("norm_top_k_prob", normalized)}
 
 
 def _shared_expert(file: Hyperparameters) -> Config:

@@ -56,7 +56,9 @@ FAMILIES = {
     "qwen2": _like("qwen2", {"rope_parameters": _YARN | {"beta_fast": 8.0}}),
     "qwen2_moe": _like("qwen2_moe", _EXPERTS),
     "qwen3": _like("llama", {"model_type": "qwen3", "tie_word_embeddings": True}),
-    "qwen3_moe": _like("qwen3_moe", _EXPERTS, {"num_experts": 12, "num_experts_per_tok": 3}),
+    "qwen3_moe": _like(
+        "qwen3_moe", _EXPERTS, {"num_experts": 12, "num_experts_per_tok": 3, "mlp_only_layers": []}
+    ),
     "qwen3.5": _like("qwen3.5", _QWEN3_5),
     "qwen3.5-moe": _like("qwen3.5-moe", _QWEN3_5, _EXPERTS),
     "gemma 3": _like(

@@ -9,6 +9,7 @@ import numpy as np
 from peerd.engine.files.gguf.config import config_of
 from peerd.engine.files.gguf.contents import Contents, Tensor
 from peerd.engine.files.gguf.weights import GgufWeights
+from peerd.engine.files.model_config import GenerationConfig, describe_model
 from peerd.protocol.model import Manifest
 
 NAME = "model.gguf"
@@ -46,7 +47,7 @@ class InMemory(NamedTuple):
 
     def checkpoint(self):
         """As much of one as the engines look at."""
-        info = SimpleNamespace(manifest=Manifest(NAME, None, {}))
+        info = describe_model(Manifest(NAME, None, {}), self.config, GenerationConfig())
         return SimpleNamespace(config=self.config, info=info, weights=lambda _: self.weights())
 
     def changed(self, keys=(), tensors=()):

@@ -21,9 +21,11 @@ import numpy as np
 
 from peerd.engine import native
 from peerd.engine.backend import Backend, Segment, SequenceState
+from peerd.engine.engines import EngineOptions, footprint
 from peerd.engine.files.checkpoint import open_checkpoint
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
+from peerd.protocol.placing.sharing import bytes_read
 from peerd.protocol.weight_formats import WEIGHT_FORMATS, CacheDtype
 
 MODEL = "HuggingFaceTB/SmolLM2-360M"
@@ -141,10 +143,7 @@ def measure(
         weights, blocks, threads=threads, progress=lambda *_: None, variant=variant, formats=formats
     )
     load_seconds = time.perf_counter() - began
-    footprint = native.footprint(
-        weights.config, weights.describe("model.layers.0.mlp.up_proj.weight")[0], formats
-    )
-    token_bytes = sum(footprint.block_bytes) + footprint.head_bytes
+    token_bytes = bytes_read(footprint(checkpoint, EngineOptions(threads, quantize=quantize)))
 
     prompt = prefill(backend, LONG_CONTEXT)
     # Bandwidth drifts, so each round measures it just before it decodes.

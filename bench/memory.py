@@ -27,7 +27,7 @@ _PROMPT = "The quick brown fox jumps over the lazy dog. " * 26 + "\n\nThe capita
 _EXPECTED = "Paris"
 
 
-def _peak_bytes(peer: PeerProcess) -> int:
+def peak_bytes(peer: PeerProcess) -> int:
     mark = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{peer.process.pid}/status").read_text())
     assert mark is not None
     return int(mark[1]) * 1024
@@ -48,9 +48,9 @@ def measure(model: str, checkpoint: Checkpoint, quantize: str, conditions: Condi
     thirds = [Blocks(total * third // 3, total * (third + 1) // 3) for third in range(3)]
     with local_swarm(model) as local:
         peers = local.start(*map(str, thirds), options=("--quantize", quantize, "--device", "cpu"))
-        loading = [_peak_bytes(peer) for peer in peers]
+        loading = [peak_bytes(peer) for peer in peers]
         text = _answer(peers[-1])
-        peaks = [_peak_bytes(peer) for peer in peers]
+        peaks = [peak_bytes(peer) for peer in peers]
         reports = {each.id: each for each in ask_peer(peers[-1].state_dir, "status", Status).peers}
     note(f"--quantize {quantize}: {text!r}")
     conditions.require(_EXPECTED in text, f"with --quantize {quantize}, the answer was {text!r}")

@@ -20,7 +20,7 @@ from bench.kernel import MODEL, processor_name
 
 VERSION = "0.3.38"
 HOME = platformdirs.user_cache_path("peerd") / "bench" / f"llama-cpp-python-{VERSION}"
-FORMATS = ("F16", "Q8_0", "Q4_0")
+FORMATS = ("F16", "Q8_0", "Q4_0", "Q4_K_M")
 TOOLS = ("ggml-rpc-server", "llama-batched-bench", "llama-quantize", "llama-perplexity")
 
 _SOURCE = HOME / "source"
@@ -86,6 +86,9 @@ def _convert(folder: Path, target: Path) -> None:
 
 
 def gguf(model: str, weights: str) -> Path:
+    """A GGUF file is taken as it is."""
+    if model.endswith(".gguf"):
+        return Path(model)
     path = HOME / "models" / f"{model.strip('/').replace('/', '--')}-{weights}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -19,7 +19,7 @@ from bench.llama.build import gguf, machine_folder, tool
 from bench.proxy import HOST, delaying_proxy, free_port
 from bench.report import note
 
-_WARM_UP_PROMPT = 16
+WARM_UP_PROMPT = 16
 _BRIEF_SPIN = 10000
 
 
@@ -79,7 +79,7 @@ def _command(job: Job, settings: Settings, ports: list[int]) -> list[str]:
         command += ["-ts", ",".join("1" * len(ports))]
     else:
         command += ["-t", str(job.threads)]
-    return [*command, "-npp", f"{_WARM_UP_PROMPT},{job.prompt}", "-ntg", str(job.tokens)]
+    return [*command, "-npp", f"{WARM_UP_PROMPT},{job.prompt}", "-ntg", str(job.tokens)]
 
 
 def run(job: Job, settings: Settings) -> float:

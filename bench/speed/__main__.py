@@ -3,11 +3,14 @@
 Contenders take turns within each round. Speeds are medians over the rounds, and ratios are medians of
 each round's ratio. peerd is two real peers with half of the blocks each, timed at a client, with
 speculation off except in `edit`. Every process that computes has `--threads` threads. The targets are
-set for SmolLM2-360M on two threads. The first run also builds llama.cpp and finds its best settings.
+set for two threads. The first run also builds llama.cpp and finds its best settings.
+
+The contenders `gguf` (peerd), `q4_k_m` (llama.cpp) and `fork` run the very same file: `--model` if that is
+a GGUF file, or else a Q4_K_M that llama.cpp makes of it.
 
 Rows:
   decode    32 tokens after a 128-token prompt, from the first token to the last. Its share of the memory
-            ceiling counts weights alone, at 16, 12, 8.5 or 4.5 bits, against the same round's bandwidth.
+            ceiling counts weights alone, at their nominal bits, against the same round's bandwidth.
   long      The same after 2,048 tokens.
   batch     Eight such sessions at once, in total.
   prompt    512 tokens that no peer has seen, from the request to the first token.
@@ -28,12 +31,12 @@ from bench.kernel import MODEL, processor_name
 from bench.llama.run import forget_settings
 from bench.report import Conditions, parser_for, positive, print_heading
 from bench.speed.chart import chart
-from bench.speed.results import CONTENDERS, ROWS, Results
+from bench.speed.results import CONTENDERS, ROWS, SAME_FILE, Results
 from bench.speed.rounds import Plan, Race
 
 
 def main() -> None:
-    usual = [name for name in CONTENDERS if name not in ("int4", "q4_0")]
+    usual = [name for name in CONTENDERS if name not in ("int4", "q4_0", *SAME_FILE)]
     parser = parser_for(__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--edit-model", default=f"{MODEL}-Instruct")
@@ -46,16 +49,29 @@ def main() -> None:
         choices=CONTENDERS,
         default=usual,
         metavar="NAME",
-        help=f"default: {' '.join(usual)}; there are also int4 and q4_0",
+        help=f"default: {' '.join(usual)}; there are also int4 q4_0 {' '.join(SAME_FILE)}",
     )
+    parser.add_argument("--fork", type=Path, metavar="LLAMA_BENCH", help="also race this other llama-bench")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="also draw the speeds in this file")
     parser.add_argument("--retune", action="store_true", help="measure llama.cpp's best settings again")
     options = parser.parse_args()
     if options.retune:
         forget_settings()
-    contenders = [name for name in CONTENDERS if name in options.contenders]
-    plan = Plan(options.model, options.edit_model, options.threads, options.rounds, options.only, contenders)
-    results, conditions = Results(), Conditions()
+    if "fork" in options.contenders and not options.fork:
+        parser.error("name the fork's llama-bench with --fork")
+    contenders = [
+        name for name in CONTENDERS if name in options.contenders or (name == "fork" and options.fork)
+    ]
+    plan = Plan(
+        options.model,
+        options.edit_model,
+        options.threads,
+        options.rounds,
+        options.only,
+        contenders,
+        options.fork,
+    )
+    results, conditions = Results(model=plan.model), Conditions()
     subject = f"{plan.model}, {plan.threads} threads, {plan.rounds} rounds"
     if "edit" in plan.rows:
         subject += f", editing with {plan.edit_model.rpartition('/')[2]}"

@@ -4,14 +4,15 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from bench.kernel import Figures
+from bench.kernel import MODEL, Figures
 from bench.report import duration, print_table, verdict
 
 ROUND_TRIP = 0.020
 PEER_COUNTS = (1, 2, 4, 8)
 BANDWIDTH = "bandwidth"
 QUANTIZE = {"exact": "none", "int8": "int8", "int4": "int4"}
-GGUF = {"f16": "F16", "q8_0": "Q8_0", "q4_0": "Q4_0"}
+GGUF = {"f16": "F16", "q8_0": "Q8_0", "q4_0": "Q4_0", "q4_k_m": "Q4_K_M"}
+SAME_FILE = ("q4_k_m", "gguf", "fork")
 # In the order of a round, so that those who are compared run one after the other.
 CONTENDERS = {
     "transformers": "transformers fp32",
@@ -22,6 +23,9 @@ CONTENDERS = {
     "rpc": "llama.cpp Q8_0, RPC",
     "int4": "peerd int4",
     "q4_0": "llama.cpp Q4_0",
+    "q4_k_m": "llama.cpp Q4_K_M",
+    "gguf": "peerd Q4_K_M",
+    "fork": "The fork, Q4_K_M",
 }
 SPEED_ROWS = {
     "decode": "Decoding",
@@ -39,9 +43,19 @@ _TARGETS = {
     ("int8", "q8_0"): {"decode": 1.5, "long": 1.7, "batch": 1.8, "prompt": 1.6},
     ("int4", "q4_0"): {},
     ("int8", "rpc"): {"decode": 1.8, "latency": 1.5, "edit": 3.0},
+    ("gguf", "q4_k_m"): {"decode": 1.4, "batch": 1.8, "prompt": 2.0},
+    ("gguf", "fork"): {"decode": 1.2, "batch": 1.3, "prompt": 1.2},
+}
+_TARGETS_OF_OTHER_MODELS = _TARGETS | {
+    pair: {"decode": 1.3, "batch": 1.5, "prompt": 1.5} for pair in [("exact", "f16"), ("int8", "q8_0")]
 }
 _BITS = {"transformers": 32, "exact": 12, "f16": 16}  # of a bfloat16 checkpoint
-_NOMINAL_BITS = _BITS | dict.fromkeys(("int8", "q8_0", "rpc"), 8.5) | dict.fromkeys(("int4", "q4_0"), 4.5)
+_NOMINAL_BITS = (
+    _BITS
+    | dict.fromkeys(("int8", "q8_0", "rpc"), 8.5)
+    | dict.fromkeys(("int4", "q4_0"), 4.5)
+    | dict.fromkeys(SAME_FILE, 4.9)
+)
 _KERNEL_SHARE, _CACHED_SHARE, _PAUSE_SECONDS = 0.8, 0.1, 0.5
 
 
@@ -50,6 +64,7 @@ class Results:
     samples: dict[tuple[str, str], list[float]] = field(default_factory=dict)  # one figure for each round
     weights: int = 0
     kernel: Figures | None = None
+    model: str = MODEL
 
     def add(self, row: str, contender: str, figure: float) -> None:
         self.samples.setdefault((row, contender), []).append(figure)
@@ -83,7 +98,9 @@ class Results:
         return f"{statistics.median(ratios) * self.weights * _NOMINAL_BITS[name] / 8:.0%}" if ratios else ""
 
     def _comparisons(self) -> Iterator[list[str]]:
-        for (ours, theirs), targets in _TARGETS.items():
+        for (ours, theirs), targets in (
+            _TARGETS if self.model == MODEL else _TARGETS_OF_OTHER_MODELS
+        ).items():
             for row, title in SPEED_ROWS.items():
                 if ratios := self.ratios(row, ours, theirs):
                     ratio, spread = statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"

@@ -4,10 +4,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from bench import kernel
 from bench.kernel import LONG_CONTEXT, PROMPT, SESSIONS, SHORT_CONTEXT
 from bench.llama import run as llama
+from bench.llama.build import gguf
+from bench.llama.fork import Fork
 from bench.report import Conditions, note
 from bench.speed.contenders import on_swarm, peerd_swarm, transformers_decoder, weights_per_token
 from bench.speed.results import BANDWIDTH, GGUF, PEER_COUNTS, QUANTIZE, ROUND_TRIP, Results
@@ -31,6 +34,7 @@ class Plan:
     rounds: int
     rows: list[str]
     contenders: list[str]
+    fork: Path | None
 
     @property
     def peerd(self) -> list[str]:
@@ -77,7 +81,7 @@ class Race:
                     note(f"round {index + 1}: {row}, {contender}: {figure:.4g}")
 
     def _swarm(self, model: str, contender: str, peers: int = 2, round_trip: float = 0) -> str:
-        swarm = peerd_swarm(model, QUANTIZE[contender], peers, self._plan.threads, round_trip)
+        swarm = peerd_swarm(model, QUANTIZE.get(contender, "none"), peers, self._plan.threads, round_trip)
         invite = self._running.enter_context(swarm)
         on_swarm(invite, partial(self._work.prompt, length=16))
         return invite
@@ -110,6 +114,8 @@ class Race:
             "pause": work.longest_pause,
         }
         invites = {name: self._swarm(plan.model, name) for name in plan.peerd}
+        if "gguf" in plan.contenders:
+            invites["gguf"] = self._swarm(str(gguf(plan.model, GGUF["q4_k_m"])), "gguf")
         samplers: Samplers = {}
         for row in (row for row in workloads if row in plan.rows):
             for name in plan.contenders:
@@ -118,6 +124,10 @@ class Race:
                 elif name in GGUF and row in _LLAMA_SHAPES:
                     job = llama.Job(plan.model, GGUF[name], plan.threads, *_LLAMA_SHAPES[row])
                     samplers[row, name] = self._llama(job)
+                elif name == "fork" and plan.fork and row in _LLAMA_SHAPES:
+                    job = llama.Job(plan.model, GGUF["q4_k_m"], plan.threads, *_LLAMA_SHAPES[row])
+                    if (fork := Fork(plan.fork)).can_run(job):
+                        samplers[row, name] = fork.best(job)
                 elif (row, name) == ("decode", "rpc"):
                     samplers[row, name] = self._rpc(plan.model, SHORT_CONTEXT, TOKENS, 0)
                 elif (row, name) == ("decode", "transformers"):

@@ -35,18 +35,22 @@ DECODE_STEPS = 16
 
 # Shares no code with the kernel, and is compiled for this very processor.
 READER = """
-typedef unsigned long Line __attribute__((vector_size(64), aligned(8)));
+/* As wide as a register: the compiler would keep a wider one in memory. */
+typedef unsigned long Register __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
+typedef Register Line[64 / sizeof(Register)];
 
 unsigned long read_streams(const Line* lines, long count, long streams, long ahead) {
-  Line sum = {0};
+  Register sum = {0};
   const long length = (count / streams - 1) | 1;  /* odd, so that streams fall in different cache sets */
   for (long i = 0; i < length; ++i) {
     for (long stream = 0; stream < streams; ++stream) {
       if (ahead) __builtin_prefetch(lines + stream * length + i + ahead, 0, 2);
-      sum ^= lines[stream * length + i];
+      for (int part = 0; part < 64 / sizeof sum; ++part) sum ^= lines[stream * length + i][part];
     }
   }
-  return sum[0] ^ sum[1] ^ sum[2] ^ sum[3] ^ sum[4] ^ sum[5] ^ sum[6] ^ sum[7];
+  unsigned long all = 0;
+  for (int lane = 0; lane < sizeof sum / sizeof all; ++lane) all ^= sum[lane];
+  return all;
 }
 """
 

@@ -21,7 +21,10 @@ def chart(results: Results, captions: list[str]) -> str:
             shapes.append(_text(12, y := y + _LINE + 10, title, 'font-weight="bold"'))
         for name, speed in medians.items():
             y += _LINE
-            length, colour = _BARS * speed / max(medians.values()), _OURS if name in (*QUANTIZE, "gguf") else _THEIRS
+            length, colour = (
+                _BARS * speed / max(medians.values()),
+                _OURS if name in (*QUANTIZE, "gguf") else _THEIRS,
+            )
             shapes += [
                 _text(_LABELS - 8, y, CONTENDERS[name], 'text-anchor="end"'),
                 f'<rect x="{_LABELS}" y="{y - 11}" width="{length:.1f}" height="14" fill="{colour}"/>',

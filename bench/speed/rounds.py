@@ -35,6 +35,7 @@ class Plan:
     rows: list[str]
     contenders: list[str]
     fork: Path | None
+    tuned: bool
 
     @property
     def peerd(self) -> list[str]:
@@ -87,7 +88,11 @@ class Race:
         return invite
 
     def _llama(self, job: llama.Job) -> Callable[[], float]:
-        return partial(llama.run, job, llama.best_settings(job))
+        return partial(
+            llama.run,
+            job,
+            llama.best_settings(job) if self._plan.tuned else llama.Settings(flash_attention=True),
+        )
 
     def _rpc(self, model: str, prompt: int, tokens: int, round_trip: float) -> Callable[[], float]:
         job = llama.Job(model, "Q8_0", self._plan.threads, prompt, tokens, servers=2, round_trip=round_trip)

@@ -54,6 +54,9 @@ def main() -> None:
     parser.add_argument("--fork", type=Path, metavar="LLAMA_BENCH", help="also race this other llama-bench")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="also draw the speeds in this file")
     parser.add_argument("--retune", action="store_true", help="measure llama.cpp's best settings again")
+    parser.add_argument(
+        "--untuned", action="store_true", help="save time by leaving llama.cpp at its defaults"
+    )
     options = parser.parse_args()
     if options.retune:
         forget_settings()
@@ -70,6 +73,7 @@ def main() -> None:
         options.only,
         contenders,
         options.fork,
+        not options.untuned,
     )
     results, conditions = Results(model=plan.model), Conditions()
     subject = f"{plan.model}, {plan.threads} threads, {plan.rounds} rounds"

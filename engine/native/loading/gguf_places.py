@@ -144,15 +144,23 @@ class Places:
                 cuts = {tensor.format(expert): [[slot]] for expert, slot in enumerate(layers[0])}
             else:
                 cuts = {tensor: layers} if layers else {}
+            self._check_alike(list(cuts), unused)
             for tensor, layers in cuts.items():
-                if tensor not in unused:
-                    raise SetupError(f"it lacks the tensor {tensor}")
                 unused.remove(tensor)
                 yield from self._cut(tensor, layers, part)
         for (role, bias), (slot, *_) in unplaced.items():
             stem = next(stem for stem, roles in table.items() if role in roles.split())
             suffix = ".bias" if bias else ".weight" if "." in slot.role else ""
             raise SetupError(f"it lacks the tensor {prefix}{stem}{suffix}")
+
+    def _check_alike(self, experts: Sequence[str], unused: set[str]) -> None:
+        """A layer's experts share their inputs, which all block types take in one form."""
+        for tensor in experts:
+            if tensor not in unused:
+                raise SetupError(f"it lacks the tensor {tensor}")
+            kinds = {self._storage.tensors[each][0] for each in (experts[0], tensor)}
+            if len(kinds) > 1 and not kinds <= BLOCK_TYPES.keys():
+                raise SetupError(f"{tensor} and {experts[0]} mix {' and '.join(sorted(kinds))}")
 
     def _cut(
         self, tensor: str, layers: Sequence[Sequence[TensorSlot]], part: PartLayout | None

@@ -64,7 +64,7 @@ FAMILIES = {
     "gemma 3": _like(
         "gemma 3", {"num_hidden_layers": 7, "sliding_window_pattern": 6, "query_pre_attn_scalar": 24}
     ),
-    "gemma 4": _like("gemma 4", {"head_dim": 8, "global_head_dim": 16}),
+    "gemma 4": _like("gemma 4", {"head_dim": 6}),
     "gpt_oss": _like("gpt_oss", {"swiglu_limit": 7.0}),
 }
 

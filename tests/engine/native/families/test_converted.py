@@ -11,6 +11,8 @@ from peerd.engine import native
 from peerd.engine.backend import Factors
 from peerd.engine.files.gguf.weights import tensors_of_span
 from peerd.engine.native import extension
+from peerd.engine.native.architecture import Architecture
+from peerd.engine.native.layout import Layout
 from peerd.engine.runner import Runner
 from peerd.engine.torch import SplitModel
 from peerd.engine.torch.ends import load_ends
@@ -29,6 +31,12 @@ MIX = ("Q8_0", "Q4_0", "Q5_1", "F16", "Q4_1", "BF16", "Q5_0", "MXFP4")
 
 def logits(file, **options):
     return logits_of(load(file.weights(), **options), IDS)
+
+
+def bytes_taken(tensor):
+    if isinstance(tensor, np.ndarray):
+        return extension.kernel.vector_bytes(tensor.size)
+    return extension.kernel.packed_bytes(tensor)
 
 
 def mixed(name, values):
@@ -60,13 +68,10 @@ def test_spans_read_only_their_tensors_take_their_footprint_and_give_the_same_bi
 
     def measure(ends, parts, *rest):
         tensors = {id(each): each for _, entries in (ends, *parts) for role, each in entries if role in roles}
-        vectors = [each for each in tensors.values() if isinstance(each, np.ndarray)]
-        matrices = [each for each in tensors.values() if not isinstance(each, np.ndarray)]
-        taken.append(sum(extension.kernel.vector_bytes(each.size) for each in vectors))
-        taken.append(taken.pop() + sum(map(extension.kernel.packed_bytes, matrices)))
+        taken.append(sum(map(bytes_taken, tensors.values())))
         return new_model(ends, parts, *rest)
 
-    layout = native.layout.Layout(native.architecture.Architecture.of(config))
+    layout = Layout(Architecture.of(config))
     whole = Blocks(0, config["num_hidden_layers"])
     slots = [layout.embedding, layout.head, layout.final_norm]
     roles = {slot.role for slot in slots + [slot for part in layout.parts(whole) for slot in part.slots]}
@@ -99,6 +104,13 @@ def _each_expert_apart(file):
     stacks = {name: values for name, (_, values) in file.tensors.items() if "_exps" in name}
     apart = {name.replace("_exps", f".{i}"): each for name in stacks for i, each in enumerate(stacks[name])}
     return file.changed(tensors=dict.fromkeys(stacks) | apart)
+
+
+def test_experts_that_are_stored_apart_must_be_complete_and_take_the_same_inputs():
+    file, odd = _each_expert_apart(converted("mixtral").file), "blk.1.ffn_up.5.weight"
+    assert f"lacks the tensor {odd}" in native.declines_gguf(file.changed(tensors={odd: None}).config)
+    mixture = file.in_types(lambda name, _: "Q8_0" if name == odd else "F32")[0]
+    assert f"{odd} and blk.1.ffn_up.0.weight mix F32 and Q8_0" in native.declines_gguf(mixture.config)
 
 
 def _ollamas_gpt_oss(file):

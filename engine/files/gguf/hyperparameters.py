@@ -1,6 +1,5 @@
 """Checked reads of the keys that describe a GGUF file's architecture. It refuses those that nobody read."""
 
-import math
 import re
 from typing import Any
 
@@ -11,6 +10,7 @@ from peerd.protocol.errors import SetupError
 # llama.cpp has the first two limits too.
 MOST_BLOCKS, MOST_EXPERTS, MOST_HEADS, LARGEST_HEAD = 512, 1024, 1024, 4096
 WIDEST, LONGEST = 1 << 20, 1 << 24
+_LARGEST = 1e16  # so that the product of two numbers fits in float32
 
 # Other names of keys: Ollama's, and one from 2023.
 _SPELLINGS = {
@@ -101,8 +101,8 @@ class Hyperparameters:
         value = self.value(key, default)
         if default is not None and value == 0:
             return default
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise self.refusal(key, "where peerd takes a positive number")
+        if type(value) not in (int, float) or not 1 / _LARGEST <= value <= _LARGEST:
+            raise self.refusal(key, f"where peerd takes a number from {1 / _LARGEST} to {_LARGEST}")
         return float(value)
 
     def flag(self, key: str, default: bool) -> bool:

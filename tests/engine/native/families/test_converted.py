@@ -2,6 +2,7 @@
 
 import copy
 import zlib
+from itertools import product
 
 import numpy as np
 import pytest
@@ -168,6 +169,41 @@ def test_other_spellings_give_the_same_bits(family, respell):
 def test_what_a_family_would_compute_differently_is_named(family, key, value):
     with pytest.raises(SetupError, match=key):
         _ = converted(family).file.changed({key: value}).config
+
+
+@pytest.mark.parametrize("family", ["ministral 3", "phi-4 mini", "qwen3.5-moe", "gemma 4"])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_any_value_of_any_key_is_run_or_refused(family):
+    file, outcomes = converted(family).file, set()
+    prefix = f"{file.metadata['general.architecture']}."
+    odd = (
+        None,
+        0,
+        1,
+        3,
+        1024,
+        2**20,
+        2**24,
+        2**63,
+        -1,
+        1.0,
+        1e-45,
+        3e38,
+        np.inf,
+        True,
+        "x",
+        [],
+        [[1]],
+        [0.5],
+    )
+    for key, value in product([key for key in file.metadata if key.startswith(prefix)], odd):
+        try:
+            config = file.changed({key: value}).config
+        except SetupError:
+            outcomes.add("refused")
+        else:
+            outcomes.add("declined" if native.declines_gguf(config) else "run")
+    assert outcomes == {"refused", "declined", "run"}
 
 
 @pytest.mark.parametrize("family", ["llama 3", "qwen3.5"])  # whose rows or heads the converter reorders

@@ -15,6 +15,7 @@ from peerd.engine.backend import Backend
 from peerd.engine.chat.model_text import load_text
 from peerd.engine.files.checkpoint import Checkpoint
 from peerd.engine.files.gguf.storage import Storage, is_gguf
+from peerd.engine.files.weights import Safetensors
 from peerd.engine.runner import Runner
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
@@ -176,6 +177,7 @@ def stored_footprint(
         return _native_footprint(checkpoint, native.stored_dtype(weights, blocks), options)
     from peerd.engine import torch as torch_engine
 
+    assert isinstance(weights, Safetensors), "a GGUF model has returned above"
     dtype = torch_engine.stored_dtype(torch_engine.SplitModel(checkpoint.config), weights, blocks.start)
     return _torch_footprint({**checkpoint.config, "dtype": dtype}, options)
 
@@ -228,9 +230,9 @@ def load_backend(
         checkpoint.config
     )  # Refuses what cannot be split, before any download.
     numerics = torch_engine.Numerics.choose(options.device, options.quantize, checkpoint.config)
-    return torch_engine.load(
-        structure, checkpoint.weights(progress), blocks, numerics, options.threads, progress
-    )
+    weights = checkpoint.weights(progress)
+    assert isinstance(weights, Safetensors), "`_allow_fallback` refuses a GGUF model"
+    return torch_engine.load(structure, weights, blocks, numerics, options.threads, progress)
 
 
 def _allow_fallback(checkpoint: Checkpoint, options: EngineOptions, reason: str) -> None:

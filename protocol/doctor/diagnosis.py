@@ -131,7 +131,7 @@ def _memory(status: Status, examination: Examination | None) -> Iterator[Finding
     if status.ready and status.usable_context < _SHORT_CONTEXT * status.context:
         message = f"A session can hold {status.usable_context:,} tokens, of the model's {status.context:,}."
         capped = [peer.id for peer in status.peers if peer.max_length == status.usable_context]
-        fix = f"Raise --memory or --attn-cache-size on the peers, use {_smaller_weights(status)}, or add a peer."
+        fix = f"Raise --memory or --attn-cache-size on the peers, add one, or use {_smaller_weights(status)}."
         fix = f"Raise --max-length on {named(capped)}." if capped else fix
         yield Finding("warning" if status.usable_context else "fault", "context", message, fix, capped)
 

@@ -131,7 +131,7 @@ def _outline(found: Found) -> GgufCheckpoint:
 def _identify(
     found: Found, names: Sequence[str], expected: Manifest | None, progress: OnProgress
 ) -> list[Identity | None]:
-    swarms = [expected and Identity(expected.files[file], expected.pieces.get(file, b"")) for file in names]
+    swarms = [Identity(expected.files[f], expected.pieces.get(f, b"")) if expected else None for f in names]
     tasks = [functools.partial(part.identify, each) for part, each in zip(found.parts, swarms, strict=True)]
     total = sum(part.header.file_size for part in found.parts)
     return side_by_side(tasks, f"Checking {found.name.rpartition('/')[2]}", total, progress)

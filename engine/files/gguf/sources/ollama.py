@@ -82,7 +82,7 @@ def find_in_ollama(name: str) -> Found:
         )
     if manifest.of_kind("system") or manifest.of_kind("messages"):
         notices().warning("the SYSTEM and MESSAGE of its Modelfile are not used", model=PREFIX + name)
-    defaults = {}
+    defaults: dict[str, int | float] = {}
     for layer in manifest.of_kind("params"):
         given = msgspec.structs.asdict(_read(blob(layer), _Parameters, name))
         defaults |= {key: value for key, value in given.items() if value is not None}

@@ -93,7 +93,8 @@ class RemotePart:
     def _open_pieces(self, progress: OnProgress) -> None:
         parse = partial(read_header, file_size=self._file.size, where=str(self._file))
         if (piece := self._store.header()) and (place := self._store.checked(piece, None)):
-            self.header = parse(lambda start, end: place.read(start, min(end, piece.size)).tobytes())
+            kept = place.read(0, piece.size)
+            self.header = parse(lambda start, end: kept[start:end].tobytes())
             return
         data = bytearray()
 

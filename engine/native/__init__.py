@@ -6,7 +6,7 @@ Each line may import those above it. Only the first two work if the kernel was n
     precision                                                 the formats of a span's weights and cache
     layout                                                    what the kernel says that the parts take
     lora, backward, backend                                   a loaded span
-    loading/                                                  from a checkpoint or kept files to that span
+    loading/                                                  from safetensors, GGUF or kept files to it
 
 `extension` imports the kernel, whose sources are in `src/`.
 """

@@ -1,1 +1,1 @@
-"""GGUF files: reads them, and shows them as the config, tokenizer and weights of a transformers checkpoint."""
+"""GGUF files: reads them, and gives their weights, and a config and tokenizer as transformers has them."""

@@ -71,6 +71,7 @@ def test_without_torchao_only_the_cpu_quantises(tiny, two_gpus, monkeypatch):
 
 def test_a_gpu_is_planned_for_in_sixteen_bits(tiny):
     checkpoint, options = checkpoint_of(tiny), EngineOptions(1, device="cuda:0")
+    checkpoint.config["dtype"] = "float32"  # since the CPU too keeps 16-bit weights as they are
     assert choose_path(checkpoint, options) == ("transformers", None)
     gpu, cpu = footprint(checkpoint, options), footprint(checkpoint, EngineOptions(1, "transformers"))
     assert 2 * gpu.weights(Blocks(0, 6)) == cpu.weights(Blocks(0, 6))

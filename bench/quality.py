@@ -3,16 +3,20 @@
 Every contender reads the same tokens, and is scored against the exact kernel, whose float32 logits the
 tests hold to those of transformers. llama.cpp's come from `llama-perplexity`, which saves only the second
 half of each context, so only those positions count for anyone.
+
+With `--gguf`, both run the very same files, and the reference is float32 arithmetic on each file's values.
 """
 
 import argparse
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +24,10 @@ from numpy.typing import NDArray
 from bench.kernel import MODEL
 from bench.llama.build import gguf, tool
 from peerd.engine import native
-from peerd.engine.backend import Floats, Segment
-from peerd.engine.files.checkpoint import Checkpoint, open_checkpoint
+from peerd.engine.backend import Floats, Segment, Weights
+from peerd.engine.files.checkpoint import open_checkpoint
+from peerd.engine.files.gguf.storage import KEY
+from peerd.engine.files.gguf.weights import read_floats
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
 
@@ -53,6 +59,27 @@ class Quality:
     agreement: float  # the share of positions with the same likeliest token
 
 
+class Widened:
+    """A GGUF file's weights, as if it held their exact values in float32."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights, storage = weights, weights.config[KEY]
+        tensors = {name: ("F32", shape) for name, (_, shape) in storage["tensors"].items()}
+        self.config: Mapping[str, Any] = {**weights.config, KEY: storage | {"tensors": tensors}}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._weights
+
+    def describe(self, name: str) -> tuple[str, tuple[int, ...]]:
+        return "float32", self._weights.describe(name)[1]
+
+    def read(self, name: str, start: int = 0, end: int | None = None) -> Floats:
+        return read_floats(self._weights, name, start, end)
+
+    def read_bytes(self, name: str, start: int = 0, end: int | None = None) -> NDArray[np.uint8]:
+        return self.read(name, start, end).view(np.uint8)
+
+
 def sample_text(contexts: int) -> str:
     text = "\n".join(topics[name] for name in _TOPICS)
     if len(text) < contexts * _MOST_CHARACTERS_PER_CONTEXT:
@@ -80,8 +107,14 @@ def llama_logits(weights: Path, contexts: int, threads: int) -> tuple[Ids, Float
     return ids, rows["step"][:, None] * rows["steps"][:, :vocabulary]
 
 
-def kernel_logits(checkpoint: Checkpoint, formats: native.Formats, ids: Ids, threads: int) -> Floats:
-    weights, blocks = checkpoint.weights(lambda *_: None), Blocks(0, checkpoint.info.blocks)
+def open_weights(model: str) -> tuple[Weights, Blocks]:
+    checkpoint = open_checkpoint(model, progress=lambda *_: None)
+    return checkpoint.weights(lambda *_: None), Blocks(0, checkpoint.info.blocks)
+
+
+def kernel_logits(
+    weights: Weights, blocks: Blocks, formats: native.Formats, ids: Ids, threads: int
+) -> Floats:
     backend = native.load(weights, blocks, threads=threads, progress=lambda *_: None, formats=formats)
     hidden = [backend.forward([Segment(backend.new_state(blocks), 0, row.tolist(), None)])[0] for row in ids]
     return backend.logits(np.concatenate([rows[SCORED] for rows in hidden]))
@@ -105,17 +138,27 @@ def score(name: str, weight_bytes: int, logits: Floats, reference: Floats) -> Qu
 
 
 def measure(model: str, *, contexts: int = 4, threads: int = 2) -> Iterator[Quality]:
-    checkpoint = open_checkpoint(model, progress=lambda *_: None)
+    weights, blocks = open_weights(model)
     files = {f"llama.cpp {name}": gguf(model, name) for name in THEIRS}
     theirs = {name: llama_logits(file, contexts, threads) for name, file in files.items()}
     ids, _ = next(iter(theirs.values()))
-    reference = kernel_logits(checkpoint, native.Formats(), ids, threads)
+    reference = kernel_logits(weights, blocks, native.Formats(), ids, threads)
     for name, (_, logits) in theirs.items():
         yield score(name, files[name].stat().st_size, logits, reference)
-    dtype = checkpoint.weights(lambda *_: None).describe("model.layers.0.mlp.up_proj.weight")[0]
     for name, formats in OURS.items():
-        size = native.footprint(checkpoint.config, dtype, formats).weights(Blocks(0, checkpoint.info.blocks))
-        yield score(name, size, kernel_logits(checkpoint, formats, ids, threads), reference)
+        size = native.footprint(weights.config, native.stored_dtype(weights, blocks), formats).weights(blocks)
+        yield score(name, size, kernel_logits(weights, blocks, formats, ids, threads), reference)
+
+
+def measure_files(model: str, kinds: Sequence[str], *, contexts: int, threads: int) -> Iterator[Quality]:
+    for kind in kinds:
+        file = gguf(model, kind)
+        weights, blocks = open_weights(str(file))
+        ids, theirs = llama_logits(file, contexts, threads)
+        ours = kernel_logits(weights, blocks, native.Formats(), ids, threads)
+        exact = kernel_logits(Widened(weights), blocks, native.Formats(cache_dtype="float32"), ids, threads)
+        yield score(f"llama.cpp {kind}", file.stat().st_size, theirs, exact)
+        yield score(f"peerd {kind}", native.footprint(weights.config, "float32").weights(blocks), ours, exact)
 
 
 def main() -> None:
@@ -123,14 +166,18 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--contexts", type=int, default=4, help=f"of {CONTEXT} tokens each")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument(
+        "--gguf", nargs="+", metavar="KIND", help="as llama-quantize names them: Q4_K_M, Q6_K"
+    )
     options = parser.parse_args()
+    method = partial(measure_files, kinds=options.gguf) if options.gguf else measure
     if options.contexts < 2:
         parser.error("llama-perplexity needs at least 2 contexts")
     try:
         for model in options.models:
             print(f"{model}, {options.contexts * CONTEXT:,} tokens, against float32")
             print(f"{'':<22}{'MB':>7}{'KL divergence':>22}{'Top-1':>9}")
-            for each in measure(model, contexts=options.contexts, threads=options.threads):
+            for each in method(model, contexts=options.contexts, threads=options.threads):
                 divergence = f"{each.divergence:.2e} ± {each.divergence_error:.0e}"
                 print(f"{each.name:<22}{each.weight_bytes / 1e6:7.0f}{divergence:>22}{each.agreement:9.1%}")
     except SetupError as error:

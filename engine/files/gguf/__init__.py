@@ -1,1 +1,1 @@
-"""GGUF files: reads them, and gives their weights, and a config and tokenizer as transformers has them."""
+"""GGUF files: their weights, and a config and tokenizer as transformers has them."""

@@ -20,6 +20,8 @@ from tests.engine.differentiating import backward, forward
 from tests.engine.driving import checkpoint_of, quiet
 from tests.engine.native.families.rows import ROWS
 from tests.engine.native.families.test_rows import save_random
+from tests.engine.native.formats import blocks
+from tests.engine.native.formats.test_gguf import config_for
 from tests.engine.native.models import (
     FORMATS,
     QWEN2_WITH_A_WINDOW,
@@ -71,27 +73,40 @@ def job(weights, formats):
     slots = [layout.embedding, layout.head, layout.final_norm]
     slots += [slot for part in layout.parts(whole) for slot in part.slots]
     weights = Unstacked(weights, slots)
-    tensors = {
-        slot.name: slot if len(slot.shape) == 2 else to_float32(weights.read(slot.name)) for slot in slots
-    }
-    ends, *parts = layout.recipes(whole, tensors)
+
+    def tensor(slot):
+        dtype, values = weights.describe(slot.name)[0], weights.read(slot.name)
+        if len(slot.shape) == 1:
+            return to_float32(values)
+        return dtype.encode(), layout.format_of(slot, dtype).encode(), np.int64(slot.shape), values
+
+    return encoded(layout, {slot.name: tensor(slot) for slot in slots})
+
+
+def gguf_job(layout, tensors):
+    def tensor(dtype, rows):
+        if rows.ndim == 1:
+            return rows
+        return dtype.encode(), dtype.encode(), np.int64(blocks.shape_of(dtype, rows)), rows
+
+    return encoded(layout, {name: tensor(*each) for name, each in tensors.items()})
+
+
+def encoded(layout, tensors):
+    """A matrix is its dtype, its format, its shape and its rows."""
+    ends, *parts = layout.recipes(Blocks(0, len(layout.model.blocks)), tensors)
     yield np.int64(len(parts))
     for kind, entries in ends, *parts:
         yield kind.encode()
         for name, value in entries:
             yield name.encode()
-            if isinstance(value, np.ndarray):
-                yield from (b"", value)
-            else:
-                dtype = weights.describe(value.name)[0]
-                yield from (dtype.encode(), layout.format_of(value, dtype).encode())
-                yield from (np.int64(value.shape), weights.read(value.name))
+            yield from (b"", value) if isinstance(value, np.ndarray) else value
         yield b""
     yield from np.split(np.int64(IDS), np.cumsum([1, 2, 3, 4, 5]))
 
 
-def emulate(driver, processor, variant, weights, formats, *mode):
-    arrays = [memoryview(array).tobytes() for array in job(weights, formats)]
+def emulate(driver, processor, variant, job, *mode):
+    arrays = [memoryview(array).tobytes() for array in job]
     return subprocess.run(
         [EMULATOR, "-cpu", processor, driver, variant, *mode],
         input=b"".join(len(array).to_bytes(8, "little") + array for array in arrays),
@@ -114,7 +129,7 @@ def emulate(driver, processor, variant, weights, formats, *mode):
 )
 def test_arm_gives_the_same_bits(driver, processor, variant, dtype, name):
     weights = RandomWeights(dtype, num_hidden_layers=1)
-    result = emulate(driver, processor, variant, weights, FORMATS[name])
+    result = emulate(driver, processor, variant, job(weights, FORMATS[name]))
     assert result.returncode == 0, result.stderr
     expected = logits_of(load(weights, formats=FORMATS[name]), IDS)
     assert_same_bits(np.frombuffer(result.stdout, np.float32).reshape(expected.shape), expected)
@@ -123,7 +138,7 @@ def test_arm_gives_the_same_bits(driver, processor, variant, dtype, name):
 @pytest.mark.parametrize("changes", [QWEN2_WITH_A_WINDOW, QWEN3_WITH_EVERYTHING], ids=["qwen2", "qwen3"])
 def test_arm_gives_the_same_bits_in_other_families(driver, changes):
     weights = RandomWeights(**changes)
-    result = emulate(driver, WITH_DOT_PRODUCT, "neon", weights, FORMATS["int8"])
+    result = emulate(driver, WITH_DOT_PRODUCT, "neon", job(weights, FORMATS["int8"]))
     assert result.returncode == 0, result.stderr
     expected = logits_of(load(weights, formats=FORMATS["int8"]), IDS)
     assert_same_bits(np.frombuffer(result.stdout, np.float32).reshape(expected.shape), expected)
@@ -133,7 +148,7 @@ def test_arm_gives_the_same_bits_in_other_families(driver, changes):
 def test_arm_gives_the_same_bits_with_scales_fused_layers_gelu_and_the_delta_rule(driver, tmp_path, name):
     save_random(tmp_path, ROWS[name] | {"tie_word_embeddings": False})
     weights = checkpoint_of(tmp_path).weights(quiet)
-    result = emulate(driver, WITH_DOT_PRODUCT, "neon", weights, FORMATS["int8"])
+    result = emulate(driver, WITH_DOT_PRODUCT, "neon", job(weights, FORMATS["int8"]))
     assert result.returncode == 0, result.stderr
     expected = logits_of(load(weights, formats=FORMATS["int8"]), IDS)
     assert_same_bits(np.frombuffer(result.stdout, np.float32).reshape(expected.shape), expected)
@@ -142,9 +157,18 @@ def test_arm_gives_the_same_bits_with_scales_fused_layers_gelu_and_the_delta_rul
 @pytest.mark.parametrize("name", ["exact", "int8"])
 def test_arm_gives_the_same_bits_with_experts_in_mxfp4(driver, tmp_path, name):
     weights, _ = mxfp4_twins(tmp_path)
-    result = emulate(driver, WITH_DOT_PRODUCT, "neon", weights, FORMATS[name])
+    result = emulate(driver, WITH_DOT_PRODUCT, "neon", job(weights, FORMATS[name]))
     assert result.returncode == 0, result.stderr
     expected = logits_of(load(weights, formats=FORMATS[name]), IDS)
+    assert_same_bits(np.frombuffer(result.stdout, np.float32).reshape(expected.shape), expected)
+
+
+@pytest.mark.parametrize("name", blocks.TYPES)
+def test_arm_gives_the_same_bits_in_ggufs_types(driver, name):
+    layout, tensors = blocks.random_tensors(config_for(name), lambda _: name)
+    result = emulate(driver, WITH_DOT_PRODUCT, "neon", gguf_job(layout, tensors))
+    assert result.returncode == 0, result.stderr
+    expected = logits_of(blocks.backend(layout, tensors), IDS)
     assert_same_bits(np.frombuffer(result.stdout, np.float32).reshape(expected.shape), expected)
 
 
@@ -154,7 +178,7 @@ def test_arm_gives_the_same_gradients(driver, tmp_path, mixer):
     if mixer == "delta rule":
         save_random(tmp_path, ROWS["qwen3.5"] | {"num_hidden_layers": 1})
         weights = checkpoint_of(tmp_path).weights(quiet)
-    result = emulate(driver, WITH_DOT_PRODUCT, "neon", weights, FORMATS["int4"], "back")
+    result = emulate(driver, WITH_DOT_PRODUCT, "neon", job(weights, FORMATS["int4"]), "back")
     assert result.returncode == 0, result.stderr
     backend, lengths = load(weights, formats=FORMATS["int4"]), [1, 2, 3, 4, 5, len(IDS) - 15]
     engine = Runner(backend, SimpleNamespace(context=len(IDS)), follow=None)
@@ -165,5 +189,5 @@ def test_arm_gives_the_same_gradients(driver, tmp_path, mixer):
 
 
 def test_neon_is_not_offered_without_the_dot_product(driver):
-    result = emulate(driver, WITHOUT_DOT_PRODUCT, "neon", RandomWeights(), FORMATS["int8"])
+    result = emulate(driver, WITHOUT_DOT_PRODUCT, "neon", job(RandomWeights(), FORMATS["int8"]))
     assert b"cannot run that variant" in result.stderr

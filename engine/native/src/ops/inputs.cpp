@@ -68,6 +68,15 @@ void Gathered::encode(const Variant& variant, const Linear& reader, float* value
                  [&](float value) { return value * gain; });
 }
 
+void Panel::fetch_start() const {
+  const Matrix& matrix = *linear.matrix;
+  prefetch(matrix.scales(index), kNearBytes / 3);
+  for (Index at = 0; at < kNearBytes; at += kLineBytes) {
+    for (Index tile = 0; tile < kPanelTiles; ++tile)
+      prefetch(matrix.panel(index) + tile * matrix.stream_bytes() + at);
+  }
+}
+
 void multiply(const Variant& variant, Panel panel, const Operand& in, Index rows, Grid out) {
   const Matrix& matrix = *panel.linear.matrix;
   variant.of(matrix).multiply(matrix, panel.index, in, rows, out, Write::kReplace);

@@ -56,6 +56,9 @@ class Gathered {
 struct Panel {
   const Linear& linear;
   Index index;
+
+  // A product fetches only what follows in its own matrix. This comes a panel before a jump to another.
+  void fetch_start() const;
 };
 
 // With the bias. Along the way it fetches `next`, or else the following panel.

@@ -171,6 +171,8 @@ void Experts::expand(Pass& pass, const Work& work) const {
       up_in = alike ? in : scratch.up_inputs.operand();
     }
     const Index panel = task % panels, next = std::min(task + 1, tasks - 1);
+    if (panel == 0) Panel{mlp.up, 0}.fetch_start();
+    if (next % panels == 0) Panel{mlp_of(next).gate, 0}.fetch_start();
     multiply(pass.variant, {mlp.gate, panel}, in, group.count, scratch.gate, {mlp.up, panel});
     multiply(pass.variant, {mlp.up, panel}, up_in, group.count, scratch.up,
              {mlp_of(next).gate, next % panels});
@@ -196,6 +198,7 @@ void Experts::contract(Pass& pass, const Work& work) const {
       const Linear& down = mlps_[group.expert].down;
       const Linear& later = mlps_[std::min(&group + 1, groups.end() - 1)->expert].down;
       for (Index panel = first; panel < end; ++panel) {
+        if (panel + 1 == end) Panel{later, first}.fetch_start();
         if (group.expert == chooser_.experts) {
           pass.apply(down, panel, pass.inner, out, Write::kReplace);
         } else {

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "base/halves.h"
+#include "base/prefetch.h"
 #include "formats/matrix.h"
 #include "simd/key_values.h"
 

@@ -1,17 +1,6 @@
 // The product in floats, under exact weights, keys and values. Each lane of each result is a single chain
 // of fused multiply-adds over ascending columns, so no way of grouping tiles or tokens changes a bit.
 
-// Fetching this far ahead hides the memory's latency.
-constexpr Index kNearBytes = 1536;
-
-// Into the second-level cache, which can wait for more lines at once than the first: with that one,
-// Zen 4 decodes a fifth slower. Unless this is inlined
-// early, GCC finds that it has no effect and drops the call.
-[[gnu::always_inline]] inline void prefetch(const void* start, Index bytes = kLineBytes) {
-  for (Index i = 0; i < bytes; i += kLineBytes)
-    __builtin_prefetch(static_cast<const std::byte*>(start) + i, 0, 2);
-}
-
 // A slab is the next kColumns columns of a tile, in kLines cache lines. A reader widens one register of one
 // of those columns.
 struct Float32Reader {

@@ -88,7 +88,7 @@ def _convert(folder: Path, target: Path) -> None:
 def gguf(model: str, weights: str) -> Path:
     """A GGUF file is taken as it is."""
     if model.endswith(".gguf"):
-        return Path(model)
+        return Path(model).absolute()
     path = HOME / "models" / f"{model.strip('/').replace('/', '--')}-{weights}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)

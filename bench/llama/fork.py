@@ -7,6 +7,7 @@ run-time repacking if the build has it, are chosen for each job by measuring.
 import functools
 import json
 import subprocess
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,7 +17,10 @@ from bench.report import note
 
 
 def _output(*command: object) -> str:
-    ended = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    with tempfile.TemporaryDirectory() as folder:  # for the log that it leaves
+        ended = subprocess.run(
+            list(map(str, command)), capture_output=True, text=True, errors="replace", cwd=folder
+        )
     if ended.returncode and "--help" not in command:
         raise RuntimeError(f"{command[0]} failed:\n{ended.stderr[-2000:]}")
     return ended.stdout + ended.stderr
@@ -24,8 +28,9 @@ def _output(*command: object) -> str:
 
 class Fork:
     def __init__(self, llama_bench: Path) -> None:
-        self._bench, self._batched = llama_bench, llama_bench.with_name("llama-batched-bench")
-        self._help = _output(llama_bench, "--help")
+        self._bench = llama_bench.absolute()
+        self._batched = self._bench.with_name("llama-batched-bench")
+        self._help = _output(self._bench, "--help")
 
     def can_run(self, job: Job) -> bool:
         return job.sessions == 1 or self._batched.exists()

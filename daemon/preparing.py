@@ -13,7 +13,7 @@ from structlog.typing import FilteringBoundLogger
 from peerd.daemon.settings.peer_settings import Settings
 from peerd.daemon.settings.values import at_revision
 from peerd.engine.chat.model_text import load_text
-from peerd.engine.engines import EngineOptions, can_quantize, footprint, load_engine
+from peerd.engine.engines import EngineOptions, can_quantize, choose_path, footprint, load_engine
 from peerd.engine.files.checkpoint import Checkpoint, open_checkpoint
 from peerd.engine.hardware.resources import usable_cores, usable_memory
 from peerd.protocol.engine import Engine, OnProgress, Text
@@ -49,16 +49,29 @@ class Loader:
         return await trio.to_thread.run_sync(work, report, abandon_on_cancel=True)
 
     async def checkpoint(self, expected: Manifest | None) -> Checkpoint:
-        model, blocks = at_revision(self.settings.model, self.settings.revision), self.settings.blocks
         checkpoint = await self.off_loop(
-            lambda report: open_checkpoint(model, expected=expected, progress=report)
+            lambda report: open_checkpoint(self._model, expected=expected, progress=report, vet=self._vet)
         )
-        whole = Blocks(0, checkpoint.info.blocks)
+        self._check_blocks(checkpoint)
+        return checkpoint
+
+    @property
+    def _model(self) -> str:
+        return at_revision(self.settings.model, self.settings.revision)
+
+    def _vet(self, outline: Checkpoint) -> None:
+        settings = self.settings
+        self._check_blocks(outline)
+        if settings.blocks is not None:
+            quantize = "none" if settings.quantize == "auto" else settings.quantize
+            choose_path(outline, EngineOptions(self.threads, settings.engine, quantize))
+
+    def _check_blocks(self, checkpoint: Checkpoint) -> None:
+        blocks, whole = self.settings.blocks, Blocks(0, checkpoint.info.blocks)
         if isinstance(blocks, Blocks) and not whole.covers(blocks):
             raise SetupError(
-                f"--blocks cannot be {blocks}: {model} has {whole.end} blocks. Choose within {whole}."
+                f"--blocks cannot be {blocks}: {self._model} has {whole.end} blocks. Choose within {whole}."
             )
-        return checkpoint
 
     def max_length(self, checkpoint: Checkpoint) -> int:
         return min(self.settings.max_length or checkpoint.info.context, checkpoint.info.context)

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Protocol, TypeVar
@@ -10,7 +10,7 @@ from typing import Annotated, Any, Protocol, TypeVar
 import msgspec
 
 from peerd.engine.files.gguf.checkpoint import open_gguf, outline_gguf
-from peerd.engine.files.gguf.sources.file_names import is_gguf
+from peerd.engine.files.gguf.sources.file_names import has_gguf_suffix
 from peerd.engine.files.gguf.sources.finding import find_by_name, find_in_source, without_host
 from peerd.engine.files.gguf.sources.part import Found
 from peerd.engine.files.gguf.weights import GgufWeights
@@ -156,11 +156,20 @@ class SafetensorsCheckpoint:
         return []
 
 
-def open_checkpoint(model: str, *, expected: Manifest | None = None, progress: OnProgress) -> Checkpoint:
-    """Fetches the small files but no weights. Refuses any model but the `expected` one."""
+def open_checkpoint(
+    model: str,
+    *,
+    expected: Manifest | None = None,
+    progress: OnProgress,
+    vet: Callable[[Checkpoint], object] = lambda _: None,
+) -> Checkpoint:
+    """Fetches the small files but no weights. Refuses any model but the `expected` one.
+
+    `vet` may refuse a GGUF model by its outline, before its files are hashed.
+    """
     with readable():
         if isinstance(source := _find(model, expected, progress), Found):
-            return open_gguf(source, expected, progress)
+            return open_gguf(source, expected, progress, vet)
         files = HashedFiles({file: source.fetch(file, progress) for file in _small_files(source)})
         config = read_json(files, CONFIG, dict[str, Any])
         generation = read_json(files, GENERATION, GenerationConfig)
@@ -233,7 +242,7 @@ def _find(model: str, expected: Manifest | None, progress: OnProgress) -> Source
     if found := find_by_name(model, expected, progress):
         return found
     source = open_source(model, expected, progress)
-    if WEIGHTS in source.files or INDEX in source.files or not any(map(is_gguf, source.files)):
+    if WEIGHTS in source.files or INDEX in source.files or not any(map(has_gguf_suffix, source.files)):
         return source
     return find_in_source(source, model, expected, progress)
 

@@ -64,3 +64,11 @@ def test_a_plan_for_a_model_on_the_hub_reads_only_its_header(file, tmp_path):
     for machine in layout["machines"]:
         assert 0.5 < machine["download_bytes"] / file.stat().st_size < 0.55
         assert machine["command"].startswith(f"peerd {NAME}:F16 ") and "--quantize" not in machine["command"]
+
+
+@pytest.mark.parametrize("option", [("--quantize", "int4"), ("--blocks", "0:99")])
+def test_an_option_that_does_not_suit_the_file_is_refused_before_it_is_hashed(file, tmp_path, option):
+    own = ("--state-dir", tmp_path / "state", "--listen", "127.0.0.1:0")
+    refused = run("peerd", file, *option, *own, environment={"XDG_CACHE_HOME": str(tmp_path)})
+    assert refused.returncode == 1 and option[0] in refused.stderr
+    assert not (tmp_path / "peerd" / "facts").exists()

@@ -1,7 +1,7 @@
 """A GGUF model as a `Checkpoint`."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 from peerd.engine.files.gguf.config import config_of
 from peerd.engine.files.gguf.contents import Contents
 from peerd.engine.files.gguf.header import Piece, contents_of
-from peerd.engine.files.gguf.sources.part import Found, Identity, Part, Place
+from peerd.engine.files.gguf.sources.part import Found, Identity, Location, Part
 from peerd.engine.files.gguf.sources.workers import side_by_side
 from peerd.engine.files.gguf.text_cache import kept_text_files
 from peerd.engine.files.gguf.weights import GgufWeights, tensors_of_span
 from peerd.engine.files.model_config import GENERATION, GenerationConfig, describe_model
+from peerd.engine.files.notices import notices
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import OtherModel, SetupError
 from peerd.protocol.model import Blocks, Manifest, ModelInfo
@@ -36,7 +37,7 @@ class GgufCheckpoint:
         """Each tensor is fetched if need be, and checked, just before it is first read."""
 
         @functools.cache
-        def locate(name: str) -> Place:
+        def locate(name: str) -> Location:
             tensor = self.contents.tensors[name]
             return self.parts[tensor.part].locate(Piece(tensor.offset, tensor.size), progress)
 
@@ -75,7 +76,7 @@ class GgufCheckpoint:
     def advice(self, machines: int) -> list[str]:
         if self.can_download or machines == 1:
             return []
-        return ["Each machine needs a copy of the whole model on its disk, but reads only its part."]
+        return ["Each machine needs a copy of the whole model on its disk, but loads only its part."]
 
     def _pieces(self, blocks: Blocks) -> list[tuple[Part, list[Piece]]]:
         pieces: list[list[Piece]] = [[] for _ in self.parts]
@@ -85,7 +86,9 @@ class GgufCheckpoint:
         return list(zip(self.parts, pieces, strict=True))
 
 
-def open_gguf(found: Found, expected: Manifest | None, progress: OnProgress) -> GgufCheckpoint:
+def open_gguf(
+    found: Found, expected: Manifest | None, progress: OnProgress, vet: Callable[[GgufCheckpoint], object]
+) -> GgufCheckpoint:
     """All else that can refuse a model comes before its hash, which may take a minute."""
     name, parts = found.name, found.parts
     # Copies of a file go by many names, so a manifest has its own for them.
@@ -93,7 +96,10 @@ def open_gguf(found: Found, expected: Manifest | None, progress: OnProgress) -> 
     if expected:
         _check_same(found, expected, dict(zip(names, (part.stated_sha256 for part in parts), strict=True)))
     outline, headers = outline_gguf(found, progress), [part.header for part in parts]
+    vet(outline)
     files = kept_text_files(name, headers[0])
+    if "chat_template.jinja" not in files:
+        notices().warning("the file has no chat template, so it takes only plain prompts", model=name)
 
     identities = dict(zip(names, _identify(found, names, expected, progress), strict=True))
     hashes = {file: identity.sha256 if identity else "" for file, identity in identities.items()}
@@ -118,6 +124,8 @@ def outline_gguf(found: Found, progress: OnProgress) -> GgufCheckpoint:
     """From the headers alone."""
     for part in found.parts:
         part.open(progress)
+        if part is not found.parts[0]:
+            _forget_lists(part.header.metadata)
     return _outline(found)
 
 
@@ -150,6 +158,12 @@ def _check_same(found: Found, expected: Manifest, hashes: Mapping[str, str | Non
         f"The swarm runs {expected}, but this peer was given {given}, which is another model, or another "
         f"quantisation or version of it. Start it with {expected.name}{pinned} or an exact copy."
     )
+
+
+def _forget_lists(metadata: dict[str, Any]) -> None:
+    """Only the first part's count, and as Python's objects they take many times their size in the file."""
+    for key in [key for key, value in metadata.items() if isinstance(value, list)]:
+        del metadata[key]
 
 
 def _forget_vocabulary(metadata: dict[str, Any]) -> None:

@@ -46,8 +46,8 @@ def config_of(name: str, contents: Contents) -> dict[str, Any]:
     file.refuse_unread()
 
     divisors = next(filter(file.has_tensor, (SHORT_FACTORS, ROPE_FREQUENCIES)), None)
-    if divisors and contents.tensors[divisors].size > 4 * LARGEST_HEAD:
-        raise SetupError(f"{name} is damaged: {divisors} is longer than any head. Download it again.")
+    if divisors and not 0 < contents.tensors[divisors].size <= 4 * LARGEST_HEAD:
+        raise SetupError(f"{name} is damaged: {divisors} fits no head. Download it again.")
     guessing = range(config["num_hidden_layers"], file.count("block_count", MOST_BLOCKS))
     tensors = {}
     for tensor, entry in contents.tensors.items():

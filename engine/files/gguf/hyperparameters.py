@@ -70,9 +70,6 @@ class Hyperparameters:
         marks = ("vision.block_count", "mm.tokens_per_image", "rope.local.freq_base")
         self.by_ollama = any(f"{architecture}.{mark}" in contents.metadata for mark in marks)
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._values
-
     def value(self, key: str, default: Any = None) -> Any:
         self._read.add(key)
         if key not in self._values and default is None:

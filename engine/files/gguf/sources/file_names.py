@@ -2,13 +2,18 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from peerd.protocol import limits
 from peerd.protocol.errors import SetupError
 
-# In the order in which they are chosen. The first is what llama.cpp and Ollama choose.
-USUAL = ("Q4_K_M", "Q4_K_S", "Q4_K_XL", "MXFP4", "Q4_0", "IQ4_XS", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
+# How the quantisations that we run begin, in the order of choice. llama.cpp and Ollama choose the first.
+_USUAL = (
+    *("Q4_K_M", "Q4_K_S", "Q4_K", "MXFP4", "Q4", "IQ4", "Q5_K_M", "Q5", "Q6", "Q8"),
+    *("Q3_K_M", "Q3", "BF16", "F16", "F", "Q2"),
+)
+_GUESSING_HEADS = ("mtp-", "eagle3-", "dflash-", "dspark-")
 
 _PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _QUANTIZATION = re.compile(
@@ -29,10 +34,14 @@ class Model(NamedTuple):
     def is_helper(self) -> bool:
         """A projector, a head for guessing, or the statistics that a quantisation was made with."""
         name = self.stem.rpartition("/")[2].lower()
-        return "mmproj" in name or name.startswith("mtp-") or ("imatrix" in name and not self.quantization)
+        return (
+            "mmproj" in name
+            or name.startswith(_GUESSING_HEADS)
+            or ("imatrix" in name and not self.quantization)
+        )
 
 
-def is_gguf(file: str) -> bool:
+def has_gguf_suffix(file: str) -> bool:
     return file.lower().endswith(".gguf")
 
 
@@ -50,9 +59,11 @@ def parts_of(file: str) -> tuple[str, ...]:
 def models_among(files: Iterable[str], where: str) -> list[Model]:
     """At least one, though it may lack parts. Of one stem, that in the fewest parts stands for all."""
     models: dict[str, Model] = {}
-    for file in sorted(filter(is_gguf, files)):
-        part = _PART.fullmatch(file)
-        model = Model(part[1] if part else file[: -len(".gguf")], parts_of(file))
+    for file in sorted(filter(has_gguf_suffix, files)):
+        model = Model(file[: -len(".gguf")], (file,))
+        if part := _PART.fullmatch(file):
+            with suppress(SetupError):  # A misnamed file is refused only if it is chosen.
+                model = Model(part[1], parts_of(file))
         models[model.stem] = min(models.get(model.stem, model), model, key=lambda each: len(each.files))
     if whole := [model for model in models.values() if not model.is_helper]:
         return whole
@@ -80,7 +91,7 @@ def matching(models: Sequence[Model], choice: str) -> list[Model]:
 def usual(models: Sequence[Model]) -> Model:
     def rank(model: Model) -> tuple[int, int]:
         name = (model.quantization or "").removeprefix("UD-")
-        return (*USUAL, name).index(name), len(model.stem)
+        return [*map(name.startswith, _USUAL), True].index(True), len(model.stem)
 
     return min(models, key=rank)
 

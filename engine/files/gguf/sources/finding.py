@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from peerd.engine.files.gguf.header import MAGIC
 from peerd.engine.files.gguf.sources import ollama
-from peerd.engine.files.gguf.sources.file_names import is_gguf
+from peerd.engine.files.gguf.sources.file_names import has_gguf_suffix
 from peerd.engine.files.gguf.sources.local import find_file, find_in_folder
 from peerd.engine.files.gguf.sources.part import Found
 from peerd.engine.files.gguf.sources.repository import Request, find_in_repository, is_known
@@ -48,13 +48,13 @@ def find_by_name(model: str, expected: Manifest | None, progress: OnProgress) ->
         raise SetupError(f"{name} is not on the Hub, so it has no revisions. Leave the revision out.")
     if in_ollama:
         return ollama.find_in_ollama(name[len(ollama.PREFIX) :])
-    if (hub := _ON_THE_HUB.fullmatch(name)) and (hub[2] is not None or not is_gguf(name)):
+    if (hub := _ON_THE_HUB.fullmatch(name)) and (hub[2] is not None or not has_gguf_suffix(name)):
         if at:
             check_revision(name, revision)
         request = Request(hub[1], None if hub[2] == "latest" else hub[2] or None, revision or None)
-        if hub[2] is not None or is_known(request):
+        if hub[2] is not None or is_known(request, expected):
             return find_in_repository(request, expected, progress)
-    elif is_gguf(name):
+    elif has_gguf_suffix(name):
         raise SetupError(
             f"There is no file {model}. Check the path, or name a model on the Hub as OWNER/REPO:Q4_K_M."
         )
@@ -74,4 +74,4 @@ def find_in_source(source: Source, model: str, expected: Manifest | None, progre
 
 def _holds_gguf(path: str) -> bool:
     with open(path, "rb") as file:
-        return is_gguf(path) or file.read(len(MAGIC)) == MAGIC
+        return has_gguf_suffix(path) or file.read(len(MAGIC)) == MAGIC

@@ -9,7 +9,7 @@ from blake3 import blake3
 
 from peerd.engine.files.gguf.header import Header, Piece, read_header
 from peerd.engine.files.gguf.sources.file_names import models_among, parts_of
-from peerd.engine.files.gguf.sources.part import Found, Identity, Place
+from peerd.engine.files.gguf.sources.part import Found, Identity, Location
 from peerd.engine.files.gguf.storage import quoted
 from peerd.engine.files.memo import hash_and_show, recall, remember
 from peerd.engine.files.stamps import changed, take_stamp
@@ -52,7 +52,7 @@ class LocalPart:
     def open(self, progress: OnProgress) -> None:
         with readable():
             self._stamp = take_stamp(self._path)
-        read = Place(self._path, self._stamp, 0).read
+        read = Location(self._path, self._stamp, 0).read
         self.header = read_header(lambda *bounds: read(*bounds).tobytes(), self._stamp.size, str(self._path))
 
     def identify(self, swarms: Identity | None, progress: OnProgress) -> Identity | None:
@@ -77,12 +77,13 @@ class LocalPart:
     def fetch(self, pieces: Collection[Piece], progress: OnProgress) -> None:
         pass
 
-    def locate(self, piece: Piece, progress: OnProgress) -> Place:
+    def locate(self, piece: Piece, progress: OnProgress) -> Location:
         with readable():
-            place = Place(self._path, take_stamp(self._path), piece.offset)
-        if (self._read_whole and place.stamp == self._stamp) or place.hash(piece.size) == self._hashes[piece]:
-            return place
-        if place.stamp != self._stamp:
+            location = Location(self._path, take_stamp(self._path), piece.offset)
+        as_hashed = self._read_whole and location.stamp == self._stamp
+        if as_hashed or location.hash(piece.size) == self._hashes[piece]:
+            return location
+        if location.stamp != self._stamp:
             raise changed(self._path)
         tensor = next(name for name, each in self.header.tensors.items() if piece == (each.offset, each.size))
         raise SetupError(

@@ -37,7 +37,7 @@ class Identity(NamedTuple):
         return bool(self.pieces) and not self.pieces.startswith(header.hash)
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a piece lies on this machine. What is read is what was hashed, as long as the stamp stands."""
 
     path: Path
@@ -87,7 +87,7 @@ class Part(Protocol):
     def fetch(self, pieces: Collection[Piece], progress: OnProgress) -> None:
         """Downloads those that are not."""
 
-    def locate(self, piece: Piece, progress: OnProgress) -> Place:
+    def locate(self, piece: Piece, progress: OnProgress) -> Location:
         """Downloads it if need be, and checks it."""
 
 

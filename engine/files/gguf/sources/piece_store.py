@@ -14,7 +14,7 @@ from blake3 import blake3
 from humanfriendly import format_size
 
 from peerd.engine.files.gguf.header import Piece
-from peerd.engine.files.gguf.sources.part import Place
+from peerd.engine.files.gguf.sources.part import Location
 from peerd.engine.files.gguf.sources.workers import POLL_SECONDS
 from peerd.engine.files.notices import notices
 from peerd.engine.files.stamps import take_stamp
@@ -38,15 +38,15 @@ class PieceStore:
         sizes = (path.name.removeprefix("0+") for path in self._folder.glob("0+*"))
         return next((Piece(0, int(size)) for size in sizes if size.isdecimal()), None)
 
-    def checked(self, piece: Piece, expected: bytes | None) -> Place | None:
+    def checked(self, piece: Piece, expected: bytes | None) -> Location | None:
         """Without an `expected` hash, it must have the one that it arrived with. A damaged one is deleted."""
         if not self.has(piece):
             return None
         with contextlib.suppress(OSError, SetupError):
-            place = Place(self._path(piece), take_stamp(self._path(piece)), 0)
-            arrived_with = place.read(piece.size, piece.size + PIECE_HASH_BYTES).tobytes()
-            if place.hash(piece.size) == (expected or arrived_with):
-                return place
+            location = Location(self._path(piece), take_stamp(self._path(piece)), 0)
+            arrived_with = location.read(piece.size, piece.size + PIECE_HASH_BYTES).tobytes()
+            if location.hash(piece.size) == (expected or arrived_with):
+                return location
         notices().warning("a file is damaged, so it is fetched again", file=str(self._path(piece)))
         self.discard(piece)
         return None

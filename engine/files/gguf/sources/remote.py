@@ -6,7 +6,7 @@ from functools import partial
 
 from peerd.engine.files.gguf.header import Header, Piece, read_header
 from peerd.engine.files.gguf.sources.local import LocalPart
-from peerd.engine.files.gguf.sources.part import Identity, Place
+from peerd.engine.files.gguf.sources.part import Identity, Location
 from peerd.engine.files.gguf.sources.piece_store import PieceStore
 from peerd.engine.files.gguf.sources.ranges import NoRanges, RemoteFile
 from peerd.engine.files.gguf.sources.workers import side_by_side
@@ -18,6 +18,8 @@ from peerd.protocol.errors import SetupError
 
 # Neighbours share a request up to this size, if no more than padding lies between them.
 _REQUEST_BYTES, _PADDING_BYTES = 32 << 20, 256
+# From this share of a file on, the rest is worth fetching too, since the Hub has a hash of the whole.
+_NEARLY_ALL = 0.9
 
 
 class RemotePart:
@@ -67,9 +69,9 @@ class RemotePart:
             return
         with self._store.downloading(progress):
             missing = sorted(piece for piece in set(pieces) if not self.has(piece))
-            if missing == self.header.pieces[1:]:
+            if (total := sum(piece.size for piece in missing)) >= _NEARLY_ALL * self._file.size:
                 return self._fetch_whole(progress)
-            self._store.check_room(total := sum(piece.size for piece in missing))
+            self._store.check_room(total)
             try:
                 tasks = [partial(self._fetch_run, run) for run in _runs(missing)]
                 side_by_side(tasks, self._label, total, progress)
@@ -77,7 +79,7 @@ class RemotePart:
                 notices().warning("the whole file is downloaded", reason=str(error))
                 self._fetch_whole(progress)
 
-    def locate(self, piece: Piece, progress: OnProgress) -> Place:
+    def locate(self, piece: Piece, progress: OnProgress) -> Location:
         """The first round may find a damaged whole, and the second a damaged piece."""
         for _ in range(3):
             self.fetch([piece], progress)
@@ -86,14 +88,14 @@ class RemotePart:
                     return whole.locate(piece, progress)
                 except SetupError as error:
                     self._give_up_whole(error)
-            elif place := self._store.checked(piece, self._hashes.get(piece)):
-                return place
+            elif location := self._store.checked(piece, self._hashes.get(piece)):
+                return location
         raise self._arrived_damaged()
 
     def _open_pieces(self, progress: OnProgress) -> None:
         parse = partial(read_header, file_size=self._file.size, where=str(self._file))
-        if (piece := self._store.header()) and (place := self._store.checked(piece, None)):
-            kept = place.read(0, piece.size)
+        if (piece := self._store.header()) and (location := self._store.checked(piece, None)):
+            kept = location.read(0, piece.size)
             self.header = parse(lambda start, end: kept[start:end].tobytes())
             return
         data = bytearray()

@@ -44,14 +44,15 @@ class Request(NamedTuple):
     choice: str | None  # a quantisation, or a file
     revision: str | None
 
-    @property
-    def key(self) -> str:
-        return f"gguf {constants.ENDPOINT} {self.repository} {(self.choice or '').upper()} {self.revision}"
+    def key(self, swarms: Manifest | None) -> str:
+        """What is chosen for a swarm is kept apart, so that joining one leaves the name's meaning alone."""
+        asked = f"{self.repository} {(self.choice or '').upper()} {self.revision}"
+        return f"gguf {constants.ENDPOINT} {asked} {swarms.digest if swarms else ''}"
 
 
-def is_known(request: Request) -> bool:
+def is_known(request: Request, expected: Manifest | None) -> bool:
     """Whether an earlier start has found it to be a GGUF model."""
-    return recall(request.key, _Chosen) is not None
+    return _recall(request, expected) is not None
 
 
 def find_in_repository(request: Request, expected: Manifest | None, progress: OnProgress) -> Found:
@@ -60,7 +61,7 @@ def find_in_repository(request: Request, expected: Manifest | None, progress: On
         utils.validate_repo_id(request.repository)  # type: ignore[attr-defined]
     except errors.HFValidationError as error:
         raise SetupError(f"{request.repository!r} is not a Hub name of the form OWNER/MODEL.") from error
-    chosen = known = recall(request.key, _Chosen)
+    chosen = known = _recall(request, expected)
     cached_commit = commit_named(request.repository, request.revision or MAIN)
     if known is None or not _stands(known, expected, cached_commit):
         try:
@@ -70,10 +71,14 @@ def find_in_repository(request: Request, expected: Manifest | None, progress: On
                 raise
     assert chosen is not None
     if chosen != known:
-        remember(request.key, chosen)
+        remember(request.key(expected), chosen)
     if chosen.others:
         notices().info(f"using {chosen.name}; the repository also has {', '.join(chosen.others)}")
     return Found(chosen.name, [RemotePart(file) for file in chosen.files], chosen.files[0].commit)
+
+
+def _recall(request: Request, expected: Manifest | None) -> _Chosen | None:
+    return recall(request.key(expected), _Chosen) or recall(request.key(None), _Chosen)
 
 
 def _stands(known: _Chosen, expected: Manifest | None, cached_commit: str | None) -> bool:
@@ -116,7 +121,7 @@ def _list_revision(repository: str, revision: str, progress: OnProgress) -> _Lis
 
 def _cached_files(repository: str, revision: str) -> dict[str, Path]:
     snapshot = snapshot_of(repository, revision)
-    paths = (path for path in snapshot.rglob("*") if file_names.is_gguf(path.name) and path.is_file())
+    paths = (path for path in snapshot.rglob("*") if file_names.has_gguf_suffix(path.name) and path.is_file())
     return {str(path.relative_to(snapshot)): path for path in paths}
 
 

@@ -1,16 +1,21 @@
 """What a GGUF model's headers mean, and which are refused."""
 
 import json
+import math
 import re
 
 import numpy as np
 import pytest
+from hypothesis import given, strategies
 
+from peerd.engine import native
 from peerd.engine.files.gguf.config import config_of
 from peerd.engine.files.gguf.contents import Contents, Tensor
 from peerd.engine.files.gguf.storage import Storage
 from peerd.protocol.errors import SetupError
+from peerd.protocol.model import Blocks
 from tests.engine.files.gguf.in_memory import NAME, InMemory, plain_llama
+from tests.protocol.seeded import seeded
 
 LLAMA = plain_llama()
 ONES = np.ones(8, np.float32)
@@ -93,15 +98,48 @@ def test_text_from_the_file_cannot_drive_a_terminal():
         assert str(refusal.value).isprintable()
 
 
+def of_type(kind, size=1, shape=(64, 256)):
+    return Tensor(kind, shape, 0, 0, size)
+
+
+def test_an_empty_tensor_of_rope_is_refused():
+    tensors = LLAMA.contents.tensors | {"rope_freqs.weight": of_type("F32", 0, (2**63, 0))}
+    with pytest.raises(SetupError, match="fits no head"):
+        config_of(NAME, Contents(LLAMA.metadata, tensors))
+
+
+SIZES = strategies.sampled_from([0, 1, 2, 3, 16, 32, 63, 64, 96, 256, 2**20, 2**32, 2**63])
+KEYS = [*LLAMA.metadata, "llama.attention.head_count_kv", "llama.attention.key_length", "llama.expert_count"]
+KEYS += [f"llama.rope.{key}" for key in ("dimension_count", "freq_base", "scaling.factor", "scaling.type")]
+VALUES = SIZES | strategies.floats() | strategies.lists(SIZES, max_size=3) | strategies.just("yarn")
+TENSORS = strategies.builds(
+    lambda kind, shape: of_type(kind, math.prod(shape), tuple(shape)),
+    strategies.sampled_from(["F32", "Q8_0", "Q4_K"]),
+    strategies.lists(SIZES, max_size=4),
+)
+
+
+@seeded(500)
+@given(
+    strategies.dictionaries(strategies.sampled_from(KEYS), VALUES, max_size=2),
+    strategies.dictionaries(strategies.sampled_from(list(LLAMA.tensors)), TENSORS, max_size=1),
+)
+def test_any_keys_and_shapes_are_refused_or_can_be_sized(keys, tensors):
+    try:
+        sizes = native.footprint(
+            config_of(NAME, Contents(LLAMA.metadata | keys, LLAMA.contents.tensors | tensors))
+        )
+    except SetupError as refusal:
+        assert str(refusal).isprintable() and (keys or tensors)
+    else:
+        assert sizes.weights(Blocks(0, 1)) > 0
+
+
 def config_with(file_type=None, **tensors):
     """`tensors` replace block 0's."""
     contents = LLAMA.changed({"general.file_type": file_type}).contents
     own = {f"blk.0.{name}.weight": tensor for name, tensor in tensors.items()}
     return config_of(NAME, Contents(contents.metadata, contents.tensors | own))
-
-
-def of_type(kind, size=1, shape=(64, 256)):
-    return Tensor(kind, shape, 0, 0, size)
 
 
 def test_a_type_that_the_kernel_lacks_is_named():

@@ -61,6 +61,10 @@ def flipped(body):
         ("a/m-Q8_0 a/n-Q8_0", "n-q8_0.gguf", "a/n-Q8_0"),
         ("m-Q2_K m-Q8_0 m-Q4_K_M-imatrix mtp-Q4_K_M imatrix", None, "m-Q4_K_M-imatrix"),
         ("m-IQ1_S m-F16 m-Q8_0", None, "m-Q8_0"),
+        ("m-IQ1_S m-Q3_K_M m-Q5_K_S m-Q2_K", None, "m-Q5_K_S"),
+        ("m-Q4_K m-F16", None, "m-Q4_K"),
+        ("oss-MXFP4 eagle3-oss-Q4_K_M", None, "oss-MXFP4"),
+        ("m-Q4_K_M m-Q8_0-00000-of-00002", "Q4_K_M", "m-Q4_K_M"),
         ("mmproj-m model", None, "model"),
     ],
 )
@@ -88,6 +92,7 @@ def test_with_none_named_the_usual_one_is_taken_and_said_unless_the_swarm_runs_a
         assert checkpoint_of(name).info.manifest.name == f"{NAME}:Q4_0"
         assert f"using {NAME}:Q4_0; the repository also has Q8_0" in "".join(capsys.readouterr())
     assert checkpoint_of(NAME, local.info.manifest).info.manifest.name == MODEL
+    assert checkpoint_of(NAME).info.manifest.name == f"{NAME}:Q4_0"
 
 
 def test_a_wrong_choice_is_refused_before_any_download(hub, hub_folder, local):
@@ -150,6 +155,14 @@ def test_a_model_stays_at_its_commit_and_a_joiner_takes_the_swarms(hub, tmp_path
         checkpoint_of(f"{MODEL}@main", founder)
 
 
+def test_a_refused_join_leaves_a_model_at_its_commit(hub, tmp_path):
+    founder = checkpoint_of(MODEL).info.manifest
+    hub.revisions["b" * 40] = save_tiny_gguf(tmp_path / "newer" / FILE, seed=1).parent
+    with pytest.raises(OtherModel):
+        checkpoint_of(MODEL, checkpoint_of(save_tiny_gguf(tmp_path / "other.gguf", seed=2)).info.manifest)
+    assert checkpoint_of(MODEL).info.manifest == founder
+
+
 def test_a_broken_connection_or_a_failing_storage_costs_no_byte_twice(hub, local):
     checkpoint, statuses = checkpoint_of(MODEL), iter([None, 503, 429])
     hub.sent, hub.spoils = 0, lambda body: body[:20_000]
@@ -202,6 +215,7 @@ def test_pieces_that_are_damaged_on_disk_are_fetched_again(hub, local, own_cache
 
 def test_all_of_a_file_is_fetched_whole_and_checked_by_the_hubs_hash(hub, local):
     checkpoint = checkpoint_of(MODEL)
+    checkpoint.weights(quiet).read("output_norm.weight")  # so not quite all is missing
     hub.spoils = flipped
     with pytest.raises(SetupError, match="arrived damaged"):
         checkpoint.fetch_weights(quiet)

@@ -23,6 +23,8 @@ from bench.speed.contenders import on_swarm
 from bench.streams import Prompts, Trace, follow, request
 from bench.swarm import LocalSwarm, local_swarm
 from peerd.daemon.admin.commands import ask_peer
+from peerd.engine import native
+from peerd.engine.files.checkpoint import outline_checkpoint
 from peerd.protocol.doctor.status import Status
 
 BLOCKS, WIDTH, VOCABULARY = 48, 2048, 151_936
@@ -121,35 +123,41 @@ def forget(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def seconds_to_read_a_part(path: Path) -> float:
+def reading_speed(path: Path, room_bytes: int) -> float:
+    """Of a third of the file, in bytes a second, through a buffer of that size."""
     forget(path)
-    room, started = bytearray(1 << 20), time.monotonic()
+    room, started, total = np.empty(room_bytes, np.uint8), time.monotonic(), path.stat().st_size // PEERS
     with path.open("rb", buffering=0) as file:
-        for _ in range(path.stat().st_size // PEERS // len(room)):
-            file.readinto(room)
+        for done in range(0, total, 1 << 20):
+            file.readinto(room[done % room_bytes :][: 1 << 20].data)
     seconds = time.monotonic() - started
     forget(path)
-    return seconds
+    return total / seconds
 
 
 def start(swarm: LocalSwarm, path: Path) -> list[list[str]]:
-    """In turn, since they share one disk."""
-    rows = []
+    """In turn, since they share one disk. The first hashes the file, unless an earlier run has."""
+    outline, rows = outline_checkpoint(str(path), lambda *_: None), []
     for number in range(1, PEERS + 1):
-        reading, started = seconds_to_read_a_part(path), time.monotonic()
-        swarm.launch("auto", "--memory", str(MEMORY_BYTES), "--threads", "2").wait_ready()
-        seconds, target = time.monotonic() - started, 2 * reading + 3
-        rows.append(
-            [f"Peer {number} is ready", duration(seconds), verdict(duration(target), seconds <= target)]
-        )
-        note(" ".join(rows[-1]))
+        keeping, passing = reading_speed(path, MEMORY_BYTES), reading_speed(path, 1 << 20)
+        started = time.monotonic()
+        peer = swarm.launch("auto", "--memory", str(MEMORY_BYTES), "--threads", "2").wait_ready()
+        seconds, status = time.monotonic() - started, ask_peer(peer.state_dir, "status", Status)
+        (blocks,) = (each.blocks for each in status.peers if each.id == peer.id and each.blocks)
+        part = native.footprint(outline.config).weights(blocks)
+        target = 2 * part / passing + 3
+        rows += [
+            [f"Peer {number} is ready", duration(seconds), verdict(duration(target), seconds <= target)],
+            [f"Reading as much as its {blocks} into memory", duration(part / keeping), ""],
+        ]
+        note(" ".join(rows[-2]))
     return rows
 
 
 def stream(swarm: LocalSwarm, conditions: Conditions) -> list[list[str]]:
     prompt, options = Prompts().cold(PROMPT), request(TOKENS, temperature=1, seed=1)
     calm = on_swarm(swarm.invite, lambda client: follow(client, prompt, options))
-    note(f"the route was {[str(leg.blocks) for leg in calm.routes[0].legs]}")
+    note("the route was " + ", ".join(f"{leg.start}:{leg.end}" for leg in calm.routes[0].legs))
     peaks = [peak_bytes(peer) for peer in swarm.peers]
 
     def kill_and_start(trace: Trace) -> None:

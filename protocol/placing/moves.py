@@ -291,11 +291,17 @@ class _Swarm:
         crowded = sum(other.holding is None for other in self.members) > _SEARCHED_PEERS
         salt = 0 if 0 in holders else zlib.crc32(member.peer.encode())
 
+        def splits_a_gap(window: Window) -> bool:
+            """The next peer could fill only one side. A part that is already downloaded is worth that."""
+            inside = window.start > 0 and window.end < self._total
+            downloaded = member.has_on_disk(window.blocks) and not member.has_on_disk(Blocks(0, self._total))
+            return inside and not downloaded and not any(holders[window.start - 1 : window.end + 1])
+
         def worth(window: Window) -> tuple[float, bool, int]:
             bonus = 1 + _NEAR_TIE * member.has_on_disk(window.blocks)
             flush = (window.start in edges or window.end in edges) and not (salt and crowded)
             return (
-                (need[window.end] - need[window.start]) * bonus,
+                0 if splits_a_gap(window) else (need[window.end] - need[window.start]) * bonus,
                 flush,
                 -((window.start + salt) % self._total),
             )

@@ -101,6 +101,13 @@ def test_equal_peers_with_no_block_to_spare_cover_the_model(peers, together):
     assert grown([offer(4, sizes=sizes)] * peers, random.Random(1), together).complete()
 
 
+@pytest.mark.parametrize("on_disk", [(), (Blocks(0, TOTAL),)])
+def test_peers_that_arrive_one_by_one_leave_one_gap_so_that_none_loads_twice(on_disk):
+    sizes = Footprint((BLOCK,) * TOTAL, BLOCK // 2, BLOCK // 2, 0, SIZES.cache)
+    swarm = grown([offer(5, sizes=sizes, on_disk=on_disk)] * 3, random.Random(0))
+    assert swarm.complete() and not swarm.moves
+
+
 @seeded(5)
 @given(chances)
 def test_a_large_swarm_shifts_its_spans_to_close_a_gap(chance):

@@ -61,6 +61,7 @@ class Figures:
 
     processor: str
     variant: str
+    precision: str
     load_seconds: float
     decode: float
     decode_long: float
@@ -166,6 +167,7 @@ def measure(
     return Figures(
         processor=processor_name(),
         variant=variant or native.variants()[0],
+        precision=backend.info.precision,
         load_seconds=load_seconds,
         decode=decode,
         decode_long=decode_long,
@@ -192,7 +194,7 @@ def main() -> None:
     except SetupError as error:
         sys.exit(str(error))
     print(f"{options.model} on {figures.processor}, {figures.variant}, {options.threads} threads")
-    print(native.Formats(options.quantize, options.cache_dtype).precision)
+    print(figures.precision)
     for label, value, unit in [
         ("Load", figures.load_seconds, "s"),
         ("Decode", figures.decode, "tokens/s"),

@@ -12,11 +12,13 @@ from typing import Any, TypeVar
 import trio
 
 from bench.proxy import HOST, delaying_proxy, free_port
+from bench.speed.results import Q4_K_M_BITS
 from bench.streams import Prompts, Trace
 from bench.swarm import local_swarm
 from peerd.client import Swarm, connect
 from peerd.engine import native
 from peerd.engine.files.checkpoint import open_checkpoint
+from peerd.engine.files.gguf.storage import is_gguf
 from peerd.protocol.placing.sharing import bytes_read
 
 Result = TypeVar("Result")
@@ -34,7 +36,8 @@ def model_spans(model: str, peers: int) -> list[str]:
 def weights_per_token(model: str) -> int:
     """Of the experts only the chosen count, and the embeddings only when they are also the output head."""
     config = open_checkpoint(model, progress=lambda *_: None).config
-    return bytes_read(native.footprint(config, "float32")) // 4
+    bits = Q4_K_M_BITS if is_gguf(config) else 32
+    return int(bytes_read(native.footprint(config, "float32")) * 8 / bits)
 
 
 @contextmanager

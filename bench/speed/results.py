@@ -13,6 +13,7 @@ BANDWIDTH = "bandwidth"
 QUANTIZE = {"exact": "none", "int8": "int8", "int4": "int4"}
 GGUF = {"f16": "F16", "q8_0": "Q8_0", "q4_0": "Q4_0", "q4_k_m": "Q4_K_M"}
 SAME_FILE = ("q4_k_m", "gguf", "fork")
+Q4_K_M_BITS = 4.9
 # In the order of a round, so that those who are compared run one after the other.
 CONTENDERS = {
     "transformers": "transformers fp32",
@@ -54,7 +55,7 @@ _NOMINAL_BITS = (
     _BITS
     | dict.fromkeys(("int8", "q8_0", "rpc"), 8.5)
     | dict.fromkeys(("int4", "q4_0"), 4.5)
-    | dict.fromkeys(SAME_FILE, 4.9)
+    | dict.fromkeys(SAME_FILE, Q4_K_M_BITS)
 )
 _KERNEL_SHARE, _CACHED_SHARE, _PAUSE_SECONDS = 0.8, 0.1, 0.5
 

@@ -81,7 +81,15 @@ def _convert(folder: Path, target: Path) -> None:
     packages = HOME / "packages"
     if not (packages / "sentencepiece").exists():
         _pip("fetching the converter's tokenizer library", "install", "--target", packages, "sentencepiece")
-    command = (sys.executable, source() / "convert_hf_to_gguf.py", folder, "--outtype", "f16")
+    command: list[str | Path] = [
+        sys.executable,
+        source() / "convert_hf_to_gguf.py",
+        folder,
+        "--outtype",
+        "f16",
+    ]
+    if "qwen3_5" in (folder / "config.json").read_text():
+        command.append("--no-mtp")  # or the converter insists on a head for guessing
     _run(f"converting {target.stem}", *command, "--outfile", target, PYTHONPATH=str(packages))
 
 

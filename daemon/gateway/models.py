@@ -27,8 +27,9 @@ class Models:
     def resolve(self, asked: str | None) -> tuple[str, dict[str, Any]]:
         """The model's listed name, and the options that select it."""
         own = self._model.manifest.name
-        options, short = self._options(), own.rstrip("/").rpartition("/")[2]
-        name = own if not asked or (asked == short and asked not in options) else asked
+        options, last = self._options(), own.rstrip("/").rpartition("/")[2]
+        short = (last, last.removesuffix(".gguf"), own.removeprefix("ollama:"))
+        name = own if not asked or (asked in short and asked not in options) else asked
         if name not in options:
             served = ", ".join(map(repr, options))
             message = f"there is no model {show(name)}; this swarm serves {served}"

@@ -230,7 +230,9 @@ def open_source(model: str, expected: Manifest | None, progress: OnProgress, con
     if path.is_file():
         raise SetupError(f"{model} is a file. Give the folder that holds {config} and safetensors weights.")
     if path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1 or name.endswith("/"):
-        raise SetupError(f"There is no folder {model}. Check the path, or give a Hub name as OWNER/MODEL.")
+        raise SetupError(
+            f"There is no folder or GGUF file {model}. Check the path, or give a Hub name as OWNER/MODEL."
+        )
     if at:
         check_revision(name, revision)
     return open_hub(name, revision or None, expected, progress, config)

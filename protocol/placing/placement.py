@@ -84,8 +84,9 @@ def cache_budget(
         raise DoesNotFit(
             f"blocks {blocks} need {format_size(weights)} of weights and {format_size(cache or least)} of "
             f"cache, and this peer may use {format_size(memory)}. "
-            "Take fewer --blocks, raise --memory, or use smaller weights (--quantize, or a smaller GGUF "
-            "file); `swarmctl plan` shows what fits." + _cache_advice(weights, cache, memory)
+            "Take fewer --blocks, raise --memory, or use smaller weights (a smaller GGUF file, or "
+            "--quantize for safetensors); `swarmctl plan` shows what fits."
+            + _cache_advice(weights, cache, memory)
         )
     usual = footprint.cache.size(blocks.count, max(max_length, _USUAL_CACHE_TOKENS))
     return cache or min(usual, memory - weights)

@@ -53,7 +53,7 @@ def _page_cache(group: Path, prefix: str) -> int:
     """It counts as used, but is given back on demand. After a download it fills the group."""
     try:
         figures = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-    except OSError:  # some sandboxes show only the limit and the usage
+    except (OSError, ValueError):  # some sandboxes show only the limit and the usage
         return 0
     return sum(int(figures.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
 

@@ -71,7 +71,7 @@ def _command(job: Job, settings: Settings, ports: list[int]) -> list[str]:
     command = [str(tool("llama-batched-bench")), "-m", str(gguf(job.model, job.weights))]
     command += ["-fa", "on" if settings.flash_attention else "off", "--output-format", "jsonl"]
     command += ["-c", str(job.sessions * (job.prompt + job.tokens)), "-npl", str(job.sessions)]
-    if job.sessions > 1:
+    if job.sessions > 1 and "qwen3.5" not in job.model.lower():  # with which the tool fails if they share
         command += ["-pps"]  # the prompt is read once, and copied to each session's own cache
     if ports:
         # The client only looks up embeddings, and a second thread would spin on the servers' cores.

@@ -123,13 +123,14 @@ def forget(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def reading_speed(path: Path, room_bytes: int) -> float:
+def reading_speed(path: Path, buffer_bytes: int) -> float:
     """Of a third of the file, in bytes a second, through a buffer of that size."""
     forget(path)
-    room, started, total = np.empty(room_bytes, np.uint8), time.monotonic(), path.stat().st_size // PEERS
+    buffer, total = np.empty(buffer_bytes, np.uint8), path.stat().st_size // PEERS
+    started = time.monotonic()
     with path.open("rb", buffering=0) as file:
         for done in range(0, total, 1 << 20):
-            file.readinto(room[done % room_bytes :][: 1 << 20].data)
+            file.readinto(buffer[done % buffer_bytes :][: 1 << 20].data)
     seconds = time.monotonic() - started
     forget(path)
     return total / seconds
@@ -139,16 +140,16 @@ def start(swarm: LocalSwarm, path: Path) -> list[list[str]]:
     """In turn, since they share one disk. The first hashes the file, unless an earlier run has."""
     outline, rows = outline_checkpoint(str(path), lambda *_: None), []
     for number in range(1, PEERS + 1):
-        keeping, passing = reading_speed(path, MEMORY_BYTES), reading_speed(path, 1 << 20)
+        into_memory, plain = reading_speed(path, MEMORY_BYTES), reading_speed(path, 1 << 20)
         started = time.monotonic()
         peer = swarm.launch("auto", "--memory", str(MEMORY_BYTES), "--threads", "2").wait_ready()
         seconds, status = time.monotonic() - started, ask_peer(peer.state_dir, "status", Status)
         (blocks,) = (each.blocks for each in status.peers if each.id == peer.id and each.blocks)
         part = native.footprint(outline.config).weights(blocks)
-        target = 2 * part / passing + 3
+        target = 2 * part / plain + 3
         rows += [
             [f"Peer {number} is ready", duration(seconds), verdict(duration(target), seconds <= target)],
-            [f"Reading as much as its {blocks} into memory", duration(part / keeping), ""],
+            [f"Reading as much as its {blocks} into memory", duration(part / into_memory), ""],
         ]
         note(" ".join(rows[-2]))
     return rows

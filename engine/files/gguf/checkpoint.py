@@ -116,7 +116,7 @@ def open_gguf(
         info = describe_model(manifest, outline.config, msgspec.convert(settings, GenerationConfig))
     except msgspec.ValidationError as error:
         raise SetupError(f"The sampling defaults of {manifest} are not valid: {error}.") from error
-    _forget_vocabulary(parts[0].header.metadata)
+    _forget(parts[0], lambda key, _: key.startswith("tokenizer."))  # up to 100 MB, and now in `files`
     return GgufCheckpoint(info, outline.config, files, outline.contents, parts)
 
 
@@ -124,8 +124,8 @@ def outline_gguf(found: Found, progress: OnProgress) -> GgufCheckpoint:
     """From the headers alone."""
     for part in found.parts:
         part.open(progress)
-        if part is not found.parts[0]:
-            _forget_lists(part.header.metadata)
+        if part is not found.parts[0]:  # No list of a later part is ever read.
+            _forget(part, lambda _, value: isinstance(value, list))
     return _outline(found)
 
 
@@ -160,13 +160,8 @@ def _check_same(found: Found, expected: Manifest, hashes: Mapping[str, str | Non
     )
 
 
-def _forget_lists(metadata: dict[str, Any]) -> None:
-    """Only the first part's count, and as Python's objects they take many times their size in the file."""
-    for key in [key for key, value in metadata.items() if isinstance(value, list)]:
-        del metadata[key]
-
-
-def _forget_vocabulary(metadata: dict[str, Any]) -> None:
-    """As Python's strings it takes up to 100 MB, and the files on disk stand for it."""
-    for key in [key for key in metadata if key.startswith("tokenizer.")]:
+def _forget(part: Part, unneeded: Callable[[str, object], bool]) -> None:
+    """As Python's objects, a header's values take many times their size in the file."""
+    metadata = part.header.metadata
+    for key in [key for key, value in metadata.items() if unneeded(key, value)]:
         del metadata[key]

@@ -28,7 +28,9 @@ class Architecture:
     @classmethod
     def of(cls, config: Config) -> "Architecture":
         """Raises `SetupError` with the reason if the kernel cannot run the model."""
-        family, storage = family_named(config.get("model_type")), Storage.of(config)
+        if (storage := Storage.of(config)) and storage.declined:
+            raise SetupError(storage.declined)
+        family = family_named(config.get("model_type"))
         config = family.complete(config)
         model = cls(
             blocks=family.blocks(config),

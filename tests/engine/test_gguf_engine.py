@@ -56,6 +56,12 @@ def test_a_tensor_that_is_missing_misshapen_or_left_over_is_named_from_the_heade
         footprint(checkpoint, EngineOptions(1))
 
 
+def test_an_architecture_that_the_kernel_lacks_opens_and_is_refused_as_the_engine_is_chosen():
+    checkpoint = LLAMA.respelled(("llama", "deepseek2")).checkpoint()
+    with pytest.raises(SetupError, match="it lacks the architecture 'deepseek2'"):
+        footprint(checkpoint, EngineOptions(1, "native"))
+
+
 def test_blocks_that_only_the_metadata_has_are_refused():
     with pytest.raises(SetupError, match=r"lacks the tensor blk\.2\.attn_norm"):
         footprint(LLAMA.changed({"{}.block_count": 512}).checkpoint(), EngineOptions(1))

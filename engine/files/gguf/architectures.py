@@ -28,17 +28,27 @@ _WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_patter
 _CACHE_HEADS = "attention.head_count_kv"
 
 
-def _sizes(file: Hyperparameters, epsilon: float | None = None) -> Config:
+def outline(file: Hyperparameters) -> Config:
+    """What the file of any architecture says."""
     total = file.count("block_count", MOST_BLOCKS)
     guessing = file.count("nextn_predict_layers", total - 1, 0, least=0)  # last blocks that only guess ahead
-    width, heads = file.count("embedding_length", WIDEST), file.count("attention.head_count", MOST_HEADS)
     return {
         "num_hidden_layers": total - guessing,
         "max_position_embeddings": file.count("context_length", LONGEST),
         "vocab_size": file.length(-2, EMBEDDING, most=LONGEST),
-        "hidden_size": width,
+        "hidden_size": file.count("embedding_length", WIDEST),
+    }
+
+
+def original_context(file: Hyperparameters, context: int) -> int:
+    return file.count("rope.scaling.original_context_length", LONGEST, 0, least=0) or context
+
+
+def _sizes(file: Hyperparameters, epsilon: float | None = None) -> Config:
+    config, heads = outline(file), file.count("attention.head_count", MOST_HEADS)
+    return config | {
         "num_attention_heads": heads,
-        "head_dim": file.count("attention.key_length", LARGEST_HEAD, width // heads),
+        "head_dim": file.count("attention.key_length", LARGEST_HEAD, config["hidden_size"] // heads),
         "rms_norm_eps": file.number("attention.layer_norm_rms_epsilon", epsilon),
         "tie_word_embeddings": not file.has_tensor(HEAD),
         "pad_token_id": None,
@@ -63,10 +73,10 @@ def _attention(
         file.require("rope.dimension_count", head_size)
     if (turned := file.count("rope.dimension_count", head_size, head_size)) < head_size:
         rope["partial_rotary_factor"] = (turned + 0.5) / head_size  # whoever multiplies it back rounds down
-    original = file.count("rope.scaling.original_context_length", LONGEST, 0, least=0) or context
+    original = original_context(file, context)
     kind = file.value("rope.scaling.type", scaling)
     if kind not in ("", "default", "none", "linear", "yarn", "longrope"):
-        raise file.refusal("rope.scaling.type", "which peerd does not support")
+        raise file.declined("rope.scaling.type")
     if file.has_tensor(SHORT_FACTORS):
         ones = [1.0] * (turned // 2)  # that tensor divides the frequencies
         scale = file.number("rope.scaling.attn_factor", 1)
@@ -99,7 +109,7 @@ def _unwindowed(file: Hyperparameters) -> Config:
     """llama.cpp has no window in these families, so nothing says which blocks would have one."""
     config = _attention(file)
     if (_window(file) or LONGEST) < config["max_position_embeddings"]:
-        raise file.refusal(_WINDOW, "which peerd does not support")
+        raise file.declined(_WINDOW)
     return config
 
 
@@ -262,7 +272,7 @@ def _gemma4(file: Hyperparameters) -> Config:
     file.length(-1, ROPE_FREQUENCIES)  # which stops most of the global blocks' pairs
     kinds, cache_heads = _layer_types(file, blocks, period=6), file.counts(_CACHE_HEADS, MOST_HEADS, blocks)
     if kinds[-1] != _FULL:
-        raise file.refusal(_PATTERN, "where peerd takes only a last block that does not slide")
+        raise file.declined(_PATTERN)
     config |= _gemma(file, {"rope_type": "default", "rope_theta": file.number("rope.freq_base", 10_000)})
     values = (f"blk.{blocks - 1}.attn_{layer}.weight" for layer in ("v", "qkv"))
     return config | {

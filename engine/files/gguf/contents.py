@@ -1,6 +1,7 @@
 """What a GGUF model's headers say, over all its parts."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 
@@ -15,3 +16,4 @@ class Tensor(NamedTuple):
 class Contents(NamedTuple):
     metadata: Mapping[str, Any]  # numbers, booleans, strings, and lists of them
     tensors: Mapping[str, Tensor]
+    kinds: Mapping[str, int] = MappingProxyType({})  # GGUF's number for each key's type, or its elements'

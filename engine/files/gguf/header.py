@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -59,6 +59,7 @@ class Header:
     size: int
     hash: bytes
     file_size: int
+    kinds: Mapping[str, int]  # see `Contents`
 
     @cached_property
     def pieces(self) -> list[Piece]:
@@ -78,7 +79,7 @@ def read_header(read: Callable[[int, int], bytes], file_size: int, where: str) -
     tensors = reader.named(tensor_count, "tensor", reader.tensor)
     placed = reader.placed(tensors, metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT))
     digest = blake3(memoryview(reader.data)[: reader.at]).digest(PIECE_HASH_BYTES)
-    return Header(where, metadata, placed, reader.at, digest, file_size)
+    return Header(where, metadata, placed, reader.at, digest, file_size, reader.kinds)
 
 
 def contents_of(headers: Sequence[Header]) -> Contents:
@@ -100,7 +101,7 @@ def contents_of(headers: Sequence[Header]) -> Contents:
         )
     if len(tensors) > limits.GGUF_TENSORS:
         raise SetupError(f"{first.where} and its other parts hold over {limits.GGUF_TENSORS:,} tensors.")
-    return Contents(first.metadata, tensors)
+    return Contents(first.metadata, tensors, first.kinds)
 
 
 def _check_place(header: Header, part: int, parts: int) -> None:
@@ -132,6 +133,7 @@ class _Reader:
         self._values = 0
         self.data = bytearray()
         self.at = 0
+        self.kinds: dict[str, int] = {}
 
     def check_format(self) -> None:
         self._reach(min(self._file_size, 64))
@@ -184,6 +186,7 @@ class _Reader:
             (kind,), (count,) = self.numbers("I", 1), self.numbers("Q", 1)
         if kind != _STRING and kind not in _NUMBERS:
             raise self._damaged(f"{quoted(key)} has a value of the unknown kind {kind}")
+        self.kinds[key] = kind
         self._values += count
         self.check_count(self._values, limits.GGUF_VALUES, "values")
         values = self.strings(count) if kind == _STRING else list(self.numbers(_NUMBERS[kind], count))

@@ -1,10 +1,10 @@
-"""Checked reads of the keys that describe a GGUF file's architecture. It refuses those that nobody read."""
+"""Checked reads of the keys that describe a GGUF file's architecture. The kernel declines any left unread."""
 
 import re
 from typing import Any
 
 from peerd.engine.files.gguf.contents import Contents
-from peerd.engine.files.gguf.storage import quoted
+from peerd.engine.files.gguf.storage import EMBEDDING, quoted
 from peerd.protocol.errors import SetupError
 
 # llama.cpp has the first two limits too.
@@ -53,8 +53,12 @@ _NEUTRAL: dict[str, Any] = {
 _ROTATED = "prism.hadamard."
 
 
+class Declined(Exception):
+    """The file may be sound, but the native kernel cannot take it. See `Storage.declined`."""
+
+
 class Hyperparameters:
-    """Keys go without the architecture's prefix. Each read raises `SetupError` if its value is unusable."""
+    """Keys go without the architecture's prefix. A read raises `Declined`, or `SetupError` for damage."""
 
     def __init__(self, name: str, architecture: str, contents: Contents) -> None:
         self.name, self.architecture, self._tensors = name, architecture, contents.tensors
@@ -81,7 +85,9 @@ class Hyperparameters:
         value = self.value(key, default)
         if isinstance(value, list) and len(value) <= MOST_BLOCKS:
             given = [each for each in value if each != 0] or [0]
-            value = given[0] if given.count(given[0]) == len(given) else value
+            if given.count(given[0]) < len(given):
+                raise self.declined(key)
+            value = given[0]
         if type(value) is not int or not least <= value <= most:
             raise self.refusal(key, f"where peerd takes one number from {least} to {most:,}")
         return value
@@ -109,7 +115,7 @@ class Hyperparameters:
 
     def require(self, key: str, value: object) -> None:
         if self.value(key, value) != value:
-            raise self.refusal(key, f"where peerd takes only {value}")
+            raise self.declined(key)
 
     def has_tensor(self, name: str) -> bool:
         return name in self._tensors
@@ -121,13 +127,19 @@ class Hyperparameters:
             if len(shape) < -axis or not 0 < shape[axis] <= most:
                 raise SetupError(f"{self.name} is damaged: {name} has the shape {shape}. Download it again.")
             return shape[axis]
-        raise self.lacks(f"tensor {names[0]}")
+        if EMBEDDING in names:
+            raise self.lacks(f"tensor {EMBEDDING}")
+        raise Declined(f"it needs the tensor {names[0]}")
 
-    def refuse_unread(self) -> None:
+    def decline_unread(self) -> None:
         for key, (_, value) in self._values.items():
             zero = type(value) in (int, float) and value == 0
             if not (key in self._read or zero or _HARMLESS.fullmatch(key) or value == _NEUTRAL.get(key)):
-                raise self.refusal(key, "which peerd does not support")
+                raise self.declined(key)
+
+    def declined(self, key: str) -> Declined:
+        written, value = self._values.get(key, (f"{self.architecture}.{key}", None))
+        return Declined(f"it does not support {quoted(written)} = {quoted(value)}")
 
     def refusal(self, key: str, why: str) -> SetupError:
         if key not in self._values:

@@ -13,6 +13,8 @@ KEY = "gguf_storage"
 EMBEDDING, FINAL_NORM, HEAD = "token_embd.weight", "output_norm.weight", "output.weight"
 
 _BLOCK = re.compile(r"blk\.(0|[1-9][0-9]{0,5})\.")
+# Ollama keeps vision, sound and guessing ahead in the same file.
+_NOT_TEXT = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
 
 # The block types that the kernel takes: how many values a block holds, and in how many bytes.
 BLOCK_TYPES = {
@@ -31,6 +33,7 @@ class Storage(msgspec.Struct, frozen=True):
     paired_rows: bool = False  # in queries and keys, the two rows that RoPE turns together are neighbours
     tiled_heads: bool = False  # the delta rule's value heads take the key heads in turn, and not in runs
     added_to_norms: int = 0  # what the family adds to its norms' weights, and the file has added already
+    declined: str | None = None  # why the kernel cannot take the file. Then the config has only its sizes
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Storage | None":
@@ -43,6 +46,10 @@ class Storage(msgspec.Struct, frozen=True):
 
 def is_gguf(config: Mapping[str, Any]) -> bool:
     return KEY in config
+
+
+def is_text(tensor: str) -> bool:
+    return not tensor.startswith(_NOT_TEXT)
 
 
 def block_of(tensor: str) -> int | None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from peerd.engine.backend import Floats, Weights
 from peerd.engine.files.gguf.contents import Contents
-from peerd.engine.files.gguf.storage import BLOCK_TYPES, EMBEDDING, FINAL_NORM, HEAD, KEY, Storage, block_of
+from peerd.engine.files.gguf.storage import BLOCK_TYPES, EMBEDDING, HEAD, KEY, Storage, block_of, is_text
 from peerd.engine.files.weights import DTYPE_NAMES, STORAGE, to_float32
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
@@ -67,13 +67,17 @@ def read_floats(weights: Weights, name: str, start: int = 0, end: int | None = N
 
 
 def tensors_of_span(config: Mapping[str, Any], contents: Contents, blocks: Blocks) -> list[str]:
-    """All that loading `blocks` reads, in the order of the headers."""
-    storage = _storage(config)
-    ends = [storage.rope_divisors, *([EMBEDDING] if blocks.start == 0 else [])]
-    if blocks.end == config["num_hidden_layers"]:
-        ends += [FINAL_NORM, HEAD if HEAD in storage.tensors else EMBEDDING]
-    span = range(blocks.start, blocks.end)
-    return [name for name in contents.tensors if name in ends or block_of(name) in span]
+    """All that any engine reads to load `blocks`, in the order of the headers."""
+    span, last = range(blocks.start, blocks.end), blocks.end == config["num_hidden_layers"]
+
+    def needed(name: str) -> bool:
+        if (block := block_of(name)) is not None:
+            return block in span
+        if name == EMBEDDING:
+            return blocks.start == 0 or (last and HEAD not in contents.tensors)
+        return last if name.startswith("output") else is_text(name)
+
+    return list(filter(needed, contents.tensors))
 
 
 def _storage(config: Mapping[str, Any]) -> Storage:

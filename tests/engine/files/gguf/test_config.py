@@ -12,6 +12,7 @@ from peerd.engine import native
 from peerd.engine.files.gguf.config import config_of
 from peerd.engine.files.gguf.contents import Contents, Tensor
 from peerd.engine.files.gguf.storage import Storage
+from peerd.engine.files.gguf.weights import tensors_of_span
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
 from tests.engine.files.gguf.in_memory import NAME, InMemory, plain_llama
@@ -21,39 +22,108 @@ LLAMA = plain_llama()
 ONES = np.ones(8, np.float32)
 
 
+def declined(file):
+    return native.declines(json.loads(json.dumps(file.config)))
+
+
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("general.architecture", "deepseek2"),
         ("general.architecture", ["llama"]),
+        ("general.architecture", "\x1b[2J"),
         ("llama.block_count", 2**32 - 1),
         ("llama.block_count", 0),
         ("llama.block_count", True),
+        ("llama.block_count", [1, 2]),
         ("llama.nextn_predict_layers", 2),
         ("llama.context_length", "long"),
         ("llama.embedding_length", 2**40),
-        ("llama.attention.head_count", [4, 2]),
         ("llama.attention.head_count", [4] * 100_000),
         ("llama.attention.key_length", 2**24),
         ("llama.attention.layer_norm_rms_epsilon", float("nan")),
         ("llama.attention.causal", False),
+        ("llama.rope.freq_base", -1.0),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_an_absurd_key_is_refused_by_name(key, value):
+    with pytest.raises(SetupError, match=rf"{NAME}.*{re.escape(key.removeprefix('general.'))}") as refusal:
+        _ = LLAMA.changed({key: value}).config
+    assert len(str(refusal.value)) < 400 and str(refusal.value).isprintable()
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("llama.attention.head_count", [4, 2]),
         ("llama.attention.sliding_window", 100),
         ("llama.attention.clamp_kqv", 8.0),
         ("llama.attention.rope_pattern", [True, False]),
         ("llama.expert_count", 8),
         ("llama.rope.dimension_count", 8),
-        ("llama.rope.freq_base", -1.0),
         ("llama.rope.scaling.type", "dynamic"),
         ("llama.rope.scaling.attn_factor", 1.2),
         ("llama.a_key_from_the_future", 1),
         ("prism.hadamard.version", 1),
     ],
-    ids=lambda value: str(value)[:40],
+    ids=str,
 )
-def test_a_key_that_would_change_the_answer_or_is_absurd_is_named(key, value):
-    with pytest.raises(SetupError, match=rf"^{NAME} .*{re.escape(key.removeprefix('general.'))}") as refusal:
-        _ = LLAMA.changed({key: value}).config
-    assert len(str(refusal.value)) < 400
+def test_the_kernel_declines_a_key_that_would_change_the_answer(key, value):
+    file = LLAMA.changed({key: value})
+    assert declined(file) == f"it does not support {key!r} = {value!r}"
+    assert file.checkpoint().info == LLAMA.checkpoint().info
+
+
+def test_any_architecture_opens_with_its_sizes_and_the_tensors_of_its_text():
+    file = plain_llama(blocks=3).changed({"{}.nextn_predict_layers": 1}, {"v.blk.0.attn_q.weight": ONES})
+    file = file.respelled(("llama", "deepseek2"))
+    assert declined(file) == "it lacks the architecture 'deepseek2'"
+    assert file.checkpoint().info == LLAMA.checkpoint().info
+    assert Storage.of(file.config).tensors == Storage.of(LLAMA.config).tensors
+
+
+def test_long_rope_limits_the_context_whichever_engine_runs_it():
+    factors = {f"rope_factors_{kind}.weight": ONES for kind in ("short", "long")}
+    file = LLAMA.changed({"{}.rope.scaling.original_context_length": 128}, factors)
+    other = file.respelled(("llama", "phimoe"))
+    assert declined(file) is None and file.checkpoint().info == other.checkpoint().info
+    assert other.checkpoint().info != LLAMA.checkpoint().info
+    for each in (file, other):
+        assert factors.keys() <= set(tensors_of_span(each.config, each.contents, Blocks(1, 2)))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind"),
+    [
+        ("nomic-bert-moe", "an encoder"),
+        ("gemma-embedding", "an encoder"),
+        ("t5", "an encoder-decoder"),
+        ("llada", "a diffusion"),
+        ("qwen3tts", "a model of speech"),
+        ("eagle3", "a draft"),
+    ],
+)
+def test_what_is_no_causal_language_model_is_refused(architecture, kind):
+    with pytest.raises(SetupError, match=f"'{architecture}', and is {kind}.* Use a causal"):
+        _ = LLAMA.respelled(("llama", architecture)).config
+
+
+@pytest.mark.parametrize(
+    ("block", "tied", "ends"),
+    [
+        (0, False, "token_embd.weight"),
+        (1, True, ""),
+        (2, True, "token_embd.weight output_norm.weight output_hc_fn.weight"),
+        (2, False, "output.weight output_norm.weight output_hc_fn.weight"),
+    ],
+)
+def test_a_span_needs_its_blocks_its_ends_and_what_all_blocks_share(block, tied, ends):
+    shared = {"rope_freqs.weight", "token_embd_norm.weight", "per_layer_token_embd.weight"}
+    others = [*shared, "output_hc_fn.weight", "mm.0.bias", *([] if tied else ["output.weight"])]
+    file = plain_llama(blocks=4).changed({"{}.nextn_predict_layers": 1}, dict.fromkeys(others, ONES))
+    own = {name for name in file.tensors if name.startswith(f"blk.{block}.")}
+    needed = tensors_of_span(file.config, file.contents, Blocks(block, block + 1))
+    assert set(needed) == own | shared | set(ends.split())
 
 
 @pytest.mark.parametrize("key", ["llama.block_count", "llama.attention.layer_norm_rms_epsilon"])
@@ -84,8 +154,7 @@ def test_the_old_key_for_linear_scaling_is_read():
 
 @pytest.mark.parametrize("tensor", ["output.bias", "cls.output.weight", "blk.2.attn_q.weight", "blk.01.x"])
 def test_a_tensor_that_belongs_to_no_block_or_end_is_named(tensor):
-    with pytest.raises(SetupError, match=f"holds the tensor '{tensor}'"):
-        _ = LLAMA.changed(tensors={tensor: ONES}).config
+    assert declined(LLAMA.changed(tensors={tensor: ONES})) == f"it would not use the tensor '{tensor}'"
 
 
 def test_text_from_the_file_cannot_drive_a_terminal():
@@ -93,9 +162,7 @@ def test_text_from_the_file_cannot_drive_a_terminal():
         LLAMA.changed({"{}.\x1b[2J": "\n\x1b[2J" * 999}),
         LLAMA.changed(tensors={"\x1b[2J\n": ONES}),
     ):
-        with pytest.raises(SetupError) as refusal:
-            _ = file.config
-        assert str(refusal.value).isprintable()
+        assert declined(file).isprintable()
 
 
 def of_type(kind, size=1, shape=(64, 256)):
@@ -143,8 +210,7 @@ def config_with(file_type=None, **tensors):
 
 
 def test_a_type_that_the_kernel_lacks_is_named():
-    with pytest.raises(SetupError, match=r"'blk.0.ffn_up.weight' as IQ2_XXS.*such as Q4_K_M"):
-        config_with(ffn_up=of_type("IQ2_XXS"))
+    assert native.declines(config_with(ffn_up=of_type("IQ2_XXS"))) == "it lacks the type IQ2_XXS"
     with pytest.raises(SetupError, match=r"cannot have the shape \(96, 64\) in Q4_K"):
         config_with(ffn_up=of_type("Q4_K", shape=(96, 64)))
 
@@ -153,6 +219,7 @@ def test_a_type_that_the_kernel_lacks_is_named():
     ("file_type", "types", "name"),
     [
         (15, ["Q4_K", "Q6_K"], "Q4_K_M"),
+        (19, ["IQ2_XXS", "Q2_K"], "IQ2_XXS"),
         (38, ["MXFP4", "Q8_0"], "MXFP4_MOE"),
         (15, ["Q5_0", "Q8_0"], "Q8_0"),  # the name is wrong
         (1, ["F16", "MXFP4"], "MXFP4"),  # as gpt-oss is converted
@@ -191,11 +258,10 @@ def test_what_ollamas_gemma_3_files_leave_out_is_put_back():
     assert gemma3(26, capped | {"{}.rope.local.freq_base": 1e4})["final_logit_softcapping"] is None
 
 
-def test_granite_without_rope_is_refused():
+def test_granite_without_rope_is_declined():
     file = LLAMA.respelled(("llama", "granite")).changed({"{}.logit_scale": 8.0})
     assert file.changed({"{}.rope.scaling.finetuned": True}).config == file.config
-    with pytest.raises(SetupError, match=r"granite\.rope\.scaling\.finetuned"):
-        _ = file.changed({"{}.rope.scaling.finetuned": False}).config
+    assert "granite.rope.scaling.finetuned" in declined(file.changed({"{}.rope.scaling.finetuned": False}))
 
 
 def test_a_file_without_tensors_is_refused():

@@ -51,6 +51,7 @@ def test_it_reads_what_the_gguf_package_reads(tmp_path):
         name: each.contents() for name, each in reference.fields.items() if not name.startswith("GGUF.")
     }
     assert header.metadata == fields
+    assert contents_of([header]).kinds == {name: reference.fields[name].types[-1] for name in fields}
     assert header.tensors == {
         each.name: (each.tensor_type.name, tuple(each.shape[::-1]), 0, each.data_offset, each.n_bytes)
         for each in reference.tensors

@@ -80,7 +80,8 @@ def test_spans_read_only_their_tensors_take_their_footprint_and_give_the_same_bi
     for blocks in (whole, *(Blocks(block, block + 1) for block in range(whole.end))):
         reads = []
         backend = load(file.weights(reads), blocks)
-        assert {name for name, _ in reads} == set(tensors_of_span(config, file.contents, blocks))
+        needed = set(tensors_of_span(config, file.contents, blocks))
+        assert {name for name, _ in reads} == needed - {"rope_factors_long.weight"}  # llama.cpp's alone
         assert taken.pop() == footprint.weights(blocks)
         assert backend.info.cache == footprint.cache
         if blocks != whole:

@@ -201,8 +201,8 @@ class _Reader:
         (number,), (offset,) = self.numbers("I", 1), self.numbers("Q", 1)
         if number not in GGML_QUANT_SIZES:
             raise SetupError(
-                f"{self._where} stores {quoted(name)} in the unknown type {number}, perhaps that of a fork "
-                "of llama.cpp. Use a usual quantisation, such as Q4_K_M."
+                f"{self._where} stores {quoted(name)} in the unknown type {number}, perhaps that of a new "
+                "version or a fork of llama.cpp. Use a usual quantisation, such as Q4_K_M."
             )
         kind = GGMLQuantizationType(number)
         block, block_bytes = GGML_QUANT_SIZES[kind]

@@ -9,7 +9,7 @@ from peerd.engine.files.gguf.tokenizer import convert_tokenizer
 from peerd.engine.files.gguf.vocabulary import Keys, Kind, Vocabulary
 from peerd.engine.files.model_config import Fraction
 
-VERSION = 1  # Raise it when the same metadata gives other files, since they are kept on disk.
+VERSION = 2  # Raise it when the same metadata gives other files, since they are kept on disk.
 
 _SAMPLING = {
     "temperature": ("temp", Annotated[float, msgspec.Meta(ge=0, le=1e6)]),

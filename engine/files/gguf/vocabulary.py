@@ -19,13 +19,18 @@ TOKEN_CHARACTERS = 1024
 _ALWAYS_ENDS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>"),
     *("<|return|>", "<|call|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<end_of_utterance>"),
-    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    *("<\uff5cend\u2581of\u2581sentence\uff5c>", "[e~[", "<|flush|>", "<|calls|>", "<|ifm|im_end|>"),
 }
 # These may be ordinary words: to Qwen and Gemma, </s> is HTML.
 _CONTROL_ENDS = {
     *("</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]"),
     *("<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
+    *("_<EOT>", "<fim-pad>", "<PAD>", "[PAD]", "<|fim_repo|>", "<fim-repo>", "<REPO>"),
 }
+# A model with one of these rules for words ends its turn by opening the next, which its file may not say.
+_GLM_RULES, _GLM_ENDS = ("chatglm-bpe", "glm4", "glm5", "flint"), {"<|user|>", "<|observation|>"}
+# Beside such a pair, as in gpt-oss and Solar, <|end|> ends the reasoning, and the answer follows.
+_ENDS_AFTER_REASONING = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})
 _OTHER_ENDS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _SENTENCEPIECE_IDS = {"bos": 1, "eos": 2}
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -91,16 +96,17 @@ def read_vocabulary(keys: Keys, *, sentencepiece: bool) -> Vocabulary:
         for role in ("bos", "eos", *_OTHER_ENDS)
     )
     others += keys.get("tokenizer.ggml.eos_token_ids", list[token_id], [])  # Ollama's
-    ends = {end, *others, *_ends_by_text(tokens, kinds)} - {None}
+    ends = {end, *others, *_ends_by_text(keys, tokens, kinds)} - {None}
     named = {start, *ends} - {None}
     for token in named:
-        if re.fullmatch(r"[<\[].+[>\]]", tokens[token]):  # Some files name a comma as their start token.
+        # Some files name a comma as their start token.
+        if tokens[token] in _ALWAYS_ENDS or re.fullmatch(r"[<\[].+[>\]]", tokens[token]):
             kinds[token] = Kind.CONTROL
 
     tokens, kinds = _without_unused(tokens, kinds, max(named, default=0))
     ids = _numbered(keys, tokens)
-    if "<|return|>" in ids and "<|call|>" in ids:
-        ends.discard(ids.get("<|end|>"))  # In gpt-oss it ends the reasoning, and the answer follows.
+    if any(pair <= ids.keys() for pair in _ENDS_AFTER_REASONING):
+        ends.discard(ids.get("<|end|>"))
     markers = [token for token, kind in enumerate(kinds) if kind in _MARKER_KINDS]
     if len(markers) > MOST_MARKERS or sum(len(tokens[token]) for token in markers) > MARKER_CHARACTERS:
         raise keys.invalid(
@@ -110,11 +116,12 @@ def read_vocabulary(keys: Keys, *, sentencepiece: bool) -> Vocabulary:
     return Vocabulary(tokens, kinds, ids, markers, start, end, sorted(ends))
 
 
-def _ends_by_text(tokens: list[str], kinds: list[Kind]) -> list[int]:
+def _ends_by_text(keys: Keys, tokens: list[str], kinds: list[Kind]) -> list[int]:
+    controls = _CONTROL_ENDS | (_GLM_ENDS if keys.get("tokenizer.ggml.pre", str) in _GLM_RULES else set())
     return [
         token
         for token, text in enumerate(tokens)
-        if text in _ALWAYS_ENDS or (text in _CONTROL_ENDS and kinds[token] is Kind.CONTROL)
+        if text in _ALWAYS_ENDS or (text in controls and kinds[token] is Kind.CONTROL)
     ]
 
 

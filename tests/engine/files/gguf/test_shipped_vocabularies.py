@@ -20,6 +20,8 @@ MODELS = {
     "qwen2": ([], {"<|endoftext|>", "<|im_end|>"}),
     "qwen35": ([], {"<|endoftext|>", "<|im_end|>"}),
     "refact": ([], {"<|endoftext|>", "<fim_pad>", "<reponame>"}),
+    "starcoder": ([], {"<|endoftext|>", "<fim_pad>", "<reponame>"}),
+    "falcon": ([], {"<|endoftext|>"}),
     "gpt-2": ([], {"<|endoftext|>"}),
     "gemma-4": ([2], {"<eos>", "<turn|>", "<|tool_response>"}),
 }

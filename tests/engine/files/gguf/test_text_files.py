@@ -58,6 +58,9 @@ def ends(metadata):
         ("tekken", "get|URL|'S| | |1|2|3|4|5|;\n/|e\u0301"),
         ("tekken-num3", "get|URL|'S| | |12|345|;\n/|e\u0301"),
         ("gpt-4o", "get|URL'S| | |123|45|;\n/|e\u0301"),
+        ("kimi-k2", "get|URL'S| | |123|45|;\n|/e\u0301|\u4e2d\u6587|\u304b\u306a"),
+        ("tiny_aya", "get|URL'S|  |12|345|;\n/|e\u0301|123|4|x"),
+        ("afmoe", "getURL|'S|  |12|345|;\n|/e|\u0301|1|234|x"),
     ],
 )
 def test_each_rule_cuts_its_own_words(rule, expected):
@@ -152,6 +155,12 @@ def test_end_tokens_come_from_every_key_and_from_their_text():
 def test_gpt_oss_goes_on_after_its_reasoning():
     extra = dict.fromkeys(["<|return|>", "<|end|>", "<|call|>"], Kind.CONTROL)
     assert ends(byte_level(extra, eos_token_id=257, eot_token_id=258)) == {"<|return|>", "<|call|>"}
+
+
+@pytest.mark.parametrize(("rule", "expected"), [("glm4", {"<|user|>", "<|observation|>"}), ("dbrx", set())])
+def test_only_glm_ends_its_turn_by_opening_the_next(rule, expected):
+    extra = dict.fromkeys(["<|user|>", "<|observation|>", "<|assistant|>"], Kind.CONTROL)
+    assert ends(byte_level(extra, pre=rule)) == expected
 
 
 def test_a_comma_named_as_the_start_token_stays_text():

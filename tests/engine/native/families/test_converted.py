@@ -168,8 +168,11 @@ def test_other_spellings_give_the_same_bits(family, respell):
     ],
 )
 def test_what_a_family_would_compute_differently_is_named(family, key, value):
-    with pytest.raises(SetupError, match=key):
-        _ = converted(family).file.changed({key: value}).config
+    try:
+        reason = native.declines(converted(family).file.changed({key: value}).config)
+    except SetupError as damage:
+        reason = str(damage)
+    assert key in reason
 
 
 @pytest.mark.parametrize("family", ["ministral 3", "phi-4 mini", "qwen3.5-moe", "gemma 4"])

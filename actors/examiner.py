@@ -1,5 +1,6 @@
 """The examiner. For `swarmctl doctor`, it dials other peers afresh, and has them do the same."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 import trio
@@ -12,6 +13,7 @@ from peerd.protocol.doctor.examination import (
     DialReport,
     Examination,
     Examine,
+    UnusedGpu,
     contact_of,
     neighbours,
 )
@@ -24,8 +26,9 @@ from peerd.protocol.wire.messages import DHT_SERVICE, GetStatus, LinkLost, Statu
 
 
 class Examiner:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, unused_gpus: Sequence[UnusedGpu]) -> None:
         self._world = world
+        self._unused_gpus = list(unused_gpus)
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         mailbox = Mailbox()
@@ -47,7 +50,8 @@ class Examiner:
     async def _answer(self, link: Link, question: Examine | DialPeers) -> None:
         network = self._world.network
         if isinstance(question, DialPeers):
-            link.send(DialReport(await dial_all(network, question.contacts), list(network.refusals)))
+            dials = await dial_all(network, question.contacts)
+            link.send(DialReport(dials, list(network.refusals), self._unused_gpus))
             return
         try:
             link.send(await self._examine())

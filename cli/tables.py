@@ -15,7 +15,7 @@ from peerd.protocol.membership.contact import short_id
 from peerd.protocol.model import Blocks
 from peerd.protocol.wire.messages import SessionInfo
 
-_HEADINGS = ("peer", "blocks", "state", "path", "tok/s", "load", "cache", "version")
+_HEADINGS = ("peer", "blocks", "state", "engine", "tok/s", "load", "cache", "version")
 _LEGEND = "* answered. load: sessions entered/legs run. cache: share reserved, of its size."
 _STYLES = {"serving": "green", "loading": "cyan", "entry": "", "left": "dim"}  # the rest are yellow
 _NARROWEST_BAR = 6
@@ -45,7 +45,7 @@ def _cells(peer: PeerStatus, status: Status) -> list[str]:
         name,
         str(_span(peer) or "none"),
         peer.state,
-        (peer.path if peer.quantization in (None, "none") else peer.quantization) or "",
+        " ".join(word for word in (peer.engine, peer.quantization) if word and word != "none"),
         f"{peer.tokens_per_second:.0f}" if peer.tokens_per_second else "-",
         f"{peer.sessions}/{peer.legs}",
         f"{reserved:.0%} {format_size(peer.cache_total_bytes)}" if peer.blocks else "",

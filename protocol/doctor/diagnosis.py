@@ -35,6 +35,7 @@ def diagnose(observed: Observations) -> list[Finding]:
             *reachability.refusals(visit),
             *spares(status),
             *_versions(status),
+            *_unused_gpus(visit.examination),
             *_slow_paths(status),
             *reachability.loopback(status),
             *_slowest_hop(visit.examination),
@@ -147,10 +148,17 @@ def _versions(status: Status) -> Iterator[Finding]:
         yield Finding("warning", "version", f"Releases are mixed: {uses}.", fix)
 
 
+def _unused_gpus(examination: Examination | None) -> Iterator[Finding]:
+    for peer, report in sorted(examination.reports.items()) if examination else ():
+        for gpu in report.unused_gpus:
+            message = f"{short_id(peer)} leaves its {gpu.name} GPU unused: {gpu.reason}."
+            yield Finding("note", "gpu", message, f"{gpu.fix} Then restart that peer.", [peer])
+
+
 def _slow_paths(status: Status) -> Iterator[Finding]:
     if slow := [peer.id for peer in status.peers if peer.path not in (None, "native")]:
         message = f"The native kernel is not in use on {named(slow)}, so a failover may change an answer."
-        fix = "None on a GPU. On a CPU it is faster too, and the peer's log says why it was declined."
+        fix = "None on a GPU. On a CPU, the peer's log says why it chose its engine."
         yield Finding("note", "kernel", message, fix, slow)
 
 

@@ -20,6 +20,14 @@ class Refusal(msgspec.Struct, frozen=True):
     reason: str
 
 
+class UnusedGpu(msgspec.Struct, frozen=True):
+    """One that a peer has and would use, if it could."""
+
+    name: str  # a device's, or its maker's if no library lists it
+    reason: str  # a clause
+    fix: str
+
+
 class Dial(msgspec.Struct, frozen=True):
     peer: str
     failure: str | None = None
@@ -32,6 +40,7 @@ class DialPeers(msgspec.Struct, frozen=True, tag="dial_peers"):
 class DialReport(msgspec.Struct, frozen=True, tag="dial_report"):
     dials: list[Dial]
     refusals: list[Refusal]
+    unused_gpus: list[UnusedGpu] = []
 
 
 class Examine(msgspec.Struct, frozen=True, tag="examine"):

@@ -34,6 +34,11 @@ class PeerStatus(msgspec.Struct, frozen=True):
     loading: Claim | None
     inbound: bool  # False if it is reachable only over connections that it opened
     precision: str | None  # native peers that give the same one compute the same bits
+    engine: str | None = None  # of its first span, whereas `path` names those of all
+
+    def __post_init__(self) -> None:
+        """Derived here, so that an older peer's answer has it too."""
+        msgspec.structs.force_setattr(self, "engine", self.path and self.path.partition("+")[0])
 
     @property
     def blocks(self) -> Blocks | None:

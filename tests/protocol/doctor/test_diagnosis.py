@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,10 +6,18 @@ from msgspec.structs import replace
 
 from peerd.cli.tables import draw_status
 from peerd.protocol.doctor.diagnosis import diagnose
-from peerd.protocol.doctor.examination import Dial, DialReport, Examination, Refusal, contact_of, neighbours
+from peerd.protocol.doctor.examination import (
+    Dial,
+    DialReport,
+    Examination,
+    Refusal,
+    UnusedGpu,
+    contact_of,
+    neighbours,
+)
 from peerd.protocol.doctor.findings import Machine, Observations, Visit
 from peerd.protocol.doctor.rehearsal import RehearsedFailure, Run, judge
-from peerd.protocol.doctor.status import peer_status, status_of
+from peerd.protocol.doctor.status import Status, peer_status, status_of
 from peerd.protocol.membership.contact import Address, Contact
 from peerd.protocol.membership.records import Claim, DeviceOffer, Intent, Offer, PeerRecord, SpanLoad
 from peerd.protocol.model import AdapterId, Blocks, Footprint, Manifest, ModelInfo, Sampling
@@ -150,6 +159,21 @@ def test_a_failed_dial_is_a_fault_only_if_the_way_back_fails_too(back, level):
     reports = {peer: DialReport(each, []) for peer, each in dials.items()}
     found = findings(*SPARED, record("c"), reports=reports)["unreachable"]
     assert found.level == level and "…c cannot be dialled from …b: no answer" in found.message
+
+
+def test_an_unused_gpu_is_a_note_with_its_peers_own_way_out():
+    older = msgspec.convert({"type": "dial_report", "dials": [], "refusals": []}, DialReport)
+    reports = {"a": older, "b": DialReport([], [], [UnusedGpu("AMD", "it lacks x", "Run `install x`.")])}
+    (found,) = findings(*SPARED, reports=reports).values()
+    assert (found.level, found.check, found.peers) == ("note", "gpu", ["b"])
+    assert "its AMD GPU unused: it lacks x." in found.message and found.fix.startswith("Run `install x`.")
+
+
+def test_the_status_names_each_peers_engine_even_if_an_older_peer_answered():
+    holding = record("a", 0, 6, span={"path": "llamacpp", "quantization": "Q4_K_M"})
+    answer = msgspec.to_builtins(status(holding, record("b")))
+    assert [peer.pop("engine") for peer in answer["peers"]] == ["llamacpp", None]
+    assert "llamacpp Q4_K_M" in draw_status(msgspec.convert(answer, Status)).plain
 
 
 def test_the_status_of_200_peers_fits_80_columns():

@@ -50,7 +50,9 @@ class Cuts(NamedTuple):
     needed: tuple[list[bool], ...] = ()  # kinds of block without one of which llama.cpp aborts
     shunned: tuple[int, ...] = ()  # counts of blocks that llama.cpp would take for another model
     factors: Mapping[str, float] = {}  # by a tensor's name within its block
-    varying: tuple[str, ...] = ()  # keys that llama.cpp reads for each block, where it reads others at block 0
+    varying: tuple[
+        str, ...
+    ] = ()  # keys that llama.cpp reads for each block, where it reads others at block 0
 
 
 def _plain(model: Model) -> Cuts:
@@ -76,7 +78,7 @@ def _windowed(period: int, *, optional: bool = False) -> Callable[[Model], Cuts]
 
 
 def _query_factor(model: Model) -> float:
-    """Gemma's 27B sizes, which llama.cpp knows by their depth, scale queries by a head's share of the width."""
+    """Gemma's 27B sizes, known to llama.cpp by their depth, scale queries by a head's share of the width."""
     share = model.keys["embedding_length"] // model.each("attention.head_count")[0]
     return math.sqrt(model.keys.get("attention.key_length", share) / share)
 
@@ -168,7 +170,7 @@ def _granite(model: Model) -> Cuts:
 
 
 def _mistral3(model: Model) -> Cuts:
-    return _unless(model, "realtime.delay_tokens") or Cuts()
+    return _unless(model, "realtime_delay_tokens") or Cuts()
 
 
 def _unless(model: Model, *keys: str) -> Cuts | None:

@@ -86,16 +86,27 @@ def converted(family, **options):
         model = AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, experts_implementation="eager"
         )
-        # Gemma's converter counts these.
-        vocabulary = {"model": {"vocab": list(range(config["vocab_size"]))}, "added_tokens": []}
-        (folder / "tokenizer.json").write_text(json.dumps(vocabulary))
-        with _converter() as (conversion, its_gguf):
-            kind, target = conversion.get_model_class(architecture), folder / "model.gguf"
-            converter = kind(folder, its_gguf.LlamaFileType.ALL_F32, target, eager=True, **options)
-            getattr(converter, "impl", converter).set_vocab = lambda: None
-            converter.write()
-        file = _read(target)
+        list_tokens(folder, config["vocab_size"])
+        file = _read(convert(folder, folder / "model.gguf", **options))
     return Converted(file, model, model.requires_grad_(False)(torch.tensor([IDS])).logits[0].numpy())
+
+
+def list_tokens(folder, count):
+    """Gemma's converter counts them."""
+    vocabulary = {"model": {"vocab": list(range(count))}, "added_tokens": []}
+    (folder / "tokenizer.json").write_text(json.dumps(vocabulary))
+
+
+def convert(folder, target, *, vocabulary=lambda converter: None, **options):
+    """In float32. `vocabulary` stands in for the converter's own step, which knows only published ones."""
+    config = json.loads((folder / "config.json").read_text())
+    with _converter() as (conversion, its_gguf):
+        kind = conversion.get_model_class(config["architectures"][0])
+        converter = kind(folder, its_gguf.LlamaFileType.ALL_F32, target, eager=True, **options)
+        inner = getattr(converter, "impl", converter)
+        inner.set_vocab = lambda: vocabulary(inner)
+        converter.write()
+    return target
 
 
 _its_modules = {}

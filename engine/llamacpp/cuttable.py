@@ -169,6 +169,11 @@ def _granite(model: Model) -> Cuts:
     return _unless(model, "deepstack_mapping") or Cuts()
 
 
+def _qwen3_vl(model: Model) -> Cuts:
+    """An image's features would enter its first blocks beside the hidden state. For text they are zeros."""
+    return Cuts(stated={"n_deepstack_layers": (UINT32, 0)})
+
+
 def _mistral3(model: Model) -> Cuts:
     return _unless(model, "realtime_delay_tokens") or Cuts()
 
@@ -219,8 +224,8 @@ CUTTABLE: dict[str, Callable[[Model], Cuts]] = {
     "qwen35moe": _gated_delta,
     "qwen3moe": _plain,
     "qwen3next": _gated_delta,
-    "qwen3vl": _plain,
-    "qwen3vlmoe": _plain,
+    "qwen3vl": _qwen3_vl,
+    "qwen3vlmoe": _qwen3_vl,
     "seed_oss": _plain,
     "starcoder2": _plain,
 }

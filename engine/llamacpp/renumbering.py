@@ -63,13 +63,15 @@ def renumber(contents: Contents, blocks: Blocks) -> Renumbered:
     prefix, shown = f"{model.architecture}.", list(range(blocks.start, blocks.end))
     keys = {key: (contents.kinds[prefix + key], value) for key, value in model.keys.items() if key != NEXTN}
     lengths, factors = {model.keys["block_count"]}, {}
-    if blocks.count < model.depth:
-        assert uncuttable(contents) is None
+    if uncuttable(contents):
+        assert blocks.count == model.depth
+    else:
         cuts = CUTTABLE[model.architecture](model)
-        shown = _padded(model, cuts, shown)
         keys |= cuts.stated
         lengths.add(model.depth)
-        factors = {f"blk.{block}.{name}": by for block in shown for name, by in cuts.factors.items()}
+        if blocks.count < model.depth:
+            shown = _padded(model, cuts, shown)
+            factors = {f"blk.{block}.{name}": by for block in shown for name, by in cuts.factors.items()}
         if DENSE in keys:
             keys[DENSE] = UINT32, sum(block < model.keys[DENSE] for block in shown)
     for key, (kind, value) in keys.items():

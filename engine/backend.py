@@ -1,4 +1,4 @@
-"""What the two ways to run blocks have in common."""
+"""What the three ways to run blocks have in common."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -88,3 +88,6 @@ class Backend(Protocol):
 
     def logits(self, hidden: Floats) -> Floats:
         """The final norm and the output head: [rows, width] to [rows, vocabulary]."""
+
+    def close(self) -> None:
+        """Ends what would outlast the object, such as a process. Any thread may call it."""

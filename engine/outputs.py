@@ -30,8 +30,9 @@ class Outputs:
         assert 0 <= start < end <= self.length
         first, offset = divmod(start, self._page)
         pages = self._pages[first : -(-end // self._page)]
-        rows = pages[0] if len(pages) == 1 else np.concatenate(pages)
-        return rows[offset : offset + end - start]
+        pages[-1] = pages[-1][: (end - 1) % self._page + 1]
+        pages[0] = pages[0][offset:]
+        return pages[0] if len(pages) == 1 else np.concatenate(pages)
 
     def truncate(self, length: int) -> None:
         if length < self.length:

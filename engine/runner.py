@@ -1,4 +1,4 @@
-"""The engine over either backend: checks inputs, batches them, keeps outputs and samples."""
+"""The engine over any backend: checks inputs, batches them, keeps outputs and samples."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -133,6 +133,9 @@ class Runner:
                 raise ValueError(f"{name} have {len(rows[-1])} rows, but the lengths add up to {count}")
         result = yield from in_slices(through_blocks(gradients.new_tape(lengths), blocks, records, *rows))
         return Tensor("float32", result.shape, result.tobytes())
+
+    def close(self) -> None:
+        self._backend.close()
 
     def _gradients(self) -> Gradients:
         if self._backend.gradients is None:

@@ -1,6 +1,8 @@
 """What peers need to know about a model without loading it."""
 
 import hashlib
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Annotated
 
 import msgspec
@@ -112,6 +114,16 @@ class CacheTerm(msgspec.Struct, frozen=True, array_like=True):
     blocks: Positive
     period: Positive
     positions: Positive | None = None  # it grows no further than this
+
+    @classmethod
+    def bounding(cls, sizes: Sequence[int], positions: int | None = None) -> Iterator["CacheTerm"]:
+        """One for each size that blocks have, with the period that overstates it least."""
+        counts = range(1, len(sizes) + 1)
+        for size in sorted(set(sizes) - {0}):
+            before = list(accumulate((each == size for each in sizes), initial=0))
+            most = [max(b - a for a, b in zip(before, before[count:], strict=False)) for count in counts]
+            terms = (cls(size, blocks, period, positions) for period, blocks in enumerate(most, 1))
+            yield min(terms, key=lambda term: sum(map(term.among, counts)))
 
     def among(self, blocks: int) -> int:
         periods, rest = divmod(blocks, self.period)

@@ -9,13 +9,16 @@ import numpy as np
 from peerd.engine.backend import Factors, Floats, Segment
 from peerd.engine.native import extension
 from peerd.engine.native.backward import NativeGradients
-from peerd.engine.native.caches.snapshots import Snapshots
-from peerd.engine.native.caches.state import NativeState, ReplayingState
+from peerd.engine.native.caches.kernel_cache import KernelCache
 from peerd.engine.native.layout import Layout
 from peerd.engine.native.lora import pack_adapter
 from peerd.engine.outputs import Outputs
+from peerd.engine.rewinding.snapshots import Snapshots
+from peerd.engine.rewinding.state import ReplayingState, State
 from peerd.protocol.engine import EngineInfo
 from peerd.protocol.model import Blocks
+
+NativeState = State[KernelCache]
 
 
 class NativeBackend:
@@ -42,11 +45,11 @@ class NativeBackend:
         first, number = self.info.blocks.start, self._adapters[adapter]
         snapshots, window, pages = self._sizes.keeping(blocks.start, blocks.end)
         own = blocks.start - first, blocks.end - first
-        cache = extension.kernel.new_cache(self._model, *own, number, window, pages)
+        cache = KernelCache(self._model, extension.kernel.new_cache(self._model, *own, number, window, pages))
         if not snapshots:
-            return NativeState(self._model, blocks, cache)
+            return State(blocks, cache)
         inputs = Outputs(self.width, self._sizes.page)
-        return ReplayingState(self._model, blocks, cache, inputs, Snapshots(snapshots))
+        return ReplayingState(blocks, cache, inputs, Snapshots(snapshots))
 
     def copy_prefix(self, source: NativeState, target: NativeState, length: int) -> None:
         target.copy_prefix(source, length)
@@ -67,7 +70,7 @@ class NativeBackend:
             start += len(segment.ids)
         for segment, inputs in zip(batch, outputs, strict=True):
             segment.state.begin(segment.position, inputs, segment.prompt)
-        sequences = tuple((segment.state.cache, segment.position, len(segment.ids)) for segment in batch)
+        sequences = tuple((each.state.cache.handle, each.position, len(each.ids)) for each in batch)
         extension.kernel.forward(self._model, sequences, hidden)
         for segment in batch:
             segment.state.end()
@@ -79,6 +82,9 @@ class NativeBackend:
         logits = np.empty((len(hidden), self._layout.model.vocabulary), np.float32)
         extension.kernel.logits(self._model, np.require(hidden, np.float32, ("C", "A")), logits)
         return logits
+
+    def close(self) -> None:
+        """Dropping it frees all."""
 
     def _write_inputs(self, segment: Segment, target: Floats) -> None:
         if segment.hidden is not None:

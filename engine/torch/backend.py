@@ -101,6 +101,9 @@ class TorchBackend:
         ids = torch.zeros((len(hidden), 1), dtype=torch.long, device=self._numerics.device)
         return _to_floats(self._model(input_ids=ids, use_cache=False, return_dict=True).logits[:, 0])
 
+    def close(self) -> None:
+        """Dropping it frees all."""
+
     def _calls(self, batch: Sequence[Segment]) -> Iterator[list[int]]:
         """Which segments share each call: those of the same blocks, adapter and number of tokens."""
         alike: dict[Hashable, list[int]] = defaultdict(list)

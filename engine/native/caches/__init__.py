@@ -1,5 +1,1 @@
-"""A sequence's state in the kernel: what it costs, and how it goes back to an earlier position.
-
-Full attention goes back anywhere. A recurrent state, or a window that has moved on, goes back to a snapshot,
-and the positions between are computed again from the leg's own inputs. So no caller needs to know.
-"""
+"""A sequence's cache in the kernel, and what it costs."""

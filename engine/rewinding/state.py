@@ -1,68 +1,81 @@
-"""A kernel's cache, with what it takes to bring it back to any position."""
+"""An engine's cache, with what it takes to bring it back to any position."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Generic, Protocol, Self, TypeVar
+
 from peerd.engine.backend import Floats
-from peerd.engine.native import extension
-from peerd.engine.native.caches.snapshots import INTERVAL, Snapshots
 from peerd.engine.outputs import Outputs
+from peerd.engine.rewinding.snapshots import INTERVAL, Snapshots
 from peerd.protocol.model import Blocks
 
 
-class NativeState:
+class Rewindable(Protocol):
+    """A cache that goes back as far as it must, which may be further than it is asked to."""
+
+    def copy_prefix(self, source: Self, length: int) -> int:
+        """Returns how many positions it now holds."""
+
+    def truncate(self, length: int) -> int:
+        """Likewise."""
+
+    def keep_snapshots(self, lengths: Sequence[int]) -> None:
+        """Drops all others. The only one that it may lack is of its present length."""
+
+    def replay(self, position: int, inputs: Floats) -> None:
+        """Computes these positions only for what they leave in the cache."""
+
+
+Cache = TypeVar("Cache", bound=Rewindable)
+
+
+class State(Generic[Cache]):
     """Of blocks that forget nothing."""
 
-    def __init__(self, model: extension.kernel.Model, blocks: Blocks, cache: extension.kernel.Cache) -> None:
+    def __init__(self, blocks: Blocks, cache: Cache) -> None:
         self.blocks, self.cache = blocks, cache
-        self._model = model
 
-    def copy_prefix(self, source: NativeState, length: int) -> None:
-        extension.kernel.copy_prefix(self._model, source.cache, self.cache, length)
+    def copy_prefix(self, source: State[Cache], length: int) -> None:
+        self.cache.copy_prefix(source.cache, length)
 
     def truncate(self, length: int) -> None:
-        extension.kernel.truncate(self._model, self.cache, length)
+        self.cache.truncate(length)
 
     def catch_up(self, position: int, most: int) -> int:
         """See `Backend.catch_up`."""
         return 0
 
     def begin(self, position: int, inputs: Floats, prompt: int) -> None:
-        """Comes before the kernel computes `inputs` from `position` on."""
+        """Comes before the engine computes `inputs` from `position` on."""
 
     def end(self) -> None:
-        """Comes after, unless the kernel refused them."""
+        """Comes after, unless the engine refused them."""
 
 
-class ReplayingState(NativeState):
-    """It holds as many positions as it has inputs. The kernel's cache may lag behind them until a step."""
+class ReplayingState(State[Cache]):
+    """It holds as many positions as it has inputs. The cache may lag behind them until a step."""
 
-    def __init__(
-        self,
-        model: extension.kernel.Model,
-        blocks: Blocks,
-        cache: extension.kernel.Cache,
-        inputs: Outputs,
-        snapshots: Snapshots,
-    ) -> None:
-        super().__init__(model, blocks, cache)
+    def __init__(self, blocks: Blocks, cache: Cache, inputs: Outputs, snapshots: Snapshots) -> None:
+        super().__init__(blocks, cache)
         self._inputs, self._snapshots = inputs, snapshots
-        self._reached = 0  # the length of the kernel's cache
+        self._reached = 0  # the length of the cache
         self._replayed = False  # since its last step
 
-    def copy_prefix(self, source: NativeState, length: int) -> None:
+    def copy_prefix(self, source: State[Cache], length: int) -> None:
         if not isinstance(source, ReplayingState):
             raise ValueError("the two caches are for different blocks")
         if length > source._inputs.length:
             raise ValueError("the prefix is longer than its source")
         held = min(length, source._reached)
-        self._reached = extension.kernel.copy_prefix(self._model, source.cache, self.cache, held)
+        self._reached = self.cache.copy_prefix(source.cache, held)
         self._inputs.copy_prefix(source._inputs, length)
         self._snapshots = source._snapshots.copy()
         self._snapshots.go_back(source._inputs.length, length, self._reached)
 
     def truncate(self, length: int) -> None:
         if length < self._inputs.length:
-            self._reached = extension.kernel.truncate(self._model, self.cache, length)
+            self._reached = self.cache.truncate(length)
             self._snapshots.go_back(self._inputs.length, length, self._reached)
             self._inputs.truncate(length)
 
@@ -75,8 +88,7 @@ class ReplayingState(NativeState):
         while (start := self._reached) < stop:
             end = min(stop, start + INTERVAL)
             self._take_snapshot(end, prompt=0, replayed=False)
-            sequence = self.cache, start, end - start
-            extension.kernel.forward(self._model, (sequence,), self._inputs.read(start, end).copy())
+            self.cache.replay(start, self._inputs.read(start, end))
             self._reached, self._replayed = end, True
         return lacking
 
@@ -91,4 +103,4 @@ class ReplayingState(NativeState):
 
     def _take_snapshot(self, end: int, prompt: int, *, replayed: bool) -> None:
         if self._snapshots.before_step(self._reached, end, prompt, replayed=replayed):
-            extension.kernel.keep_snapshots(self._model, self.cache, tuple(self._snapshots.lengths))
+            self.cache.keep_snapshots(self._snapshots.lengths)

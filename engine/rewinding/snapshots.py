@@ -5,6 +5,12 @@ from enum import IntEnum
 # A sequence earns a snapshot with each this many positions, up to its limit, and takes a new one as often.
 INTERVAL = 128
 
+RECURRENT_SNAPSHOTS = 4
+# Each is a whole window, so more would undo the saving.
+WINDOW_SNAPSHOTS = 2
+# With its snapshots, a longer window would hardly ever have anything to forget.
+LONGEST_WINDOW = 8192
+
 # A landmark's snapshot lies at least this far before it: templates rewrite a prompt's last tokens too.
 _MARGIN = 16
 

@@ -22,6 +22,10 @@ OnProgress = Callable[[str, int, int], None]
 Check = Callable[[], None]
 
 
+class EngineLost(Exception):
+    """Through no fault of a request, an engine has lost all its caches. New ones will work."""
+
+
 class Work(msgspec.Struct, frozen=True):
     """One leg's share of an engine call. Running it twice gives the same result.
 
@@ -53,7 +57,7 @@ class Outcome(msgspec.Struct, frozen=True):
 
 class EngineInfo(msgspec.Struct, frozen=True):
     blocks: Blocks
-    path: str  # "native" or "transformers"
+    path: str  # "native", "llamacpp" or "transformers"
     quantization: str  # a name in `WEIGHT_FORMATS`, or a GGUF file's own, such as Q4_K_M
     precision: str  # equal for two engines that give the same numbers
     rewinds: bool  # whether a cache can drop its last positions
@@ -85,7 +89,10 @@ class Engine(Protocol):
         """Called on any other thread, since it is slow. Raises if the grammar cannot be followed."""
 
     def run(self, batch: Sequence[Work]) -> list[Outcome]:
-        """One outcome for each work. Raises on malformed inputs and on values that are not finite."""
+        """One outcome for each work. Raises on malformed inputs and on values that are not finite.
+
+        Like the two edits above, it may raise `EngineLost`.
+        """
 
     def ample_backward_bytes(self, blocks: Blocks, tokens: int) -> int:
         """The budget with which `backward` is fastest. Any thread may ask."""

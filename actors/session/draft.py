@@ -6,7 +6,7 @@ import trio
 
 from peerd.actors.span.turn import describe_failure, run_turn
 from peerd.actors.world import Compilers, Offload
-from peerd.protocol.engine import Compiled, Engine, Work
+from peerd.protocol.engine import Compiled, Engine, EngineLost, Work
 from peerd.protocol.model import Sampling
 from peerd.protocol.span.ledger import CacheEdit, CacheKey, Ledger, Slot, common_prefix
 
@@ -58,7 +58,11 @@ class Drafter:
             ids[position:] = tokens[position : None if count else position + _READ_TOKENS]
             self._agreed = len(ids)
             edits = [edit] if edit else []
-            guesses = await draft.compute(partial(self._go_on, slot, edits, ids, position, count))
+            try:
+                guesses = await draft.compute(partial(self._go_on, slot, edits, ids, position, count))
+            except EngineLost as error:
+                draft.ledger.spoil_all()
+                raise DraftFailed(str(error)) from None
             slot.ids = ids
         return guesses
 

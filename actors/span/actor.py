@@ -15,7 +15,7 @@ from peerd.actors.span.schedule import Schedule
 from peerd.actors.span.turn import Failure, run_turn
 from peerd.actors.world import Compilers, Offload, Result, World
 from peerd.protocol import limits
-from peerd.protocol.engine import Engine, Work
+from peerd.protocol.engine import Engine, EngineLost, Work
 from peerd.protocol.membership.records import SpanInfo, SpanLoad
 from peerd.protocol.requests.hidden_states import Rows
 from peerd.protocol.span.ledger import CacheEdit, CacheKey, Ledger, Slot
@@ -273,7 +273,11 @@ class SpanActor:
         edits, self._edits = self._edits, []
         works = {leg.slot: work for leg, work in batch.items()}
         started = trio.current_time()
-        outcomes, failures = await self._watched(partial(run_turn, self._engine, edits, works))
+        try:
+            outcomes, failures = await self._watched(partial(run_turn, self._engine, edits, works))
+        except EngineLost as error:
+            self._lose_caches(str(error))
+            outcomes, failures = {}, dict.fromkeys(works, Failure("peer", str(error)))
         seconds = trio.current_time() - started
         if failures:
             self._contain(failures)
@@ -303,12 +307,13 @@ class SpanActor:
 
     async def _watched(self, function: Callable[[], Result]) -> Result:
         self._turn_seconds = 0
-        result = await self._compute(function)
-        if self._stalled:
-            self._dht = self._world.link_to_dht(self._mailbox)
-            self._report()
-        self._turn_seconds = None
-        return result
+        try:
+            return await self._compute(function)
+        finally:
+            if self._stalled:
+                self._dht = self._world.link_to_dht(self._mailbox)
+                self._report()
+            self._turn_seconds = None
 
     def _catch_up(self, leg: Leg) -> None:
         deferred, leg.deferred = leg.deferred, []
@@ -321,6 +326,13 @@ class SpanActor:
         for leg in self._schedule.legs.values():
             if leg.slot in failures:
                 leg.fail_in_engine(*failures[leg.slot])
+
+    def _lose_caches(self, reason: str) -> None:
+        self.ledger.spoil_all()
+        self._edits.clear()
+        for leg in self._schedule.legs.values():
+            leg.fail("peer", reason)
+        self._report()
 
     @property
     def _stalled(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from peerd.protocol.engine import Engine, Outcome, Work
+from peerd.protocol.engine import Engine, EngineLost, Outcome, Work
 from peerd.protocol.requests.chat import SchemaTooComplex
 from peerd.protocol.span.ledger import CacheEdit, Slot
 from peerd.protocol.wire.messages import Fault
@@ -21,7 +21,7 @@ class Failure(NamedTuple):
 def run_turn(
     engine: Engine, edits: Sequence[CacheEdit], works: dict[Slot, Work]
 ) -> tuple[dict[Slot, Outcome], dict[Slot, Failure]]:
-    """The outcomes, and why each other slot failed."""
+    """The outcomes, and why each other slot failed. Only `EngineLost` is raised."""
     failures: dict[Slot, Failure] = {}
     for slot, length, source in edits:
         try:
@@ -29,6 +29,8 @@ def run_turn(
                 engine.truncate(slot.cache, length)
             else:
                 engine.copy_prefix(source.cache, slot.cache, length)
+        except EngineLost:
+            raise
         except Exception as error:
             failures[slot] = Failure.of(error)
 
@@ -38,6 +40,8 @@ def run_turn(
     for batch in batches:
         try:
             outcomes.update(zip(batch, engine.run([works[slot] for slot in batch]), strict=True))
+        except EngineLost:
+            raise
         except Exception as error:
             if len(batch) == 1:
                 failures[batch[0]] = Failure.of(error)

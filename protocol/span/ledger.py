@@ -156,6 +156,10 @@ class Ledger:
         slot.ids = []
         self._cached.pop(slot, None)
 
+    def spoil_all(self) -> None:
+        for slot in [*self._reserved, *self._cached]:
+            self.spoil(slot)
+
     def _best_prefix(
         self, key: CacheKey, tokens: list[int], previous: Slot | None
     ) -> tuple[Slot | None, int]:

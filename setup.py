@@ -1,4 +1,4 @@
-"""Builds the native kernel. The rest of the packaging is in pyproject.toml."""
+"""Builds the C++ parts. The rest of the packaging is in pyproject.toml."""
 
 import os
 import sys
@@ -33,6 +33,16 @@ KERNEL = Extension(
     optional=True,
 )
 
+# A plain library, which the process that runs llama.cpp opens with ctypes.
+LLAMACPP_HOOKS = Extension(
+    "peerd.engine.llamacpp.inside._hooks",
+    sources=sorted(path.as_posix() for path in Path("engine/llamacpp/src").glob("*.cpp")),
+    language="c++",
+    py_limited_api=True,
+    extra_compile_args=["-std=c++17", "-O2", "-g0"],
+    optional=True,
+)
+
 
 class BuildIfPossible(build_ext):
     def build_extension(self, ext: Extension) -> None:
@@ -48,14 +58,16 @@ class BuildIfPossible(build_ext):
         except (BaseError, CCompilerError) as error:
             print(
                 f"peerd: the native kernel could not be built ({error}).\n"
-                "peerd: installing without it, so models will run more slowly, through transformers.",
+                "peerd: installing without it, so models will run more slowly, through transformers."
+                if ext is KERNEL
+                else f"peerd: the hooks for llama.cpp could not be built ({error}), so it cannot be used.",
                 file=sys.stderr,
             )
 
 
 setup(
     packages=PACKAGES,
-    ext_modules=[KERNEL],
+    ext_modules=[KERNEL, LLAMACPP_HOOKS],
     cmdclass={"build_ext": BuildIfPossible},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

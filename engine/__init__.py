@@ -4,10 +4,12 @@
     chat/      its tokenizer, template and grammars
     adapters/  LoRA adapters
     native/    the C++ kernel, and the families that it runs
-    torch/     every other family, on transformers
+    llamacpp/  GGUF models on GPUs, and those of every other family
+    torch/     every other checkpoint, on transformers
+    rewinding/ how a cache that forgets goes back
     hardware/  devices, memory and bandwidth
 
-`engines.py` chooses between `native` and `torch`, which both give a `Backend` for `runner.py` to drive.
+`engines.py` chooses among the three engines, which each give a `Backend` for `runner.py` to drive.
 """
 
 import os

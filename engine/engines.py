@@ -9,17 +9,22 @@ from typing import Any, Literal
 import msgspec
 import structlog
 
-from peerd.engine import native
+from peerd.engine import llamacpp, native
 from peerd.engine.adapters import Adapter, open_adapter
 from peerd.engine.backend import Backend
 from peerd.engine.chat.model_text import load_text
 from peerd.engine.files.checkpoint import Checkpoint
 from peerd.engine.files.gguf.storage import Storage, is_gguf
+from peerd.engine.files.gguf.weights import GgufWeights
 from peerd.engine.files.weights import Safetensors
+from peerd.engine.llamacpp import costs, loading
+from peerd.engine.llamacpp.installation import BackEnd
+from peerd.engine.llamacpp.renumbering import uncuttable
 from peerd.engine.runner import Runner
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks, Footprint
+from peerd.protocol.placing.placement import LONG_CONTEXT
 from peerd.protocol.weight_formats import CacheDtype, weight_format
 
 log = structlog.get_logger()
@@ -27,14 +32,19 @@ log = structlog.get_logger()
 GGUF_ON_CPU = "a GGUF model runs only on the CPU. Use --device cpu, or the model's safetensors on a GPU"
 
 
+class NotInstalled(SetupError):
+    """The model needs llama.cpp."""
+
+
 @dataclass(frozen=True)
 class EngineOptions:
     threads: int
-    path: Literal["auto", "native", "transformers"] = "auto"
+    path: Literal["auto", "native", "llamacpp", "transformers"] = "auto"
     quantize: str = "none"
     cache_dtype: CacheDtype = "auto"  # auto: float16 for quantised weights, else float32
-    device: str = "cpu"  # or "cuda:N" or "mps"
+    device: str = "cpu"  # or "cuda:N", "mps", or another of llama.cpp's, such as "vulkan:N"
     adapters: tuple[Adapter, ...] = ()
+    device_bytes: int | None = None  # what llama.cpp may put on the device, if not all; the rest is in RAM
 
     @property
     def formats(self) -> native.Formats:
@@ -67,10 +77,22 @@ def device_declines(options: EngineOptions) -> str | None:
 
 
 def choose_path(checkpoint: Checkpoint, options: EngineOptions) -> tuple[str, str | None]:
-    """The path that the config allows, and why the native kernel declined, if it did."""
+    """The engine that will run it, and why the native kernel declined, if it did."""
+    path, declined = wanted_path(checkpoint, options)
+    if path == "llamacpp" and (missing := llamacpp.unavailable()):
+        raise _not_installed(checkpoint.info.manifest.name, options.device, declined, missing)
+    return path, declined
+
+
+def wanted_path(checkpoint: Checkpoint, options: EngineOptions) -> tuple[str, str | None]:
+    """The same, even if llama.cpp is not installed."""
     if is_gguf(checkpoint.config):
-        _check_gguf(checkpoint, options)
-        return "native", None
+        return _gguf_path(checkpoint, options)
+    if options.path == "llamacpp":
+        raise SetupError(
+            f"llama.cpp runs only GGUF files, and {checkpoint.info.manifest.name} is none. "
+            "Give a GGUF file of that model, or leave out --engine."
+        )
     if options.device != "cpu":
         if reason := device_declines(options):
             raise SetupError(f"{options.device} cannot run {checkpoint.info.manifest.name}: {reason}.")
@@ -96,32 +118,67 @@ def quantization_of(checkpoint: Checkpoint, options: EngineOptions) -> str:
     return storage.quantization if storage else options.quantize
 
 
-def _check_gguf(checkpoint: Checkpoint, options: EngineOptions) -> None:
+def _gguf_path(checkpoint: Checkpoint, options: EngineOptions) -> tuple[str, str | None]:
     name = checkpoint.info.manifest.name
-    if options.device != "cpu":
-        raise SetupError(f"{options.device} cannot run {name}: {GGUF_ON_CPU}.")
     if options.path == "transformers":
-        raise SetupError(f"{name} is a GGUF model, which only the native kernel runs. Leave out --engine.")
+        raise SetupError(f"{name} is a GGUF model, which transformers does not run. Leave out --engine.")
     if options.quantize != "none":
         raise SetupError(
             f"{name} is a GGUF model, which runs as it is stored, in {quantization_of(checkpoint, options)}. "
             "Leave out --quantize, and to save memory use a smaller GGUF file of it."
         )
-    if reason := native.declines_gguf(checkpoint.config):
-        raise _gguf_refusal(checkpoint, reason)
+    reason = None
+    if options.path != "llamacpp":
+        reason = (
+            "it runs only on the CPU" if options.device != "cpu" else native.declines_gguf(checkpoint.config)
+        )
+        if reason is None:
+            return "native", None
+        reason = reason.removesuffix(" in config.json")
+    if options.path == "native":
+        raise SetupError(f"The native kernel cannot run {name}: {reason}. Leave out --engine.")
+    if objection := llamacpp_declines(options):
+        raise SetupError(f"{name} would run on llama.cpp, but {objection}.")
+    return "llamacpp", reason
 
 
-def _gguf_refusal(checkpoint: Checkpoint, reason: str) -> SetupError:
-    return SetupError(
-        f"peerd cannot run {checkpoint.info.manifest.name}: {reason.removesuffix(' in config.json')}. "
-        "Use the safetensors model that it was made from, or another GGUF file of that."
-    )
+def llamacpp_declines(options: EngineOptions) -> str | None:
+    """Why llama.cpp cannot honour the options, and what to do instead."""
+    if options.adapters:
+        return "that takes no adapters. Leave out --adapter, or use the native kernel on the CPU"
+    if options.cache_dtype == "float32":
+        return "that keeps its cache in 16 bits. Leave out --cache-dtype"
+    return None
+
+
+def whole_only(checkpoint: Checkpoint, options: EngineOptions) -> str | None:
+    """Why the engine that would run this model cannot cut it."""
+    if wanted_path(checkpoint, options)[0] != "llamacpp":
+        return None
+    return uncuttable(_gguf_weights(checkpoint, lambda *_: None).contents)
+
+
+def _gguf_weights(checkpoint: Checkpoint, progress: OnProgress) -> GgufWeights:
+    weights = checkpoint.weights(progress)
+    assert isinstance(weights, GgufWeights), "only a GGUF model takes the llamacpp path"
+    return weights
+
+
+def _not_installed(name: str, device: str, declined: str | None, missing: str) -> NotInstalled:
+    back_ends: dict[str, BackEnd] = {"cuda": "cuda", "mps": "metal", "vulkan": "vulkan"}
+    line = llamacpp.install_line(back_ends.get(device.partition(":")[0], "cpu"))
+    cause = f"The native kernel cannot run {name}: {declined}. " if declined else ""
+    return NotInstalled(f"{cause}{'It' if cause else name} needs llama.cpp, but {missing}. Run: {line}")
 
 
 def open_adapters(
     checkpoint: Checkpoint, named: Iterable[tuple[str, str]], progress: OnProgress
 ) -> tuple[Adapter, ...]:
     """From pairs of a name and a folder or Hub name. Both paths know a layer by the same name."""
+    if is_gguf(checkpoint.config) and (reason := native.declines(checkpoint.config)):
+        raise SetupError(
+            f"An adapter for a GGUF model needs the native kernel, but {reason}. Leave out --adapter."
+        )
     if native.declines(checkpoint.config) is None:
         layers = native.linear_layers(checkpoint.config)
     else:
@@ -133,8 +190,10 @@ def open_adapters(
 
 def footprint(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
     """From the config alone."""
-    config = checkpoint.config
-    if choose_path(checkpoint, options)[0] == "native":
+    config, (path, _) = checkpoint.config, wanted_path(checkpoint, options)
+    if path == "llamacpp":
+        return costs.footprint(_gguf_weights(checkpoint, lambda *_: None).contents, checkpoint.info.blocks)
+    if path == "native":
         # gpt-oss names no dtype. The only packing that the kernel takes comes with bfloat16.
         unnamed = "bfloat16" if config.get("quantization_config") else "float32"
         dtype = config.get("dtype") or config.get("torch_dtype") or unnamed
@@ -183,15 +242,20 @@ def stored_footprint(
 
 
 def load_engine(
-    checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, progress: OnProgress
+    checkpoint: Checkpoint,
+    blocks: Blocks,
+    options: EngineOptions,
+    progress: OnProgress,
+    cache_bytes: int | None = None,
 ) -> Runner:
+    """llama.cpp allocates `cache_bytes` at once; without them, enough for a long context."""
     model = checkpoint.info
     if not Blocks(0, model.blocks).covers(blocks):
         raise SetupError(
             f"{model.manifest.name} has no blocks {blocks}. Choose a range within 0:{model.blocks}."
         )
     text = cache(partial(load_text, checkpoint))  # only a grammar needs it
-    backend = load_backend(checkpoint, blocks, options, progress)
+    backend = load_backend(checkpoint, blocks, options, progress, cache_bytes)
     for digest, adapter in {adapter.id.digest: adapter for adapter in options.adapters}.items():
         backend.add_adapter(digest, adapter.read(blocks, progress))
     return Runner(
@@ -203,9 +267,20 @@ def load_engine(
 
 
 def load_backend(
-    checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, progress: OnProgress
+    checkpoint: Checkpoint,
+    blocks: Blocks,
+    options: EngineOptions,
+    progress: OnProgress,
+    cache_bytes: int | None = None,
 ) -> Backend:
-    if choose_path(checkpoint, options)[0] == "native":
+    path, _ = choose_path(checkpoint, options)
+    if path == "llamacpp":
+        if blocks.count < checkpoint.info.blocks and (reason := whole_only(checkpoint, options)):
+            raise SetupError(f"{checkpoint.info.manifest.name} runs only whole on llama.cpp: {reason}.")
+        cache_bytes = cache_bytes or footprint(checkpoint, options).cache.size(blocks.count, LONG_CONTEXT)
+        resources = loading.Resources(options.threads, cache_bytes, options.device, options.device_bytes)
+        return loading.load(_gguf_weights(checkpoint, progress), blocks, resources, progress)
+    if path == "native":
         if options.quantize != "none":
             return native.load_kept(
                 checkpoint.config,
@@ -237,7 +312,9 @@ def load_backend(
 
 def _allow_fallback(checkpoint: Checkpoint, options: EngineOptions, reason: str) -> None:
     if is_gguf(checkpoint.config):
-        raise _gguf_refusal(checkpoint, reason)
+        raise SetupError(
+            f"The native kernel cannot run {checkpoint.info.manifest.name}: {reason}. Add --engine llamacpp."
+        )
     if options.path == "native":
         raise SetupError(
             f"The native kernel cannot run {checkpoint.info.manifest.name}: {reason}. Use --engine auto."

@@ -19,7 +19,7 @@ from peerd.protocol.model import PIECE_HASH_BYTES
 MAGIC = b"GGUF"
 
 _VERSIONS = (2, 3)
-_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _MOST_DIMENSIONS = 4
@@ -184,12 +184,12 @@ class _Reader:
         (kind,), count = self.numbers("I", 1), 1
         if is_array := kind == _ARRAY:
             (kind,), (count,) = self.numbers("I", 1), self.numbers("Q", 1)
-        if kind != _STRING and kind not in _NUMBERS:
+        if kind != _STRING and kind not in NUMBER_CODES:
             raise self._damaged(f"{quoted(key)} has a value of the unknown kind {kind}")
         self.kinds[key] = kind
         self._values += count
         self.check_count(self._values, limits.GGUF_VALUES, "values")
-        values = self.strings(count) if kind == _STRING else list(self.numbers(_NUMBERS[kind], count))
+        values = self.strings(count) if kind == _STRING else list(self.numbers(NUMBER_CODES[kind], count))
         return values if is_array else values[0]
 
     def tensor(self, name: str) -> Tensor:

@@ -28,8 +28,15 @@ class GgufWeights:
     """
 
     def __init__(self, config: Mapping[str, Any], contents: Contents, read: Read) -> None:
-        self._config, self._tensors, self._read = config, contents.tensors, read
-        self.storage = _storage(config)
+        self._config, self._contents, self._tensors = config, contents, contents.tensors
+        self.storage, self.read_range = _storage(config), read
+        self.block_count: int = config["num_hidden_layers"]
+
+    @functools.cached_property
+    def contents(self) -> Contents:
+        """With only the text model's tensors."""
+        names = tensors_of_span(self._config, self._contents, Blocks(0, self.block_count))
+        return self._contents._replace(tensors={name: self._tensors[name] for name in names})
 
     @functools.cached_property
     def config(self) -> Mapping[str, Any]:
@@ -57,7 +64,8 @@ class GgufWeights:
     def read_bytes(self, name: str, start: int = 0, end: int | None = None) -> NDArray[np.uint8]:
         count = self.describe(name)[1][0]
         rows, row_bytes = range(count)[start:end], self._tensors[name].size // max(count, 1)
-        return self._read(name, rows.start * row_bytes, rows.stop * row_bytes).reshape(len(rows), row_bytes)
+        values = self.read_range(name, rows.start * row_bytes, rows.stop * row_bytes)
+        return values.reshape(len(rows), row_bytes)
 
 
 def read_floats(weights: Weights, name: str, start: int = 0, end: int | None = None) -> Floats:

@@ -1,0 +1,33 @@
+"""The optional package that holds llama.cpp."""
+
+import importlib.metadata
+import importlib.util
+import shlex
+import sys
+from typing import Literal
+
+PACKAGE = "llama-cpp-python"
+VERSION = "0.3.38"  # exact, since `inside/` and `src/` repeat the layout of its structures
+HOOKS = "peerd.engine.llamacpp.inside._hooks"
+
+BackEnd = Literal["cpu", "cuda", "metal", "vulkan"]
+
+
+def unavailable() -> str | None:
+    """Why llama.cpp cannot be used, if it cannot."""
+    try:
+        installed = importlib.metadata.version(PACKAGE)
+    except importlib.metadata.PackageNotFoundError:
+        return "the llamacpp extra is not installed"
+    if installed != VERSION:
+        return f"{PACKAGE} is at {installed}, where peerd needs {VERSION}"
+    if importlib.util.find_spec(HOOKS) is None:
+        return "peerd was installed without a C++ compiler, so install it again with one"
+    return None
+
+
+def install_line(back_end: BackEnd) -> str:
+    """pip would otherwise keep, or take from its cache, a build for another back end."""
+    flags = "" if back_end == "cpu" else f"CMAKE_ARGS=-DGGML_{back_end.upper()}=on "
+    pip = f"{shlex.quote(sys.executable)} -m pip install --force-reinstall --no-deps --no-cache-dir"
+    return f"{flags}{pip} {PACKAGE}=={VERSION} diskcache"

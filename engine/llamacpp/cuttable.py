@@ -53,6 +53,7 @@ class Cuts(NamedTuple):
     varying: tuple[
         str, ...
     ] = ()  # keys that llama.cpp reads for each block, where it reads others at block 0
+    output: str = "l_out"  # llama.cpp's name for a block's result
 
 
 def _plain(model: Model) -> Cuts:
@@ -125,7 +126,7 @@ def _nemotron_h(model: Model) -> Cuts:
     sizes = list(zip(model.each(CACHE_HEADS, 1), model.each(MLP_WIDTH), strict=True))
     recurrent = [not heads and not width for heads, width in sizes]
     attends = [bool(heads) and not width for heads, width in sizes]
-    return Cuts(needed=(recurrent, attends), varying=(CACHE_HEADS, MLP_WIDTH))
+    return Cuts(needed=(recurrent, attends), varying=(CACHE_HEADS, MLP_WIDTH), output="nemotron_h_block_out")
 
 
 def _deepseek2(model: Model) -> Cuts:

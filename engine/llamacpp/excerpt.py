@@ -59,10 +59,12 @@ class Excerpt:
         self._read, self._factors = read, shown.factors
         first, last, embedding = blocks.start == 0, blocks.end == total, contents.tensors[EMBEDDING]
         self.entries = list(end_entries(dict(contents.tensors), first=first, last=last))
-        numbers = {block: number for number, block in reversed(list(enumerate(shown.blocks)))}
+        numbers: dict[int | None, list[int]] = {}  # padding may repeat a block
+        for number, block in enumerate(shown.blocks):
+            numbers.setdefault(block, []).append(number)
         for name, tensor in contents.tensors.items():
-            if (block := block_of(name)) is not None and block in numbers:
-                renamed = f"blk.{numbers[block]}.{name.split('.', 2)[2]}"
+            for number in numbers.get(block_of(name), ()):
+                renamed = f"blk.{number}.{name.split('.', 2)[2]}"
                 self.entries.append(Entry(renamed, tensor.type, tensor.shape, name))
 
         architecture = contents.metadata["general.architecture"]

@@ -49,8 +49,9 @@ def load(
     offload = plan_offload(
         resources.device, resources.device_bytes, [costs[block] for block in shown.blocks], head_bytes, budget
     )
+    outputs = [f"{shown.output}-{number}".encode() for number in range(len(shown.blocks))]
     request = Load(
-        excerpt.size, blocks, has_head, whole_only, excerpt.table, offload, resources.threads, budget
+        excerpt.size, blocks, has_head, whole_only, excerpt.table, offload, resources.threads, budget, outputs
     )
     remote = start(excerpt, request, (width, vocabulary * has_head), progress)
     quantization = weights.storage.quantization

@@ -91,6 +91,7 @@ class Load(_Message, frozen=True):
     offload: Offload
     threads: int
     cache_bytes: int
+    outputs: list[bytes]  # the node that ends each block, and each of the padding
 
 
 class Read(_Message, frozen=True):

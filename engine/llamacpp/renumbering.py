@@ -25,6 +25,7 @@ class Renumbered(NamedTuple):
     metadata: dict[str, tuple[int, Any]]  # the architecture's keys: value type (of a list's elements), value
     blocks: list[int]  # the span's, then any padding, which may repeat a block and is never computed
     factors: dict[str, float]  # multiply these F32 tensors, by their names in the file, as they load
+    output: str = Cuts().output  # a block's result is the graph's node of this name, a dash and its number
 
 
 def uncuttable(contents: Contents) -> str | None:
@@ -62,7 +63,10 @@ def renumber(contents: Contents, blocks: Blocks) -> Renumbered:
     model = Model(contents)
     prefix, shown = f"{model.architecture}.", list(range(blocks.start, blocks.end))
     keys = {key: (contents.kinds[prefix + key], value) for key, value in model.keys.items() if key != NEXTN}
-    lengths, factors = {model.keys["block_count"]}, {}
+    lengths, factors, cuts = {model.keys["block_count"]}, {}, Cuts()
+    if _has_long_factors(model):
+        # llama.cpp would turn to them by the size of a peer's cache. Our context ends before they apply.
+        keys["rope.scaling.original_context_length"] = UINT32, 2**31 - 1
     if uncuttable(contents):
         assert blocks.count == model.depth
     else:
@@ -78,7 +82,14 @@ def renumber(contents: Contents, blocks: Blocks) -> Renumbered:
         if isinstance(value, list) and len(value) in lengths and not key.endswith(_NOT_BY_BLOCK):
             keys[key] = kind, [value[block] for block in shown]
     keys["block_count"] = UINT32, len(shown)
-    return Renumbered({prefix + key: value for key, value in keys.items()}, shown, factors)
+    return Renumbered({prefix + key: value for key, value in keys.items()}, shown, factors, cuts.output)
+
+
+def _has_long_factors(model: Model) -> bool:
+    """Of LongRoPE. Under YaRN, which no published file combines with them, the same key sets its ramp."""
+    return (
+        "rope_factors_long.weight" in model.contents.tensors and model.keys.get("rope.scaling.type") != "yarn"
+    )
 
 
 def _padded(model: Model, cuts: Cuts, span: list[int]) -> list[int]:

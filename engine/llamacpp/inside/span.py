@@ -65,7 +65,8 @@ class Span:
             case messages.Forward():
                 return self._forward(request.steps)
             case messages.Head(rows=count):
-                self._apart(Stretch(self._stretch(self._load.blocks).exit), self._shared.rows[:count])
+                entry = b"result_norm" if self._load.whole_only else self._load.outputs[-1]
+                self._apart(Stretch(entry), self._shared.rows[:count])
                 self._context.copy_logits(self._shared.logits[:count])
             case messages.Truncate():
                 self._state(request.sequence, request.length).truncate(request.length)
@@ -115,6 +116,7 @@ class Span:
             state.begin(step.position, inputs, step.prompt)
         blocks, load = steps[0].sequence.blocks, self._load
         with_head = is_last and load.has_head and blocks.end == load.blocks.end and len(rows) <= HEAD_ROWS
+        with_head &= len(load.outputs) == load.blocks.count  # padding would come between
         batch = [Rows(s.cache.slot, step.position, step.count) for step, s in zip(steps, states, strict=True)]
         ids = [token for step in steps for token in step.ids or ()] if load.whole_only else ()
         self._context.run(batch, self._stretch(blocks, stops=not with_head), rows, ids)
@@ -144,8 +146,8 @@ class Span:
         if self._load.whole_only:
             return Stretch(b"", b"result_norm", stops)
         start, end = blocks.start - self._load.blocks.start, blocks.end - self._load.blocks.start
-        entry = b"l_out-%d" % (start - 1) if start else self._survey.first_input
-        return Stretch(entry, b"l_out-%d" % (end - 1), stops)
+        entry = self._load.outputs[start - 1] if start else self._survey.first_input
+        return Stretch(entry, self._load.outputs[end - 1], stops)
 
     def _apart(self, stretch: Stretch, rows: Floats) -> None:
         """For a stretch that has no cache."""

@@ -23,7 +23,7 @@ def test_padding_is_the_smallest_block_that_may_follow():
     model = contents("lfm2moe", keys, sizes=[1, 5, 9, 4, 8, 9])
     assert renumber(model, Blocks(4, 6)).blocks == [4, 5, 3]
     assert renumber(model, Blocks(1, 3)).blocks == [1, 2]
-    metadata, blocks, _ = renumber(model, Blocks(0, 2))
+    metadata, blocks, *_ = renumber(model, Blocks(0, 2))
     assert blocks == [0, 1, 4]
     assert metadata[f"lfm2moe.{HEADS}"] == (5, [0, 0, 2])
     assert metadata["lfm2moe.leading_dense_block_count"][1] == 1
@@ -32,7 +32,7 @@ def test_padding_is_the_smallest_block_that_may_follow():
 def test_a_whole_model_only_loses_the_blocks_that_guess_ahead():
     keys = {"block_count": 4, "nextn_predict_layers": 1, "clamp": [1, 2, 3, 4]}
     model = contents("new", keys | {"rope.dimension_sections": [4, 2, 2, 0]})
-    metadata, blocks, factors = renumber(model, Blocks(0, 3))
+    metadata, blocks, factors, _ = renumber(model, Blocks(0, 3))
     assert (blocks, factors) == ([0, 1, 2], {})
     assert {key: value for key, (_, value) in metadata.items()} == {
         "new.block_count": 3,

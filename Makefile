@@ -1,7 +1,13 @@
 BIN := .venv/bin
-INPUTS := pyproject.toml setup.py constraints.txt scripts/setup.sh $(shell find engine/native/src -type f)
+INPUTS := pyproject.toml setup.py constraints.txt scripts/setup.sh $(shell find engine/*/src -type f)
 
-.PHONY: demo test gpu lint setup clean
+# llama.cpp's back end for `make gpu`, and peerd's name for its first device.
+BACKEND ?= $(if $(filter Darwin,$(shell uname)),metal,$(if $(shell command -v nvidia-smi),cuda,vulkan))
+DEVICE ?= $(if $(filter metal,$(BACKEND)),mps,$(BACKEND):0)
+# The driver of Mesa's software device, for `make vulkan`.
+LAVAPIPE ?= $(wildcard $(addprefix /usr/share/vulkan/icd.d/lvp_icd,.json .$(shell uname -m).json))
+
+.PHONY: demo test gpu vulkan lavapipe lint setup clean
 
 demo: .venv/installed
 	$(BIN)/swarmctl demo
@@ -10,9 +16,22 @@ demo: .venv/installed
 test: setup
 	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-gpu: setup
-	REQUIRE_GPU=1 $(BIN)/pytest tests/gpu
-	$(BIN)/python -m bench.transformers_path --device auto
+# torch has no Vulkan, so there its tests may be skipped.
+gpu: .venv/installed-for-$(BACKEND)
+	$(if $(filter vulkan,$(BACKEND)),,REQUIRE_GPU=1) LLAMACPP_DEVICE=$(DEVICE) $(BIN)/pytest tests/gpu
+	$(BIN)/pip install --quiet cmake ninja
+	PATH="$$PATH:$(CURDIR)/$(BIN)" $(BIN)/python -m bench.speed --device $(DEVICE) \
+		--only decode prompt latency --contenders llamacpp q4_k_m rpc_q4_k_m
+	$(if $(filter vulkan,$(BACKEND)),,$(BIN)/python -m bench.transformers_path --device auto)
+
+# llama.cpp passes over a software device unless GGML_VK_VISIBLE_DEVICES names it.
+vulkan: lavapipe setup .venv/vulkan
+	PYTHONPATH="$(CURDIR)/.venv/vulkan" VK_ICD_FILENAMES="$(firstword $(LAVAPIPE))" GGML_VK_VISIBLE_DEVICES=0 \
+		LLAMACPP_DEVICE=vulkan:0 $(BIN)/pytest tests/gpu/test_llamacpp.py
+
+lavapipe:
+	@test -f "$(firstword $(LAVAPIPE))" || { echo "Mesa's software Vulkan device was not found. Install" \
+		"mesa-vulkan-drivers, or name its driver: make vulkan LAVAPIPE=/path/to/lvp_icd.json" >&2; exit 1; }
 
 lint: setup
 	$(BIN)/ruff check .
@@ -30,5 +49,15 @@ setup: .venv/installed-dev
 	scripts/setup.sh dev
 	touch .venv/installed $@
 
+.venv/installed-for-%: $(INPUTS)
+	scripts/setup.sh dev $*
+	rm -f .venv/installed-for-*
+	touch .venv/installed .venv/installed-dev $@
+
+.venv/vulkan: pyproject.toml scripts/build_llamacpp.sh scripts/llamacpp.cmake | setup
+	QUICK_BUILD=1 scripts/build_llamacpp.sh vulkan .venv/wheels/vulkan
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --target $@ .venv/wheels/vulkan/*.whl
+
 clean:
-	rm -rf .venv build dist *.egg-info engine/native/*.so
+	rm -rf .venv build dist *.egg-info engine/native/*.so engine/llamacpp/inside/*.so

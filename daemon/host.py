@@ -1,10 +1,8 @@
 """This machine as its keeper uses it: what its devices could hold, and loading spans onto them."""
 
-import dataclasses
 import threading
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
-from typing import NamedTuple
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 
 import msgspec
 import trio
@@ -13,22 +11,19 @@ from humanfriendly import format_size
 from peerd.actors.span.actor import SpanActor
 from peerd.actors.world import Offload, World
 from peerd.daemon.compute import new_compilers, open_compute_thread
-from peerd.daemon.preparing import Loader
-from peerd.engine.adapters import Adapter
+from peerd.daemon.preparing import Loader, closed_unless_awaited, closing_off_loop
+from peerd.daemon.survey import Place, Survey, survey
 from peerd.engine.engines import (
     EngineOptions,
     choose_path,
-    footprint,
     load_engine,
     open_adapters,
     quantization_of,
     stored_footprint,
 )
 from peerd.engine.files.checkpoint import Checkpoint
-from peerd.engine.hardware.bandwidth import bytes_per_second
-from peerd.engine.hardware.devices import Device, choose_devices
 from peerd.engine.hardware.reclaim import reclaim_memory
-from peerd.engine.hardware.resources import usable_memory
+from peerd.engine.hardware.spilling import most_cache
 from peerd.protocol.engine import Engine, OnProgress
 from peerd.protocol.errors import DoesNotFit, SetupError
 from peerd.protocol.membership.records import DeviceOffer, Offer
@@ -37,20 +32,18 @@ from peerd.protocol.placing.placement import cache_budget, check_cache_size, spa
 from peerd.protocol.routes.adapter_names import check_announceable
 
 
-class _Place(NamedTuple):
-    options: EngineOptions
-    offered: DeviceOffer
-
-
 class ThisMachine:
     def __init__(
         self,
         world: World,
         loader: Loader,
         checkpoint: Checkpoint,
-        places: Sequence[_Place],
+        found: Survey,
         threads: Sequence[Offload],
+        engines: ExitStack,
     ) -> None:
+        places, self.blocks, self.unused_gpus = found
+        self._engines = engines  # closes those that were loaded since the last `reclaim`
         self._world = world
         self._loader = loader
         self._checkpoint = checkpoint
@@ -61,7 +54,7 @@ class ThisMachine:
             tuple(place.offered for place in places),
             loader.settings.attn_cache_size,
             loader.max_length(checkpoint),
-            movable=loader.settings.blocks == "auto",
+            movable=found.blocks is None,
             only_on_disk=not checkpoint.can_download,
             adapters=tuple(adapter.id for adapter in places[0].options.adapters),
         )
@@ -97,6 +90,7 @@ class ThisMachine:
     async def reclaim(self) -> None:
         def reclaim() -> None:
             with self._loading:
+                self._engines.close()
                 reclaim_memory()
 
         await trio.to_thread.run_sync(reclaim, abandon_on_cancel=True)
@@ -106,9 +100,9 @@ class ThisMachine:
         for index, part in spans.items():  # a refusal should come before any download
             self._cache_bytes(part, self._places[index].offered)
         self._checkpoint.prefetch(blocks, report)
-        loaded = {index: self._load(part, self._places[index], report) for index, part in spans.items()}
-        self.look_at_disk()
-        trio.from_thread.check_cancelled()
+        with closed_unless_awaited(self._engines) as engines:
+            loaded = {at: self._load(part, self._places[at], report, engines) for at, part in spans.items()}
+            self.look_at_disk()
         return loaded
 
     def _cache_bytes(self, blocks: Blocks, offered: DeviceOffer) -> int:
@@ -116,50 +110,31 @@ class ThisMachine:
             blocks, offered.footprint, offered.memory, self.offer.cache, self.offer.max_length
         )
 
-    def _load(self, blocks: Blocks, place: _Place, report: OnProgress) -> tuple[Engine, int]:
-        checkpoint, options, log = self._checkpoint, place.options, self._world.log
-        path, declined = choose_path(checkpoint, options)
-        if declined:
-            log.warning("not using the native kernel, which is faster", reason=declined)
+    def _load(
+        self, blocks: Blocks, place: Place, report: OnProgress, engines: ExitStack
+    ) -> tuple[Engine, int]:
+        checkpoint, options, settings = self._checkpoint, place.options, self._loader.settings
         sizes = stored_footprint(checkpoint, blocks, options, report)
         cache = self._cache_bytes(blocks, msgspec.structs.replace(place.offered, footprint=sizes))
-        log.info(
+        in_ram = {}
+        if own := options.device_bytes:
+            if not (settings.attn_cache_size or settings.max_length):
+                cache = min(cache, most_cache(sizes, blocks, own))
+            in_ram["in_ram"] = format_size(max(0, sizes.weights(blocks) + cache - own))
+        self._world.log.info(
             "loading",
             blocks=str(blocks),
             device=options.device,
-            path=path,
+            path=choose_path(checkpoint, options)[0],
             quantization=quantization_of(checkpoint, options),
             weights=format_size(sizes.weights(blocks)),
             cache=format_size(cache),
             threads=options.threads,
+            **in_ram,
         )
-        return load_engine(checkpoint, blocks, options, report), cache
-
-
-def _survey(
-    loader: Loader, checkpoint: Checkpoint, quantization: str, spent: int, adapters: tuple[Adapter, ...]
-) -> list[_Place]:
-    settings = loader.settings
-    common = EngineOptions(loader.threads, settings.engine, quantization, settings.cache_dtype)
-
-    def memory_on(device: Device) -> int:
-        if device.free_bytes is None:
-            if loader.memory > (limit := usable_memory().total):
-                loader.log.warning(
-                    "--memory is more than this machine or container has, so the peer may be killed",
-                    limit=format_size(limit),
-                )
-            return loader.memory - spent
-        memory = min(device.free_bytes, settings.memory or device.free_bytes)
-        return max(0, memory - spent) if device.name == "mps" else memory  # whose memory is the machine's
-
-    places = []
-    for device in choose_devices(settings.device, checkpoint, common):
-        options = dataclasses.replace(common, device=device.name, adapters=adapters)
-        sizes, memory = footprint(checkpoint, options), memory_on(device)
-        speed = bytes_per_second(device.name, options.threads) if memory else 1
-        places.append(_Place(options, DeviceOffer(sizes, memory, speed)))
-    return places
+        engine = load_engine(checkpoint, blocks, options, report, cache_bytes=cache)
+        engines.callback(engine.close)
+        return engine, cache
 
 
 @asynccontextmanager
@@ -167,19 +142,28 @@ async def open_host(
     world: World, loader: Loader, checkpoint: Checkpoint, quantization: str, spent: int
 ) -> AsyncIterator[ThisMachine]:
     """`spent` is the RAM that the draft took."""
-    named = loader.settings.adapter
+    settings = loader.settings
+    named = settings.adapter
     adapters = await loader.off_loop(lambda report: open_adapters(checkpoint, named, report)) if named else ()
+
+    async def survey_for(quantize: str) -> Survey:
+        common = EngineOptions(
+            loader.threads, settings.engine, quantize, settings.cache_dtype, adapters=adapters
+        )
+        return await loader.off_loop(lambda _: survey(loader, checkpoint, common, spent))
+
     try:
-        places = await loader.off_loop(lambda _: _survey(loader, checkpoint, quantization, spent, adapters))
+        found = await survey_for(quantization)
     except SetupError as error:
-        if loader.settings.quantize != "auto" or quantization == "none":
+        if settings.quantize != "auto" or quantization == "none":
             raise
         world.log.warning(f"the swarm uses {quantization}, which this peer cannot", reason=str(error))
-        places = await loader.off_loop(lambda _: _survey(loader, checkpoint, "none", spent, adapters))
-    check_cache_size(loader.settings.attn_cache_size, places[0].offered.footprint, 1)
-    with ExitStack() as stack:
-        threads = [stack.enter_context(open_compute_thread()) for _ in places]
-        host = ThisMachine(world, loader, checkpoint, places, threads)
+        found = await survey_for("none")
+    check_cache_size(settings.attn_cache_size, found.places[0].offered.footprint, 1)
+    async with AsyncExitStack() as stack:
+        threads = [stack.enter_context(open_compute_thread()) for _ in found.places]
+        engines = await stack.enter_async_context(closing_off_loop())
+        host = ThisMachine(world, loader, checkpoint, found, threads, engines)
         await loader.off_loop(lambda _: host.look_at_disk())
         try:
             yield host

@@ -24,7 +24,7 @@ from peerd.daemon.admin.upkeep import Serving, Upkeep
 from peerd.daemon.compute import new_compilers, open_compute_thread
 from peerd.daemon.host import open_host
 from peerd.daemon.listening import listening
-from peerd.daemon.preparing import Loader
+from peerd.daemon.preparing import Loader, closing_off_loop
 from peerd.daemon.settings.peer_settings import Settings, default_state_dir
 from peerd.daemon.state.folder import Membership, StateFolder, open_state_folder
 from peerd.daemon.state.twins import part_from_twin, yield_to_twin
@@ -105,14 +105,14 @@ async def serve_peer(
             entry, spent = await _load_entry(loader, checkpoint, services)
             if gateway is not None:
                 entry = replace(entry, report=gateway.metrics.report)
-            keeper = None
+            keeper, unused_gpus = None, []
             if settings.blocks is not None:
                 host = await start(open_host(world, loader, checkpoint, swarm.quantization, spent))
-                keeper = Keeper(world, claims, host, None if settings.blocks == "auto" else settings.blocks)
+                keeper, unused_gpus = Keeper(world, claims, host, host.blocks), host.unused_gpus
                 await start(running(keeper.run))
             await _save(world, folder, node.port, swarm)
             await start(running(partial(_remember_contacts, world, folder, node.port, swarm)))
-            upkeep.serving = Serving(claims, keeper, await start(taking_requests(world, entry)))
+            upkeep.serving = Serving(claims, keeper, await start(taking_requests(world, entry, unused_gpus)))
             if gateway is not None:
                 generations = await start(gateway.serving(world, drain, lambda: claims.live, entry.text))
                 upkeep.finish_http = generations.finish
@@ -148,7 +148,8 @@ async def _load_entry(
     await loader.off_loop(lambda _: text.index_large_vocabulary())
     draft, spent, compilers = None, 0, new_compilers()
     if loader.settings.draft is not None:
-        engine, cache_bytes, spent = await loader.draft(loader.settings.draft, text, max_length)
+        owner = await services.enter_async_context(closing_off_loop())
+        engine, cache_bytes, spent = await loader.draft(loader.settings.draft, text, max_length, owner)
         draft = Draft(
             engine, services.enter_context(open_compute_thread()), compilers, cache_bytes=cache_bytes
         )

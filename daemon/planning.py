@@ -1,15 +1,24 @@
 """Says whether a model fits some machines, and how to start them, without reading any weights."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
 
-from peerd.engine.engines import EngineOptions, choose_path, footprint, quantization_of
+from peerd.engine.engines import (
+    EngineOptions,
+    NotInstalled,
+    choose_path,
+    footprint,
+    quantization_of,
+    wanted_path,
+    whole_only,
+)
 from peerd.engine.files.checkpoint import Checkpoint, outline_checkpoint
 from peerd.engine.files.hub_requests import HubUnreachable
 from peerd.engine.hardware.bandwidth import bytes_per_second
+from peerd.engine.hardware.devices import check_engine_for, install_line_for
 from peerd.engine.hardware.resources import usable_cores
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import InvalidRequest, SetupError, Unreachable
@@ -18,7 +27,7 @@ from peerd.protocol.placing import sharing
 from peerd.protocol.weight_formats import WEIGHT_FORMATS
 
 # From `bench.speed` and `bench.transformers_path`: how much of the memory's speed an engine uses on a CPU.
-_BANDWIDTH_SHARE = {"native": 0.7, "transformers": 0.2}
+_BANDWIDTH_SHARE = {"native": 0.7, "llamacpp": 0.5, "transformers": 0.2}
 _HOP_SECONDS = 0.003
 
 
@@ -75,6 +84,7 @@ def make_plan(
 ) -> Plan:
     try:
         checkpoint = outline_checkpoint(model, progress)
+        check_engine_for(device, checkpoint)
         bandwidth = bytes_per_second(device, usable_cores()) if device == "cpu" else None
         return _Planner(model, checkpoint, progress, memories, max_length, device, bandwidth).plan(quantize)
     except HubUnreachable as error:
@@ -118,19 +128,35 @@ class _Planner(NamedTuple):
             best,
             layouts,
             unsupported,
-            self.checkpoint.advice(len(self.memories)),
+            [*self._llamacpp_notes(layouts[0]), *self.checkpoint.advice(len(self.memories))],
             self.bandwidth,
         )
 
+    def _llamacpp_notes(self, layout: SwarmLayout) -> Iterator[str]:
+        if layout.path != "llamacpp":
+            return
+        options = EngineOptions(threads=1, device=self.device)
+        if reason := whole_only(self.checkpoint, options):
+            yield f"One machine must hold all of it: {reason}."
+        if self.device not in ("cpu", "mps"):
+            yield "What exceeds a card's own memory goes into the RAM, experts first, and is slower."
+        try:
+            choose_path(self.checkpoint, options)
+        except NotInstalled:
+            yield f"Each machine needs llama.cpp, which this one lacks: {install_line_for(self.device)}"
+
     def _layout(self, quantization: str, tokens: int) -> SwarmLayout:
         options = EngineOptions(threads=1, quantize=quantization, device=self.device)
-        (path, declined), sizes = choose_path(self.checkpoint, options), footprint(self.checkpoint, options)
+        (path, declined), sizes = wanted_path(self.checkpoint, options), footprint(self.checkpoint, options)
         weights = sizes.weights(Blocks(0, self.checkpoint.info.blocks))
         name = quantization_of(self.checkpoint, options)
         memories = [memory.size for memory in self.memories]
+        if whole := whole_only(self.checkpoint, options):
+            largest = memories.index(max(memories))
+            memories = [size if machine == largest else 0 for machine, size in enumerate(memories)]
         split = sharing.split_blocks(sizes, memories, tokens)
         if split is None:
-            missing = sharing.missing_memory(sizes, memories, tokens)
+            missing = sharing.missing_memory(sizes, [] if whole else memories, tokens)
             return SwarmLayout(name, path, False, weights, 0, missing, [], declined)
         founder, *joiners = [machine for machine, blocks in enumerate(split) if blocks]
         flags = ["--device", self.device]  # always named, since a peer's own choice could change the sizes

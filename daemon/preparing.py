@@ -1,7 +1,8 @@
 """Loads off the loop what a peer needs besides its blocks: the model's description, and its draft."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -13,8 +14,9 @@ from structlog.typing import FilteringBoundLogger
 from peerd.daemon.settings.peer_settings import Settings
 from peerd.daemon.settings.values import at_revision
 from peerd.engine.chat.model_text import load_text
-from peerd.engine.engines import EngineOptions, can_quantize, choose_path, footprint, load_engine
+from peerd.engine.engines import EngineOptions, can_quantize, choose_path, footprint, load_engine, whole_only
 from peerd.engine.files.checkpoint import Checkpoint, open_checkpoint
+from peerd.engine.hardware.devices import choose_devices
 from peerd.engine.hardware.resources import usable_cores, usable_memory
 from peerd.protocol.engine import Engine, OnProgress, Text
 from peerd.protocol.errors import SetupError
@@ -31,6 +33,29 @@ class LoadedDraft(NamedTuple):
     engine: Engine
     cache_bytes: int
     memory: int  # weights and cache
+
+
+@asynccontextmanager
+async def closing_off_loop() -> AsyncIterator[ExitStack]:
+    """For engines, since closing one may wait for its process to end."""
+    engines = ExitStack()
+    try:
+        yield engines
+    finally:
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(engines.close)
+
+
+@contextmanager
+def closed_unless_awaited(owner: ExitStack) -> Iterator[ExitStack]:
+    """On a loading thread. A load closes its own engines if it fails, or has outlived `owner`."""
+    engines = owner.enter_context(ExitStack())
+    try:
+        yield engines
+        trio.from_thread.check_cancelled()
+    except BaseException:
+        engines.close()
+        raise
 
 
 @dataclass(frozen=True)
@@ -64,7 +89,18 @@ class Loader:
         self._check_blocks(outline)
         if settings.blocks is not None:
             quantize = "none" if settings.quantize == "auto" else settings.quantize
-            choose_path(outline, EngineOptions(self.threads, settings.engine, quantize))
+            options = EngineOptions(self.threads, settings.engine, quantize, settings.cache_dtype)
+            for device in choose_devices(settings.device, outline, options):
+                self._check_engine(outline, dataclasses.replace(options, device=device.name))
+
+    def _check_engine(self, outline: Checkpoint, options: EngineOptions) -> None:
+        choose_path(outline, options)
+        blocks, whole = self.settings.blocks, Blocks(0, outline.info.blocks)
+        if blocks not in ("auto", whole) and (reason := whole_only(outline, options)):
+            raise SetupError(
+                f"--blocks cannot be {blocks}, since {self._model} runs only whole: {reason}. "
+                "Leave out --blocks."
+            )
 
     def _check_blocks(self, checkpoint: Checkpoint) -> None:
         blocks, whole = self.settings.blocks, Blocks(0, checkpoint.info.blocks)
@@ -85,10 +121,16 @@ class Loader:
         """Taken once, before anything is loaded."""
         return self.settings.memory or int(usable_memory().available * _SHARE_OF_FREE_MEMORY)
 
-    async def draft(self, model: str, text: Text, max_length: int) -> LoadedDraft:
-        return await self.off_loop(lambda report: self._load_draft(model, text, max_length, report))
+    async def draft(self, model: str, text: Text, max_length: int, owner: ExitStack) -> LoadedDraft:
+        def load(report: OnProgress) -> LoadedDraft:
+            with closed_unless_awaited(owner) as engines:
+                return self._load_draft(model, text, max_length, report, engines)
 
-    def _load_draft(self, model: str, text: Text, max_length: int, report: OnProgress) -> LoadedDraft:
+        return await self.off_loop(load)
+
+    def _load_draft(
+        self, model: str, text: Text, max_length: int, report: OnProgress, engines: ExitStack
+    ) -> LoadedDraft:
         checkpoint = open_checkpoint(model, progress=report)
         if load_text(checkpoint).encode(_TOKENIZER_PROBE, first=False) != text.encode(
             _TOKENIZER_PROBE, first=False
@@ -110,7 +152,8 @@ class Loader:
         left = format_size(self.memory - memory)
         self.log.info("loading the draft", model=model, memory=format_size(memory), left_for_blocks=left)
         checkpoint.prefetch(blocks, report)
-        engine = load_engine(checkpoint, blocks, options, report)
+        engine = load_engine(checkpoint, blocks, options, report, cache_bytes=cache)
+        engines.callback(engine.close)
         if not engine.info.rewinds:
             raise SetupError(f"--draft {model} cannot take back a wrong guess. Use a plain transformer.")
         return LoadedDraft(engine, cache, memory)

@@ -187,7 +187,9 @@ def sessions(join: Join, state_dir: str | None, as_json: bool) -> None:
 @click.option(
     "--quantize", metavar="|".join(WEIGHT_FORMATS), help="Plan for this alone. Default: each in turn."
 )
-@click.option("--device", type=click.Choice(["cpu", "cuda", "mps"]), default="cpu", help="Default: cpu.")
+@click.option(
+    "--device", type=click.Choice(["cpu", "cuda", "mps", "vulkan"]), default="cpu", help="Default: cpu."
+)
 @click.option("--max-length", metavar="N", help="The tokens to leave room for. Default: at least 2,048.")
 @json_option
 @revision_option

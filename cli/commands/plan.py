@@ -25,7 +25,8 @@ def show_plan(
         machines = [_memory(written) for written in memories]
     except SetupError as error:
         raise InvalidRequest(str(error)) from None
-    device = "cuda:0" if device == "cuda" else device  # a bare cuda would spread over every GPU
+    if device in ("cuda", "vulkan"):  # which would spread over every GPU
+        device += ":0"
     with progress_bars() as progress:
         plan = make_plan(
             settings["model"],
@@ -84,6 +85,8 @@ def _print_plan(plan: Plan) -> None:
 def _engine_note(layout: SwarmLayout) -> str:
     if layout.path == "native":
         return "The native kernel runs it."
+    if layout.path == "llamacpp":
+        return f"llama.cpp runs it, because the native kernel declines: {layout.declined}."
     why = f"which is slower, because the native kernel declines it: {layout.declined}"
     return f"Transformers runs it, {why if layout.declined else 'because the native kernel needs a CPU'}."
 

@@ -97,7 +97,8 @@ class Settings:
         None,
         values.size,
         "SIZE",
-        "Bounds weights plus cache on each device, like 6GB or 1.5GiB. Default: 80% of what is free.",
+        "Bounds weights plus cache on each device, like 6GB or 1.5GiB. The RAM is one, and holds what a GPU "
+        "cannot of a GGUF model. Default: 80% of what is free.",
     )
     attn_cache_size: int | None = _option(
         None,
@@ -115,17 +116,19 @@ class Settings:
         ("auto",),
         values.devices,
         "D[,D...]",
-        "Where the blocks run: auto (the default: every CUDA device, else Apple's MPS, else the CPU), cpu, "
-        "mps, cuda or cuda:N. Several fill in order, so cuda,cpu puts in RAM what the GPUs cannot hold.",
+        "Where the blocks run: auto (the default: every usable GPU, else the CPU), cpu, mps, cuda[:N] or, "
+        "for a GGUF model, vulkan[:N]. Several fill in order, so cuda,cpu gives the CPU the blocks that the "
+        "GPUs cannot hold. With a GGUF model, leave out cpu: the last GPU then uses the RAM, experts first.",
     )
     threads: int | None = _option(
         None, values.count(256), "N", "Compute threads. Default: one for each core."
     )
-    engine: Literal["auto", "native", "transformers"] = _option(
+    engine: Literal["auto", "native", "llamacpp", "transformers"] = _option(
         "auto",
-        values.choice("auto", "native", "transformers"),
-        "auto|native|transformers",
-        "How to run the blocks. auto (the default) takes the native kernel wherever it applies.",
+        values.choice("auto", "native", "llamacpp", "transformers"),
+        "auto|native|llamacpp|transformers",
+        "How to run the blocks. auto (the default) takes the native kernel wherever it applies. On a GPU, "
+        "and for what the kernel lacks, it takes llama.cpp for a GGUF model and transformers for others.",
     )
     quantize: str = _option(
         "auto",

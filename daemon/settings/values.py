@@ -74,8 +74,10 @@ def choice(*words: str) -> Callable[[Any], str]:
 def devices(value: Any) -> tuple[str, ...]:
     words = value if isinstance(value, list | tuple) else text(value).split(",")
     names = tuple(text(word).lower() for word in words)
-    if not names or not all(re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", name) for name in names):
-        raise ValueError("it must be auto, cpu, mps, cuda or cuda:N, or several with commas between them")
+    # llama.cpp has further back ends, such as sycl:0.
+    shape = r"auto|cpu|mps|cuda|vulkan|(?!(auto|cpu|mps):)[a-z]{1,16}:[0-9]{1,3}"
+    if not names or not all(re.fullmatch(shape, name) for name in names):
+        raise ValueError("it must be auto, cpu, mps, cuda[:N] or vulkan[:N], or several with commas between")
     return names
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from peerd.client import Route, connect
-from peerd.daemon import SetupError, host, run_peer
+from peerd.daemon import SetupError, run_peer, survey
 from peerd.engine.hardware.devices import Device
 from peerd.protocol.model import Blocks
 from tests.engine.torch.checkpoints import edit_tensors
@@ -14,7 +14,7 @@ OPTIONS = {"listen": "127.0.0.1:0", "max_length": 64}
 
 
 def pretend(monkeypatch, *free_bytes):
-    monkeypatch.setattr(host, "choose_devices", lambda *_: [Device("cpu", free) for free in free_bytes])
+    monkeypatch.setattr(survey, "choose_devices", lambda *_: [Device("cpu", free) for free in free_bytes])
 
 
 async def answer(model, **options):

@@ -7,12 +7,10 @@ import sys
 import numpy as np
 import psutil
 import pytest
-from structlog.testing import capture_logs
 
 from peerd.engine import engines
 from peerd.engine.engines import EngineOptions, footprint, load_backend
 from peerd.engine.files.gguf.storage import BLOCK_TYPES
-from peerd.engine.hardware import devices
 from peerd.engine.native import extension
 from peerd.engine.native.loading import packing
 from peerd.protocol.errors import SetupError
@@ -94,15 +92,6 @@ def test_options_that_a_gguf_model_cannot_honour_are_refused(options, message):
     assert not engines.can_quantize(LLAMA.checkpoint())
 
 
-def test_on_a_machine_with_a_gpu_it_runs_on_the_cpu_and_says_so(monkeypatch):
-    monkeypatch.setattr(devices, "_may_have_cuda", lambda: True)
-    with capture_logs() as logs:
-        assert devices.choose_devices(["auto"], LLAMA.checkpoint(), EngineOptions(1)) == [devices.CPU]
-    assert "GPU is left unused" in logs[0]["event"]
-    with pytest.raises(SetupError, match=f"cuda cannot run {NAME}: .* only on the CPU"):
-        devices.choose_devices(["cpu", "cuda"], LLAMA.checkpoint(), EngineOptions(1))
-
-
 @pytest.mark.parametrize(
     ("kind", "cache", "precision"),
     [("Q4_0", "auto", "Q4_0-float16"), ("Q4_0", "float32", "Q4_0-float32"), ("F16", "auto", "F16-float32")],
@@ -139,8 +128,8 @@ from peerd.engine import engines
 from peerd.engine.hardware import devices
 from tests.engine.files.gguf.in_memory import plain_llama
 checkpoint, options = plain_llama().checkpoint(), engines.EngineOptions(1)
-devices._may_have_cuda = lambda: True
-devices.choose_devices(["auto"], checkpoint, options)
+devices.cards.may_have_cuda, devices.cards.vendors = lambda: True, lambda: ["NVIDIA"]
+devices.unused_gpus(["auto"], devices.choose_devices(["auto"], checkpoint, options), checkpoint, options)
 engines.stored_footprint(checkpoint, engines.Blocks(0, 2), options, print)
 engines.load_backend(checkpoint, engines.Blocks(0, 2), options, lambda *_: None)
 sys.exit(" ".join(sys.modules.keys() & {"torch", "transformers"}) or 0)

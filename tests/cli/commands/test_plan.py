@@ -9,9 +9,12 @@ import pytest
 
 from bench.swarm import PeerProcess, clean_environment, program
 from peerd.cli.commands.group import run_command
+from peerd.engine import llamacpp
+from tests.engine.hardware.pretending import pretend_llamacpp
 from tests.engine.mock_hub import NAME, serve_hub
 from tests.models import save_tiny_llama
 from tests.product.harness import events_of, status_at, swarmctl, wait_until
+from tests.tiny_gguf import save_tiny_gguf
 
 # The sizes of Llama 3.1 8B: 16.06 GB in bfloat16.
 LARGE = {
@@ -131,6 +134,25 @@ def test_only_the_quantisations_of_a_models_path_are_planned(plan, tmp_path):
     assert list(answer["unsupported"]) == ["int8", "int4"]
 
 
+def test_a_gpu_is_planned_for_where_llama_cpp_is_not_installed(plan, tmp_path, monkeypatch):
+    pretend_llamacpp(monkeypatch, unavailable="it is absent")
+    status, text = plan(save_tiny_gguf(tmp_path / "tiny.gguf"), "1GB", options=("--device", "vulkan"))
+    assert status == 0 and "--device vulkan:0" in text
+    assert "llama.cpp runs it" in text and llamacpp.install_line("vulkan") in text
+
+
+def test_a_model_that_cannot_be_cut_is_planned_on_one_machine(plan, tmp_path, monkeypatch):
+    file, options = save_tiny_gguf(tmp_path / "tiny.gguf"), ("--json", "--device", "cuda")
+    (alone,) = plan(file, "2KB", options=options)[1]["layouts"]
+    most = alone["missing_bytes"] * 4 // 5
+    assert plan(file, most, most, options=options)[0] == 0
+    monkeypatch.setattr("peerd.daemon.planning.whole_only", lambda *_: "no cut is proven")
+    status, answer = plan(file, most, most, options=options)
+    assert status == 1 and "no cut is proven" in answer["notes"][0]
+    (layout,) = plan(file, most, answer["layouts"][0]["missing_bytes"], options=options)[1]["layouts"]
+    assert [(machine["start"], machine["end"]) for machine in layout["machines"]] == [(None, None), (0, 4)]
+
+
 def test_a_single_file_is_every_machines_download(plan, tiny_model):
     _, answer = plan(tiny_model, "8MB", "8MB")
     size = (tiny_model / "model.safetensors").stat().st_size
@@ -147,6 +169,7 @@ def test_mistakes_are_named(plan, large, tmp_path):
         (large, ["lots"], (), "--memory cannot be"),
         (large, ["16GB"], ("--quantize", "int3"), "--quantize cannot be"),
         (large, ["16GB"], ("--max-length", "200000"), "above 131072"),
+        (large, ["16GB"], ("--device", "vulkan"), "only GGUF models"),
         (pickled, ["16GB"], (), "pickled"),
         (tmp_path / "absent", ["16GB"], (), "no folder"),
     ]:

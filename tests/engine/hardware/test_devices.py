@@ -6,20 +6,18 @@ import pytest
 import torch
 
 from peerd.engine.engines import EngineOptions, choose_path, footprint
-from peerd.engine.hardware import devices
-from peerd.engine.hardware.devices import Device, choose_devices
+from peerd.engine.hardware.devices import CPU, Device, choose_devices
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
 from tests.engine.driving import checkpoint_of
-
-GIB = 1 << 30
+from tests.engine.hardware.pretending import GIB, pretend_machine
 
 
 @pytest.fixture
-def two_gpus(monkeypatch):
+def two_gpus(monkeypatch, tmp_path):
     """A recent one with 8 GiB free, and an older one with 4."""
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(devices, "_has_gpu_driver", lambda: True)
+    pretend_machine(monkeypatch, tmp_path, driver=580)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80"])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: ((8 >> index) * GIB, 8 * GIB))
@@ -44,7 +42,7 @@ def test_devices_are_chosen_among_those_that_can_run_the_options(tiny, two_gpus,
 
 
 def test_some_of_a_gpus_memory_is_left_for_working(tiny, two_gpus):
-    assert chosen(tiny, "cuda:1", "cpu") == [Device("cuda:1", 3 * GIB), Device("cpu", None)]
+    assert chosen(tiny, "cuda:1", "cpu") == [Device("cuda:1", 3 * GIB), CPU]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +62,7 @@ def test_a_device_that_is_absent_or_unable_is_refused(tiny, two_gpus, wanted, op
 def test_without_torchao_only_the_cpu_quantises(tiny, two_gpus, monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "torchao" else find(name))
-    assert chosen(tiny, "auto", quantize="int8") == [Device("cpu", None)]
+    assert chosen(tiny, "auto", quantize="int8") == [CPU]
     with pytest.raises(SetupError, match=r"pip install torchao"):
         chosen(tiny, "cuda", quantize="int8")
 
@@ -79,16 +77,20 @@ def test_a_gpu_is_planned_for_in_sixteen_bits(tiny):
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="a Mac may have MPS")
-def test_a_machine_without_a_gpu_is_answered_without_torch():
+def test_a_machine_without_a_gpu_is_answered_without_torch(tmp_path):
     program = """
-import sys, types
+import pathlib, sys, types
 from peerd.engine.hardware import devices
-devices.DRIVER_FILES, checkpoint = (), types.SimpleNamespace(config={})
-print(devices.choose_devices(["auto"], checkpoint, devices.EngineOptions(1)), "torch" in sys.modules)
-devices.choose_devices(["cuda"], checkpoint, devices.EngineOptions(1))
+devices.cards.ROOT, checkpoint = pathlib.Path(sys.argv[1]), types.SimpleNamespace(config={})
+model = checkpoint, devices.EngineOptions(1)
+(chosen,) = devices.choose_devices(["auto"], *model)
+print(chosen.name, devices.unused_gpus(["auto"], [chosen], *model), "torch" in sys.modules)
+devices.choose_devices(["cuda"], *model)
 """
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
-    assert result.stdout == "[Device(name='cpu', free_bytes=None)] False\n"
+    result = subprocess.run(
+        [sys.executable, "-c", program, tmp_path], capture_output=True, text=True, check=False
+    )
+    assert result.stdout == "cpu [] False\n"
     assert "no device cuda, which needs a GPU" in result.stderr
 
 

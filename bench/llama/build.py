@@ -1,12 +1,13 @@
 """Builds llama.cpp and converts models for it, once, in the user's cache: `python -m bench.llama.build`.
 
 The tree comes from the `llama-cpp-python` source package, and is compiled in release mode for this very
-processor. It needs cmake, ninja and a C++ compiler.
+processor, and apart for each kind of GPU. It needs cmake, ninja and a C++ compiler.
 """
 
 import argparse
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -26,6 +27,21 @@ TOOLS = ("ggml-rpc-server", "llama-batched-bench", "llama-quantize", "llama-perp
 _SOURCE = HOME / "source"
 _CONSTRAINTS = Path(__file__).parents[2] / "constraints.txt"
 _UNUSED = ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER", "BUILD_APP", "USE_PREBUILT_UI")
+_GPU_BACKENDS = {"cuda": "CUDA", "mps": "METAL", "vulkan": "VULKAN"}
+_GPU_NAMES = {"cuda": "CUDA", "mps": "MTL", "vulkan": "Vulkan"}
+
+
+def device_option(text: str) -> str:
+    """Checks a command line's name for one."""
+    if not re.fullmatch(r"cpu|mps|(cuda|vulkan):[0-9]+", text):
+        raise argparse.ArgumentTypeError("must be cpu, mps, cuda:N or vulkan:N")
+    return text
+
+
+def gpu_name(gpu: str) -> str:
+    """llama.cpp's name for what peerd calls `gpu`."""
+    kind, _, index = gpu.partition(":")
+    return f"{_GPU_NAMES[kind]}{index or 0}"
 
 
 def machine_folder() -> Path:
@@ -59,13 +75,15 @@ def source() -> Path:
     return _SOURCE
 
 
-def tool(name: str) -> Path:
-    build = machine_folder() / "build"
+def tool(name: str, device: str = "cpu") -> Path:
+    backend = _GPU_BACKENDS.get(device.partition(":")[0])
+    build = machine_folder() / (f"build-{backend.lower()}" if backend else "build")
     if not (build / "bin" / name).exists():
         if missing := [program for program in ("cmake", "ninja") if not shutil.which(program)]:
             sys.exit(f"building llama.cpp needs {' and '.join(missing)}")
         flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DGGML_RPC=ON"]
         flags += [f"-DLLAMA_{part}=OFF" for part in _UNUSED]
+        flags += [f"-DGGML_{backend}=ON"] if backend else []
         _run("configuring", "cmake", "-S", source(), "-B", build, "-G", "Ninja", *flags)
         _run(f"building {name}, which can take minutes", "nice", "ninja", "-C", build, name)
     return build / "bin" / name

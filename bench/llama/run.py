@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 
-from bench.llama.build import gguf, machine_folder, tool
+from bench.llama.build import gguf, gpu_name, machine_folder, tool
 from bench.proxy import HOST, delaying_proxy, free_port
 from bench.report import note
 
@@ -35,6 +35,7 @@ class Job:
     sessions: int = 1
     servers: int = 0
     round_trip: float = 0.0
+    device: str = "cpu"
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,10 @@ class Settings:
 
 
 @contextmanager
-def _rpc_server(threads: int, settings: Settings) -> Iterator[int]:
+def _rpc_server(job: Job, settings: Settings) -> Iterator[int]:
     port = free_port()
-    command = [str(tool("ggml-rpc-server")), "-H", HOST, "-p", str(port), "-t", str(threads)]
+    command = [str(tool("ggml-rpc-server", job.device)), "-H", HOST, "-p", str(port), "-t", str(job.threads)]
+    command += ["-d", "CPU" if job.device == "cpu" else gpu_name(job.device)]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, stdout=quiet, stderr=quiet, env=settings.environment) as server:
         try:
@@ -68,7 +70,7 @@ def _rpc_server(threads: int, settings: Settings) -> Iterator[int]:
 
 
 def _command(job: Job, settings: Settings, ports: list[int]) -> list[str]:
-    command = [str(tool("llama-batched-bench")), "-m", str(gguf(job.model, job.weights))]
+    command = [str(tool("llama-batched-bench", job.device)), "-m", str(gguf(job.model, job.weights))]
     command += ["-fa", "on" if settings.flash_attention else "off", "--output-format", "jsonl"]
     command += ["-c", str(job.sessions * (job.prompt + job.tokens)), "-npl", str(job.sessions)]
     if job.sessions > 1 and "qwen3.5" not in job.model.lower():  # with which the tool fails if they share
@@ -77,15 +79,17 @@ def _command(job: Job, settings: Settings, ports: list[int]) -> list[str]:
         # The client only looks up embeddings, and a second thread would spin on the servers' cores.
         command += ["--rpc", ",".join(f"{HOST}:{port}" for port in ports), "-ngl", "999", "-t", "1"]
         command += ["-ts", ",".join("1" * len(ports))]
+        command += ["-dev", ",".join(f"RPC{index}" for index in range(len(ports)))]  # and not its own GPU
     else:
         command += ["-t", str(job.threads)]
+        command += ["-dev", "none"] if job.device == "cpu" else ["-dev", gpu_name(job.device), "-ngl", "999"]
     return [*command, "-npp", f"{WARM_UP_PROMPT},{job.prompt}", "-ntg", str(job.tokens)]
 
 
 def run(job: Job, settings: Settings) -> float:
     """Tokens a second, in total."""
     with ExitStack() as stack:
-        ports = [stack.enter_context(_rpc_server(job.threads, settings)) for _ in range(job.servers)]
+        ports = [stack.enter_context(_rpc_server(job, settings)) for _ in range(job.servers)]
         proxies = [stack.enter_context(delaying_proxy(port, 0)) for port in ports if job.round_trip]
         command = _command(job, settings, [proxy.port for proxy in proxies] or ports)
         log = stack.enter_context(tempfile.TemporaryFile("w+"))
@@ -118,7 +122,7 @@ def forget_settings() -> None:
 
 def best_settings(job: Job) -> Settings:
     """Tries one setting at a time, from the likeliest pair."""
-    key = " ".join(f"{name}={value}" for name, value in asdict(job).items())
+    key = " ".join(f"{name}={value}" for name, value in asdict(job).items() if value != "cpu")
     if key not in _remembered():
         first = Settings(flash_attention=True, spin_count=_BRIEF_SPIN if job.servers else None)
         speeds = {each: run(job, each) for each in (first, replace(first, flash_attention=False))}

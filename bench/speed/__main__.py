@@ -5,8 +5,9 @@ each round's ratio. peerd is two real peers with half of the blocks each, timed 
 speculation off except in `edit`. Every process that computes has `--threads` threads. The targets are
 set for two threads. The first run also builds llama.cpp and finds its best settings.
 
-The contenders `gguf` (peerd), `q4_k_m` (llama.cpp) and `fork` run the very same file: `--model` if that is
-a GGUF file, or else a Q4_K_M that llama.cpp makes of it.
+The contenders `gguf` (peerd's kernel), `llamacpp` (peerd's llama.cpp engine), `q4_k_m` (llama.cpp),
+`rpc_q4_k_m` (llama.cpp over two RPC servers) and `fork` run the very same file: `--model` if that is a GGUF
+file, or else a Q4_K_M that llama.cpp makes of it. With `--device`, all peers and servers share that GPU.
 
 Rows:
   decode    32 tokens after a 128-token prompt, from the first token to the last. Its share of the memory
@@ -28,10 +29,11 @@ Rows:
 from pathlib import Path
 
 from bench.kernel import MODEL, processor_name
+from bench.llama.build import device_option
 from bench.llama.run import forget_settings
 from bench.report import Conditions, parser_for, positive, print_heading
 from bench.speed.chart import chart
-from bench.speed.results import CONTENDERS, ROWS, SAME_FILE, Results
+from bench.speed.results import CONTENDERS, ON_GPU, ROWS, SAME_FILE, Results
 from bench.speed.rounds import Plan, Race
 
 
@@ -41,6 +43,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--edit-model", default=f"{MODEL}-Instruct")
     parser.add_argument("--threads", type=positive, default=2)
+    parser.add_argument("--device", type=device_option, default="cpu", help="cpu, mps, cuda:N or vulkan:N")
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS, metavar="ROW")
     parser.add_argument(
@@ -65,6 +68,8 @@ def main() -> None:
     contenders = [
         name for name in CONTENDERS if name in options.contenders or (name == "fork" and options.fork)
     ]
+    if options.device != "cpu" and not set(contenders) <= set(ON_GPU):
+        parser.error(f"on a GPU, choose --contenders from: {' '.join(ON_GPU)}")
     plan = Plan(
         options.model,
         options.edit_model,
@@ -74,9 +79,12 @@ def main() -> None:
         contenders,
         options.fork,
         not options.untuned,
+        options.device,
     )
     results, conditions = Results(model=plan.model), Conditions()
     subject = f"{plan.model}, {plan.threads} threads, {plan.rounds} rounds"
+    if plan.device != "cpu":
+        subject += f", with {plan.device}"
     if "edit" in plan.rows:
         subject += f", editing with {plan.edit_model.rpartition('/')[2]}"
     try:

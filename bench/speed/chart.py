@@ -2,7 +2,7 @@
 
 from html import escape
 
-from bench.speed.results import CONTENDERS, QUANTIZE, SPEED_ROWS, Results
+from bench.speed.results import CONTENDERS, PEERD_ENGINES, QUANTIZE, SPEED_ROWS, Results
 
 _WIDTH, _LABELS, _BARS, _LINE = 640, 160, 420, 18
 _OURS, _THEIRS = "#1f6feb", "#9aa4af"
@@ -23,7 +23,7 @@ def chart(results: Results, captions: list[str]) -> str:
             y += _LINE
             length, colour = (
                 _BARS * speed / max(medians.values()),
-                _OURS if name in (*QUANTIZE, "gguf") else _THEIRS,
+                _OURS if name in (*QUANTIZE, *PEERD_ENGINES) else _THEIRS,
             )
             shapes += [
                 _text(_LABELS - 8, y, CONTENDERS[name], 'text-anchor="end"'),

@@ -4,7 +4,7 @@ import functools
 import itertools
 import multiprocessing
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -41,8 +41,13 @@ def weights_per_token(model: str) -> int:
 
 
 @contextmanager
-def peerd_swarm(model: str, quantize: str, peers: int, threads: int, round_trip: float = 0) -> Iterator[str]:
-    """Gives the invite. With a round trip, the entry is a further peer, and each hides behind a proxy."""
+def peerd_swarm(
+    model: str, quantize: str, peers: int, threads: int, round_trip: float = 0, engine: Sequence[str] = ()
+) -> Iterator[str]:
+    """Gives the invite. With a round trip, the entry is a further peer, and each hides behind a proxy.
+
+    `engine` is more options for the peers that hold blocks.
+    """
     options = ["--threads", str(threads), *(["--quantize", quantize] if quantize != "none" else [])]
     with ExitStack() as proxies, local_swarm(model) as local:
         for span in ["none"] * bool(round_trip) + model_spans(model, peers):
@@ -50,7 +55,7 @@ def peerd_swarm(model: str, quantize: str, peers: int, threads: int, round_trip:
             if round_trip:
                 proxy = proxies.enter_context(delaying_proxy(port := free_port(), round_trip))
                 addresses = ["--listen", f"{HOST}:{port}", "--announce", f"{HOST}:{proxy.port}"]
-            peer = local.launch(span, *options, *addresses)
+            peer = local.launch(span, *options, *addresses, *(engine if span != "none" else ()))
             if len(local.peers) == 1:
                 peer.wait_ready()
         for peer in local.peers[1:]:

@@ -12,7 +12,10 @@ PEER_COUNTS = (1, 2, 4, 8)
 BANDWIDTH = "bandwidth"
 QUANTIZE = {"exact": "none", "int8": "int8", "int4": "int4"}
 GGUF = {"f16": "F16", "q8_0": "Q8_0", "q4_0": "Q4_0", "q4_k_m": "Q4_K_M"}
-SAME_FILE = ("q4_k_m", "gguf", "fork")
+PEERD_ENGINES = {"gguf": "native", "llamacpp": "llamacpp"}  # on the Q4_K_M file
+RPC = {"rpc": "Q8_0", "rpc_q4_k_m": "Q4_K_M"}
+SAME_FILE = ("rpc_q4_k_m", "llamacpp", "q4_k_m", "gguf", "fork")
+ON_GPU = ("llamacpp", *GGUF, *RPC)
 Q4_K_M_BITS = 4.9
 # In the order of a round, so that those who are compared run one after the other.
 CONTENDERS = {
@@ -24,6 +27,8 @@ CONTENDERS = {
     "rpc": "llama.cpp Q8_0, RPC",
     "int4": "peerd int4",
     "q4_0": "llama.cpp Q4_0",
+    "rpc_q4_k_m": "llama.cpp Q4_K_M, RPC",
+    "llamacpp": "peerd on llama.cpp",
     "q4_k_m": "llama.cpp Q4_K_M",
     "gguf": "peerd Q4_K_M",
     "fork": "The fork, Q4_K_M",
@@ -46,6 +51,8 @@ _TARGETS = {
     ("int8", "rpc"): {"decode": 1.8, "latency": 1.5, "edit": 3.0},
     ("gguf", "q4_k_m"): {"decode": 1.4, "batch": 1.8, "prompt": 2.0},
     ("gguf", "fork"): {"decode": 1.2, "batch": 1.3, "prompt": 1.2},
+    ("llamacpp", "q4_k_m"): {"decode": 0.9, "prompt": 0.9},
+    ("llamacpp", "rpc_q4_k_m"): {"decode": 1.0, "prompt": 1.0, "latency": 1.0},
 }
 _TARGETS_OF_OTHER_MODELS = _TARGETS | {
     pair: {"decode": 1.3, "batch": 1.5, "prompt": 1.5} for pair in [("exact", "f16"), ("int8", "q8_0")]

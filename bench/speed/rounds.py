@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +13,16 @@ from bench.llama.build import gguf
 from bench.llama.fork import Fork
 from bench.report import Conditions, note
 from bench.speed.contenders import on_swarm, peerd_swarm, transformers_decoder, weights_per_token
-from bench.speed.results import BANDWIDTH, GGUF, PEER_COUNTS, QUANTIZE, ROUND_TRIP, Results
+from bench.speed.results import (
+    BANDWIDTH,
+    GGUF,
+    PEER_COUNTS,
+    PEERD_ENGINES,
+    QUANTIZE,
+    ROUND_TRIP,
+    RPC,
+    Results,
+)
 from bench.speed.workloads import TOKENS, Workloads, edit
 
 Samplers = dict[tuple[str, str], Callable[[], float]]  # by row and contender
@@ -36,6 +45,7 @@ class Plan:
     contenders: list[str]
     fork: Path | None
     tuned: bool
+    device: str = "cpu"
 
     @property
     def peerd(self) -> list[str]:
@@ -82,20 +92,27 @@ class Race:
                     note(f"round {index + 1}: {row}, {contender}: {figure:.4g}")
 
     def _swarm(self, model: str, contender: str, peers: int = 2, round_trip: float = 0) -> str:
-        swarm = peerd_swarm(model, QUANTIZE.get(contender, "none"), peers, self._plan.threads, round_trip)
+        plan, engine = self._plan, []
+        if contender in PEERD_ENGINES:
+            model = str(gguf(model, GGUF["q4_k_m"]))
+            engine = ["--engine", PEERD_ENGINES[contender], "--device", plan.device]
+        swarm = peerd_swarm(model, QUANTIZE.get(contender, "none"), peers, plan.threads, round_trip, engine)
         invite = self._running.enter_context(swarm)
         on_swarm(invite, partial(self._work.prompt, length=16))
         return invite
 
     def _llama(self, job: llama.Job) -> Callable[[], float]:
+        job = replace(job, device=self._plan.device)
         return partial(
             llama.run,
             job,
             llama.best_settings(job) if self._plan.tuned else llama.Settings(flash_attention=True),
         )
 
-    def _rpc(self, model: str, prompt: int, tokens: int, round_trip: float) -> Callable[[], float]:
-        job = llama.Job(model, "Q8_0", self._plan.threads, prompt, tokens, servers=2, round_trip=round_trip)
+    def _rpc(self, name: str, model: str, prompt: int, tokens: int, round_trip: float) -> Callable[[], float]:
+        job = llama.Job(
+            model, RPC[name], self._plan.threads, prompt, tokens, servers=2, round_trip=round_trip
+        )
         return self._llama(job)
 
     def _delayed(self, sampler: Callable[[], float], round_trips: float) -> Callable[[], float]:
@@ -118,9 +135,11 @@ class Race:
             "cached": work.cached_share,
             "pause": work.longest_pause,
         }
-        invites = {name: self._swarm(plan.model, name) for name in plan.peerd}
-        if "gguf" in plan.contenders:
-            invites["gguf"] = self._swarm(str(gguf(plan.model, GGUF["q4_k_m"])), "gguf")
+        invites = {
+            name: self._swarm(plan.model, name)
+            for name in plan.contenders
+            if name in QUANTIZE | PEERD_ENGINES
+        }
         samplers: Samplers = {}
         for row in (row for row in workloads if row in plan.rows):
             for name in plan.contenders:
@@ -133,12 +152,12 @@ class Race:
                     job = llama.Job(plan.model, GGUF["q4_k_m"], plan.threads, *_LLAMA_SHAPES[row])
                     if (fork := Fork(plan.fork)).can_run(job):
                         samplers[row, name] = fork.best(job)
-                elif (row, name) == ("decode", "rpc"):
-                    samplers[row, name] = self._rpc(plan.model, SHORT_CONTEXT, TOKENS, 0)
+                elif (name in RPC and row == "decode") or (row, name) == ("prompt", "rpc_q4_k_m"):
+                    samplers[row, name] = self._rpc(name, plan.model, *_LLAMA_SHAPES[row][:2], 0)
                 elif (row, name) == ("decode", "transformers"):
                     decoder = transformers_decoder(plan.model, plan.threads, SHORT_CONTEXT, TOKENS)
                     samplers[row, name] = self._running.enter_context(decoder)
-            if row == "decode":
+            if row == "decode" and plan.device == "cpu":
                 self._results.weights = weights_per_token(plan.model)
                 meter = kernel.bandwidth_meter(2 * self._results.weights, plan.threads)
                 samplers[row, BANDWIDTH] = self._running.enter_context(meter)
@@ -146,13 +165,13 @@ class Race:
 
     def _latency(self) -> Samplers:
         plan, samplers = self._plan, Samplers()
-        for name in plan.distant:
+        for name in plan.distant + ["llamacpp"] * ("llamacpp" in plan.contenders):
             invite = self._swarm(plan.model, name, round_trip=ROUND_TRIP)
             decode = partial(self._work.decode, context=SHORT_CONTEXT, legs=2)
             samplers["latency", name] = self._delayed(partial(on_swarm, invite, decode), 1.5)
-        if "rpc" in plan.contenders:
-            rpc = self._rpc(plan.model, SHORT_CONTEXT, TOKENS, ROUND_TRIP)
-            samplers["latency", "rpc"] = self._delayed(rpc, 2)
+        for name in (name for name in RPC if name in plan.contenders):
+            rpc = self._rpc(name, plan.model, SHORT_CONTEXT, TOKENS, ROUND_TRIP)
+            samplers["latency", name] = self._delayed(rpc, 2)
         return samplers
 
     def _edit(self) -> Samplers:
@@ -176,7 +195,7 @@ class Race:
         samplers: Samplers = {("edit", name): speculating}
         if "rpc" in plan.contenders:
             # Its pace does not depend on the text, so it decodes only the start of the answer.
-            rpc = self._rpc(plan.edit_model, plain.prompt_tokens, TOKENS, ROUND_TRIP)
+            rpc = self._rpc("rpc", plan.edit_model, plain.prompt_tokens, TOKENS, ROUND_TRIP)
             samplers["edit", "rpc"] = self._delayed(rpc, 2)
         return samplers
 

@@ -48,7 +48,7 @@ class Cuts(NamedTuple):
     refusal: str | None = None
     stated: Mapping[str, tuple[int, Any]] = {}  # keys that say what llama.cpp infers of the whole model
     needed: tuple[list[bool], ...] = ()  # kinds of block without one of which llama.cpp aborts
-    shunned: tuple[int, ...] = ()  # counts of blocks that llama.cpp would take for another model
+    shunned: tuple[int, ...] = ()  # counts of blocks that llama.cpp would take for another model, or refuse
     factors: Mapping[str, float] = {}  # by a tensor's name within its block
     varying: tuple[
         str, ...
@@ -101,7 +101,7 @@ def _gemma4(model: Model) -> Cuts:
     if model.keys.get("embedding_length_per_layer_input"):
         return Cuts("each of its blocks has an embedding of its own")
     slides = list(map(bool, model.each(_SLIDING)))
-    return Cuts(stated={_SLIDING: (BOOL, slides)}, needed=_both(slides), varying=(CACHE_HEADS,))
+    return Cuts(stated={_SLIDING: (BOOL, slides)}, needed=_both(slides), shunned=(1,), varying=(CACHE_HEADS,))
 
 
 def _gated_delta(model: Model) -> Cuts:

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from peerd.engine.files.gguf.contents import Contents
+from peerd.engine.files.gguf.hyperparameters import MOST_BLOCKS
 from peerd.engine.llamacpp.cuttable import (
     CACHE_HEADS,
     CUTTABLE,
@@ -37,6 +38,8 @@ def uncuttable(contents: Contents) -> str | None:
         return "it lists rotated weights by their blocks' numbers"
     try:
         model = Model(contents)
+        if not 0 < model.depth <= MOST_BLOCKS:
+            return f"llama.cpp takes from 1 to {MOST_BLOCKS} blocks"
         cuts = CUTTABLE[architecture](model)
         return cuts.refusal or _irregularity(model, cuts)
     except (ArithmeticError, LookupError, TypeError, ValueError):
@@ -50,7 +53,8 @@ def _irregularity(model: Model, cuts: Cuts) -> str | None:
                 return f"{model.architecture}.{key} does not have one value for each block"
             if key not in cuts.varying and len(set(model.each(key))) > 1:
                 return f"its blocks differ in {model.architecture}.{key}"
-    if any(any(kind) and not any(kind[block] for block in _spare(model)) for kind in cuts.needed):
+    spare = _spare(model)
+    if any(any(kind) and not any(kind[block] for block in spare) for kind in cuts.needed):
         return "llama.cpp needs a kind of block that is only among its leading dense ones"
     scaled = (f"blk.{block}.{name}" for block in range(model.depth) for name in cuts.factors)
     if name := next((name for name in scaled if model.contents.tensors[name].type != "F32"), None):

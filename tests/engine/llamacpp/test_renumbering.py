@@ -59,6 +59,8 @@ def test_a_span_is_not_taken_for_the_lite_model_of_48_blocks():
         (contents("llama", {"block_count": 3, HEADS: [2, 2]}), "one value for each block"),
         (contents("llama", {"block_count": 2}, others={"prism.hadamard.version": 1}), "rotated"),
         (contents("llama", {}), "lacks a key"),
+        (contents("gpt-oss", {"block_count": 1 << 40}), "from 1 to 512"),
+        (contents("glm4moe", {"block_count": 2, "leading_dense_block_count": "1"}), "wrong type"),
         (contents("gpt-oss", {"block_count": 2, "attention.sliding_window_pattern": "LG"}), "wrong type"),
         (contents("glm-dsa", {"block_count": 78, "context_length": 1 << 20}), "an earlier block"),
         (contents("mistral3", {"block_count": 2, "realtime_delay_tokens": 6}), "realtime_delay_tokens"),

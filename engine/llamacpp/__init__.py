@@ -6,6 +6,7 @@ Each line may import those above it.
     inside/                  the child, which alone imports `llama_cpp`; its C++ is in `src/`
     installation, child      the package that it needs; starting it, calling it, noticing its death
     devices                  the GPUs that it can use
+    cuttable                 the architectures that may be cut
     renumbering, excerpt     a span as a shorter model, and the file that llama.cpp reads that from
     costs, offload           what a span takes, and which of that stays in RAM
     supervisor, backend      a loaded span

@@ -50,9 +50,7 @@ class Cuts(NamedTuple):
     needed: tuple[list[bool], ...] = ()  # kinds of block without one of which llama.cpp aborts
     shunned: tuple[int, ...] = ()  # counts of blocks that llama.cpp would take for another model, or refuse
     factors: Mapping[str, float] = {}  # by a tensor's name within its block
-    varying: tuple[
-        str, ...
-    ] = ()  # keys that llama.cpp reads for each block, where it reads others at block 0
+    varying: tuple[str, ...] = ()  # keys that llama.cpp reads for each block, and not just for block 0
     output: str = "l_out"  # llama.cpp's name for a block's result
 
 

@@ -44,8 +44,7 @@ def end_entries(tensors: dict[str, Tensor], *, first: bool, last: bool) -> Itera
         if block_of(name) is not None:
             continue
         if name == EMBEDDING and last and not first and HEAD in tensors:
-            kind = next(t for t in _SMALLEST_TYPES if tensor.shape[1] % _block_length(t) == 0)
-            yield Entry(name, kind, tensor.shape, None)
+            yield _unread(name, tensor)
         elif not last and (name == EMBEDDING or name.startswith("output")):
             by_token = name in (EMBEDDING, HEAD) or tensor.shape == (vocabulary,)
             yield Entry(name, "F32", (1, *tensor.shape[1:]) if by_token else tensor.shape, None)
@@ -65,7 +64,12 @@ class Excerpt:
         for name, tensor in contents.tensors.items():
             for number in numbers.get(block_of(name), ()):
                 renamed = f"blk.{number}.{name.split('.', 2)[2]}"
-                self.entries.append(Entry(renamed, tensor.type, tensor.shape, name))
+                is_padding = number >= blocks.count
+                self.entries.append(
+                    _unread(renamed, tensor)
+                    if is_padding
+                    else Entry(renamed, tensor.type, tensor.shape, name)
+                )
 
         architecture = contents.metadata["general.architecture"]
         metadata = {
@@ -107,6 +111,14 @@ class Excerpt:
             return self._read(name, start, end)
         scaled = self._read(name, 0, size).view(np.float32) * np.float32(self._factors[name])
         return scaled.view(np.uint8)[start:end]
+
+
+def _unread(name: str, tensor: Tensor) -> Entry:
+    """Small tensors keep their type, since some operations take no other."""
+    kind = tensor.type
+    if name == EMBEDDING or _block_length(kind) > 1:
+        kind = next(each for each in _SMALLEST_TYPES if tensor.shape[-1] % _block_length(each) == 0)
+    return Entry(name, kind, tensor.shape, None)
 
 
 def _zeros(start: int, end: int) -> Bytes:

@@ -106,7 +106,7 @@ def _padded(model: Model, cuts: Cuts, span: list[int]) -> list[int]:
         if any(kind) and not any(kind[block] for block in shown):
             shown.append(next(block for block in spare if kind[block]))
     while len(shown) in cuts.shunned:
-        shown.append(shown[-1])  # which the peer has already
+        shown.append(shown[-1])
     return shown
 
 

@@ -95,9 +95,12 @@ class Span:
         return self._states[sequence.number]
 
     def _forward(self, steps: list[Step]) -> Done:
-        """A recurrent state takes batches only of sequences of one length."""
-        recurrent, end, logits = self._survey.recurrent, 0, 0
-        for _, group in groupby(steps, lambda step: (step.sequence.blocks, recurrent and step.count)):
+        def batch_of(step: Step) -> tuple[Blocks, int]:
+            keys = {"any": 0, "of one length": step.count, "none": step.sequence.number}
+            return step.sequence.blocks, keys[self._survey.batches]
+
+        end = logits = 0
+        for _, group in groupby(steps, batch_of):
             alike = list(group)
             start, end = end, end + sum(step.count for step in alike)
             logits = self._run(alike, self._shared.rows[start:end], is_last=alike[-1] is steps[-1])

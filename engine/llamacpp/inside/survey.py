@@ -1,9 +1,9 @@
-"""Runs two tokens through a model, to learn what no header says: its graph, and what a sequence costs."""
+"""Runs a few tokens through a model, to learn what no header says: its graph, and what a sequence costs."""
 
 import ctypes
 from collections import defaultdict
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import llama_cpp
 import numpy as np
@@ -12,6 +12,8 @@ from peerd.engine.files.gguf.storage import EMBEDDING
 from peerd.engine.llamacpp.inside.context import Context, Rows, Stretch
 from peerd.engine.llamacpp.inside.library import COMPUTE_FLAG, LlamaError, Tensor
 from peerd.engine.llamacpp.messages import BATCH_ROWS
+
+_INT32 = 26
 
 
 class Survey(NamedTuple):
@@ -23,6 +25,8 @@ class Survey(NamedTuple):
     state_bytes: int  # whatever the length
     window: int
     recurrent: bool
+    # Which sequences llama.cpp takes as one batch. It would split others, and reorder their rows.
+    batches: Literal["any", "of one length", "none"]
 
 
 class _Graph:
@@ -31,6 +35,7 @@ class _Graph:
         self.readers: dict[int, set[int]] = defaultdict(set)
         self.lookup: int | None = None
         self.table = 0
+        self.passes = 0
         self._by_address: dict[int, int] = {}
         self._by_name: dict[bytes, int] = {}
 
@@ -39,8 +44,8 @@ class _Graph:
             return
         index = len(self.names)
         for source in (pointer.contents for pointer in node.sources if pointer):
-            if source.name == EMBEDDING.encode() and self.lookup is None:
-                self.lookup, self.table = index, source.data
+            if source.name == EMBEDDING.encode() and node.sources[1].contents.type == _INT32:
+                self.lookup, self.table, self.passes = index, source.data, self.passes + 1
             # Across devices a node reads a copy, named DEVICE#SOURCE#NUMBER.
             copied = self._by_name.get(source.name.split(b"#")[1], -1) if b"#" in source.name else -1
             self.readers[self._by_address.get(ctypes.addressof(source), copied)].add(index)
@@ -58,7 +63,7 @@ class _Graph:
 
 def survey(model: Any, threads: int) -> Survey:
     graph, unused, sizes = _Graph(), np.empty((1, 1), np.float32), []
-    with closing(Context(model, threads, cells=BATCH_ROWS, sequences=1, watch=graph.watch)) as context:
+    with closing(Context(model, threads, cells=BATCH_ROWS, sequences=3, watch=graph.watch)) as context:
         for position in range(2):
             context.run([Rows(0, position, 1)], Stretch(), unused)
             sizes.append([context.state_bytes(0, partial=partial) for partial in (False, True)])
@@ -66,6 +71,14 @@ def survey(model: Any, threads: int) -> Survey:
                 raise LlamaError("the model looks up no tokens")
             if not position:
                 nodes = graph.names[graph.lookup], graph.first_input(), graph.table
+
+        def is_one_pass(*batch: Rows) -> bool:
+            before, ids = graph.passes, [0] * sum(rows.length for rows in batch)
+            context.run(batch, Stretch(), unused, ids)
+            return graph.passes == before + 1
+
+        alike = is_one_pass(Rows(2, 0, 1), Rows(0, 2, 1))
+        unlike = alike and is_one_pass(Rows(2, 1, 1), Rows(0, 3, 2))
     (whole, partial), (more_whole, more_partial) = sizes
     window_cell = more_partial - partial
     return Survey(
@@ -75,4 +88,5 @@ def survey(model: Any, threads: int) -> Survey:
         state_bytes=partial - window_cell,
         window=llama_cpp.llama_model_n_swa(model) if window_cell else 0,
         recurrent=llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model),
+        batches="any" if unlike else "of one length" if alike else "none",
     )

@@ -8,6 +8,7 @@ import trio
 
 from peerd.network.transport import PipeBroken
 from peerd.protocol import limits
+from peerd.protocol.engine import EngineLost
 from peerd.protocol.membership.contact import Contact
 from peerd.protocol.model import Blocks, Sampling
 from peerd.protocol.wire.frames import Frame, FrameReader, Greeting, Kind
@@ -78,6 +79,27 @@ async def test_a_request_that_makes_the_engine_raise_fails_alone(swarm):
     for request in requests:
         await request.assert_reference()
     await assert_undisturbed(swarm, stream)
+
+
+@simulated
+async def test_an_engine_that_loses_its_caches_costs_its_sessions_only_a_new_route(swarm):
+    peers, client, stream = await beside_a_stream(swarm)
+    await client.generate([3, 4, 3], max_new_tokens=5).end()
+    engine = peers[1].engine
+
+    def lose(batch):
+        del engine.run
+        for cache in engine.caches:
+            cache.rows.clear()
+        raise EngineLost("its process died")
+
+    engine.run = lose
+    await stream.end()
+    again = await client.generate([3, 4, 3], max_new_tokens=5).end()
+    for request in stream, again:
+        await request.assert_reference()
+    assert (len(stream.routes), len(again.routes)) == (2, 1)
+    await swarm.assert_clean()
 
 
 OPENING = OpenLeg("leg", "session", MODEL.manifest.digest, Blocks(3, 6), [2, 3], 10, "", Sampling(), None)

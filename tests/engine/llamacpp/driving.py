@@ -1,8 +1,10 @@
 """Spans on llama.cpp in this very process, which start much faster than in a child."""
 
+import contextlib
 import mmap
 
 import numpy as np
+import psutil
 
 from peerd.engine.files.checkpoint import outline_checkpoint
 from peerd.engine.files.gguf.weights import GgufWeights
@@ -41,3 +43,12 @@ def span_of(path, start, end, *, tokens=1024, threads=1, **resources):
     budget = costs.footprint(weights.contents, weights.block_count).cache.size(end - start, tokens)
     resources = loading.Resources(threads, **{"cache_bytes": budget} | resources)
     return loading.load(weights, Blocks(start, end), resources, lambda *_: None, InProcess)
+
+
+def child_of(pid=None):
+    """The llama.cpp process of that one, or of this."""
+    for child in psutil.Process(pid).children():
+        with contextlib.suppress(psutil.Error):
+            if "peerd.engine.llamacpp.inside.main" in child.cmdline():
+                return child
+    return None

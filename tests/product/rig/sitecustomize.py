@@ -9,8 +9,6 @@ import sys
 import time
 from pathlib import Path
 
-STATE = Path(sys.orig_argv[sys.orig_argv.index("--state-dir") + 1])
-
 
 def order(name):
     try:
@@ -80,4 +78,6 @@ if "RIG_QUEUES" in os.environ:
     record_longest_queue()
 if "RIG_CLOCK" in os.environ:
     shift_wall_clock(int(os.environ["RIG_CLOCK"]))
-rig_engine()
+if "--state-dir" in sys.orig_argv:  # and not one of its children
+    STATE = Path(sys.orig_argv[sys.orig_argv.index("--state-dir") + 1])
+    rig_engine()

@@ -39,7 +39,7 @@ def side_by_side(
                 return
             try:
                 results[index].set_result(tasks[index](partial(report, index)))
-            except Exception as error:
+            except BaseException as error:  # or the caller would wait for ever
                 results[index].set_exception(error)
 
     try:

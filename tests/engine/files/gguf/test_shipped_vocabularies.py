@@ -20,7 +20,7 @@ MODELS = {
     "qwen2": ([], {"<|endoftext|>", "<|im_end|>"}),
     "qwen35": ([], {"<|endoftext|>", "<|im_end|>"}),
     "refact": ([], {"<|endoftext|>", "<fim_pad>", "<reponame>"}),
-    "starcoder": ([], {"<|endoftext|>", "<fim_pad>", "<reponame>"}),
+    "starcoder": ([], {"<|endoftext|>", "<fim_pad>"}),
     "falcon": ([], {"<|endoftext|>"}),
     "gpt-2": ([], {"<|endoftext|>"}),
     "gemma-4": ([2], {"<eos>", "<turn|>", "<|tool_response>"}),

@@ -80,7 +80,7 @@ def test_a_name_that_leads_to_no_one_model_says_what_to_give(file, tmp_path, mon
 def test_a_file_that_cannot_run_is_refused_before_it_is_hashed_and_a_plan_never_hashes(file, monkeypatch):
     forbid_reading_whole(monkeypatch)
     assert outline_checkpoint(str(file), quiet).info.blocks == 4
-    for old, new, cause in [(b"llama", b"alpac", "architecture 'alpac'"), (b"gpt2", b"rwkv", "rwkv")]:
+    for old, new, cause in [(b"llama", b"dream", "architecture 'dream'"), (b"gpt2", b"rwkv", "rwkv")]:
         (other := file.with_name("other.gguf")).write_bytes(file.read_bytes().replace(old, new))
         with pytest.raises(SetupError, match=cause):
             checkpoint_of(other)

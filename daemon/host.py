@@ -12,7 +12,7 @@ from peerd.actors.span.actor import SpanActor
 from peerd.actors.world import Offload, World
 from peerd.daemon.compute import new_compilers, open_compute_thread
 from peerd.daemon.preparing import Loader, closed_unless_awaited, closing_off_loop
-from peerd.daemon.survey import Place, Survey, survey
+from peerd.daemon.survey import Place, Survey, log_engines, survey
 from peerd.engine.engines import (
     EngineOptions,
     choose_path,
@@ -49,6 +49,7 @@ class ThisMachine:
         self._checkpoint = checkpoint
         self._places = places
         self._threads = threads
+        self._has_loaded = False
         self._loading = threading.Lock()  # a cancelled load runs on to its next report
         self.offer = Offer(
             tuple(place.offered for place in places),
@@ -99,6 +100,9 @@ class ThisMachine:
         spans = spans_in(blocks, self.offer)
         for index, part in spans.items():  # a refusal should come before any download
             self._cache_bytes(part, self._places[index].offered)
+        if not self._has_loaded:  # only now, so that a refusal is the only line
+            self._has_loaded = True
+            log_engines(self._loader, self._checkpoint, self._places)
         self._checkpoint.prefetch(blocks, report)
         with closed_unless_awaited(self._engines) as engines:
             loaded = {at: self._load(part, self._places[at], report, engines) for at, part in spans.items()}

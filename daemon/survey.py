@@ -44,7 +44,6 @@ def survey(loader: Loader, checkpoint: Checkpoint, common: EngineOptions, spent:
     unused = unused_gpus(settings.device, devices, checkpoint, common)
     for gpu in unused:
         loader.log.warning("a GPU is left unused", gpu=gpu.name, reason=gpu.reason, fix=gpu.fix)
-    _log_engines(loader, checkpoint, places)
     return Survey(places, blocks, unused)
 
 
@@ -91,7 +90,7 @@ def _check_whole_fits(loader: Loader, checkpoint: Checkpoint, offered: DeviceOff
         )
 
 
-def _log_engines(loader: Loader, checkpoint: Checkpoint, places: list[Place]) -> None:
+def log_engines(loader: Loader, checkpoint: Checkpoint, places: list[Place]) -> None:
     devices: dict[tuple[str, str | None], list[str]] = {}
     for place in places:
         devices.setdefault(choose_path(checkpoint, place.options), []).append(place.options.device)

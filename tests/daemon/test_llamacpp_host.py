@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import trio
+from structlog.testing import capture_logs
 
 from peerd.client.swarm import open_network
 from peerd.client.visit import visit_swarm
@@ -52,8 +53,11 @@ async def examined(peer):
 
 async def test_a_small_gpu_offers_the_ram_too(file, loads, monkeypatch):
     pretend_llamacpp(monkeypatch, gpu("vulkan:0", 200_000))
-    async with run_peer(file, memory="50MB", **OPTIONS) as peer:
-        (record,) = (await examined(peer)).live
+    with capture_logs() as logs:
+        async with run_peer(file, memory="50MB", **OPTIONS) as peer:
+            (record,) = (await examined(peer)).live
+    (choice,) = [line for line in logs if line["event"] == "chose an engine"]
+    assert (choice["engine"], choice["log_level"]) == ("llamacpp", "info") and "CPU" in choice["reason"]
     (offered,), (span,), (load,) = record.intent.offer.devices, record.spans, loads
     assert (offered.memory, span.span.blocks) == (
         50_200_000,

@@ -34,8 +34,13 @@ def model_spans(model: str, peers: int) -> list[str]:
 
 
 def weights_per_token(model: str) -> int:
-    """Of the experts only the chosen count, and the embeddings only when they are also the output head."""
+    """Of the experts only the chosen count, and the embeddings only when they are also the output head.
+
+    Zero for a GGUF model that only llama.cpp runs.
+    """
     config = open_checkpoint(model, progress=lambda *_: None).config
+    if is_gguf(config) and native.declines_gguf(config):
+        return 0
     bits = Q4_K_M_BITS if is_gguf(config) else 32
     return int(bytes_read(native.footprint(config, "float32")) * 8 / bits)
 

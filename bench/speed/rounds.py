@@ -157,9 +157,9 @@ class Race:
                 elif (row, name) == ("decode", "transformers"):
                     decoder = transformers_decoder(plan.model, plan.threads, SHORT_CONTEXT, TOKENS)
                     samplers[row, name] = self._running.enter_context(decoder)
-            if row == "decode" and plan.device == "cpu":
-                self._results.weights = weights_per_token(plan.model)
-                meter = kernel.bandwidth_meter(2 * self._results.weights, plan.threads)
+            if row == "decode" and plan.device == "cpu" and (weights := weights_per_token(plan.model)):
+                self._results.weights = weights
+                meter = kernel.bandwidth_meter(2 * weights, plan.threads)
                 samplers[row, BANDWIDTH] = self._running.enter_context(meter)
         return samplers
 

@@ -13,14 +13,8 @@ from peerd.actors.world import Offload, World
 from peerd.daemon.compute import new_compilers, open_compute_thread
 from peerd.daemon.preparing import Loader, closed_unless_awaited, closing_off_loop
 from peerd.daemon.survey import Place, Survey, log_engines, survey
-from peerd.engine.engines import (
-    EngineOptions,
-    choose_path,
-    load_engine,
-    open_adapters,
-    quantization_of,
-    stored_footprint,
-)
+from peerd.engine.choice import EngineOptions, choose_path, quantization_of
+from peerd.engine.engines import load_engine, open_adapters, stored_footprint
 from peerd.engine.files.checkpoint import Checkpoint
 from peerd.engine.hardware.reclaim import reclaim_memory
 from peerd.engine.hardware.spilling import most_cache

@@ -6,20 +6,21 @@ from typing import NamedTuple
 
 import msgspec
 
-from peerd.engine.engines import (
+from peerd.engine.choice import (
     EngineOptions,
     NotInstalled,
     choose_path,
-    footprint,
     quantization_of,
     wanted_path,
     whole_only,
 )
+from peerd.engine.engines import footprint
 from peerd.engine.files.checkpoint import Checkpoint, outline_checkpoint
 from peerd.engine.files.hub_requests import HubUnreachable
 from peerd.engine.hardware.bandwidth import bytes_per_second
-from peerd.engine.hardware.devices import check_engine_for, install_line_for
+from peerd.engine.hardware.devices import check_engine_for
 from peerd.engine.hardware.resources import usable_cores
+from peerd.engine.llamacpp import install_line_for
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import InvalidRequest, SetupError, Unreachable
 from peerd.protocol.model import Blocks, Footprint

@@ -14,7 +14,8 @@ from structlog.typing import FilteringBoundLogger
 from peerd.daemon.settings.peer_settings import Settings
 from peerd.daemon.settings.values import at_revision
 from peerd.engine.chat.model_text import load_text
-from peerd.engine.engines import EngineOptions, can_quantize, choose_path, footprint, load_engine, whole_only
+from peerd.engine.choice import EngineOptions, can_quantize, choose_path, whole_only
+from peerd.engine.engines import footprint, load_engine
 from peerd.engine.files.checkpoint import Checkpoint, open_checkpoint
 from peerd.engine.hardware.devices import choose_devices
 from peerd.engine.hardware.resources import usable_cores, usable_memory

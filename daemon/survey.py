@@ -6,7 +6,8 @@ from typing import NamedTuple
 from humanfriendly import format_size
 
 from peerd.daemon.preparing import Loader
-from peerd.engine.engines import EngineOptions, choose_path, footprint, whole_only
+from peerd.engine.choice import EngineOptions, choose_path, whole_only
+from peerd.engine.engines import footprint
 from peerd.engine.files.checkpoint import Checkpoint
 from peerd.engine.files.gguf.storage import Storage
 from peerd.engine.hardware.bandwidth import bytes_per_second

@@ -9,7 +9,7 @@
     rewinding/ how a cache that forgets goes back
     hardware/  devices, memory and bandwidth
 
-`engines.py` chooses among the three engines, which each give a `Backend` for `runner.py` to drive.
+`choice.py` picks one of the three engines, and `engines.py` loads its `Backend` for `runner.py` to drive.
 """
 
 import os

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from peerd.engine import llamacpp
-from peerd.engine.engines import EngineOptions, device_declines, llamacpp_declines, wanted_path, whole_only
+from peerd.engine.choice import EngineOptions, device_declines, llamacpp_declines, wanted_path, whole_only
 from peerd.engine.files.checkpoint import Checkpoint
 from peerd.engine.files.gguf.storage import is_gguf
 from peerd.engine.hardware import cards
 from peerd.engine.hardware.resources import usable_memory
-from peerd.engine.llamacpp.installation import BackEnd
+from peerd.engine.llamacpp.installation import BACK_ENDS, BackEnd, install_line_for
 from peerd.protocol.doctor.examination import UnusedGpu
 from peerd.protocol.errors import SetupError
 
@@ -22,7 +22,6 @@ WORKING_BYTES = 1 << 30
 WORKING_FRACTION = 0.08
 
 _BACKEND_FOR_VENDOR: dict[cards.Vendor, BackEnd] = {"NVIDIA": "cuda", "Apple": "metal"}
-_BACKEND_FOR_DEVICE: dict[str, BackEnd] = {"cuda": "cuda", "mps": "metal", "vulkan": "vulkan"}
 
 
 @dataclass(frozen=True)
@@ -77,11 +76,6 @@ def check_engine_for(device: str, checkpoint: Checkpoint) -> None:
         )
 
 
-def install_line_for(device: str) -> str:
-    """Of the build of llama.cpp that has this device."""
-    return llamacpp.install_line(_BACKEND_FOR_DEVICE.get(device.partition(":")[0], "cpu"))
-
-
 def _best(checkpoint: Checkpoint, options: EngineOptions) -> list[Device]:
     if options.path == "native":
         return [CPU]
@@ -124,13 +118,13 @@ def _absence(name: str, present: Sequence[str], gguf: bool) -> str:
     if present:
         absent = f"{'llama.cpp finds' if gguf else 'This machine has'} no device {name}."
         choice = f"{absent} Choose from {', '.join(present)} and cpu"
-        if gguf and kind in _BACKEND_FOR_DEVICE and not any(each.startswith(kind) for each in present):
+        if gguf and kind in BACK_ENDS and not any(each.startswith(kind) for each in present):
             return f"{choice}, or install the build for it: `{install_line_for(name)}`."
         return f"{choice}."
     vendor = next((each for each in cards.vendors() if (each == "Apple") == (name == "mps")), None)
     fault = cards.driver_fault(vendor) if vendor and kind == "cuda" else None
     if gguf:
-        fault = fault or _why_llamacpp_lacks(name, _BACKEND_FOR_DEVICE.get(kind, "vulkan"))
+        fault = fault or _why_llamacpp_lacks(name, BACK_ENDS.get(kind, "vulkan"))
     elif vendor:
         fault = fault or _why_unseen(vendor, gguf)
     if fault:

@@ -14,7 +14,7 @@ Each line may import those above it.
 """
 
 from peerd.engine.llamacpp.devices import gpus
-from peerd.engine.llamacpp.installation import install_line, unavailable
+from peerd.engine.llamacpp.installation import install_line, install_line_for, unavailable
 from peerd.engine.llamacpp.messages import Gpu
 
-__all__ = ["Gpu", "gpus", "install_line", "unavailable"]
+__all__ = ["Gpu", "gpus", "install_line", "install_line_for", "unavailable"]

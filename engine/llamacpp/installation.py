@@ -11,6 +11,7 @@ VERSION = "0.3.38"  # exact, since `inside/` and `src/` repeat the layout of its
 HOOKS = "peerd.engine.llamacpp.inside._hooks"
 
 BackEnd = Literal["cpu", "cuda", "metal", "vulkan"]
+BACK_ENDS: dict[str, BackEnd] = {"cuda": "cuda", "mps": "metal", "vulkan": "vulkan"}  # by kind of device
 
 
 def unavailable() -> str | None:
@@ -31,3 +32,7 @@ def install_line(back_end: BackEnd) -> str:
     flags = "" if back_end == "cpu" else f"CMAKE_ARGS=-DGGML_{back_end.upper()}=on "
     pip = f"{shlex.quote(sys.executable)} -m pip install --force-reinstall --no-deps --no-cache-dir"
     return f"{flags}{pip} {PACKAGE}=={VERSION} diskcache"
+
+
+def install_line_for(device: str) -> str:
+    return install_line(BACK_ENDS.get(device.partition(":")[0], "cpu"))

@@ -4,7 +4,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from peerd.engine.engines import EngineOptions, load_engine
+from peerd.engine.choice import EngineOptions
+from peerd.engine.engines import load_engine
 from peerd.engine.files.checkpoint import open_checkpoint
 from peerd.engine.files.weights import STORAGE, to_float32
 from peerd.protocol.engine import Work

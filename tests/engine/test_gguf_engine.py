@@ -8,8 +8,8 @@ import numpy as np
 import psutil
 import pytest
 
-from peerd.engine import engines
-from peerd.engine.engines import EngineOptions, footprint, load_backend
+from peerd.engine.choice import EngineOptions, can_quantize
+from peerd.engine.engines import footprint, load_backend
 from peerd.engine.files.gguf.storage import BLOCK_TYPES
 from peerd.engine.native import extension
 from peerd.engine.native.loading import packing
@@ -51,7 +51,7 @@ def test_a_tensor_that_is_missing_misshapen_or_left_over_is_named_from_the_heade
     checkpoint = LLAMA.changed(tensors={tensor: values}).checkpoint()
     del checkpoint.weights
     with pytest.raises(SetupError, match=f"cannot run {NAME}: .*{re.escape(message)}"):
-        footprint(checkpoint, EngineOptions(1))
+        footprint(checkpoint, EngineOptions(1, "native"))
 
 
 def test_an_architecture_that_the_kernel_lacks_opens_and_is_refused_as_the_engine_is_chosen():
@@ -61,7 +61,7 @@ def test_an_architecture_that_the_kernel_lacks_opens_and_is_refused_as_the_engin
 
 
 def test_blocks_that_only_the_metadata_has_are_refused():
-    with pytest.raises(SetupError, match=r"lacks the tensor blk\.2\.attn_norm"):
+    with pytest.raises(SetupError, match="lacks the tensors of block 2"):
         footprint(LLAMA.changed({"{}.block_count": 512}).checkpoint(), EngineOptions(1))
 
 
@@ -82,14 +82,15 @@ def test_only_some_layers_may_have_biases():
     ("options", "message"),
     [
         ({"quantize": "int4"}, "runs as it is stored, in Q8_0. Leave out --quantize"),
-        ({"path": "transformers"}, "only the native kernel runs. Leave out --engine"),
-        ({"device": "cuda:0"}, "runs only on the CPU. Use --device cpu"),
+        ({"path": "transformers"}, "transformers does not run. Leave out --engine"),
+        ({"device": "cuda:0", "path": "native"}, "runs only on the CPU. Leave out --engine"),
+        ({"path": "llamacpp", "cache_dtype": "float32"}, "16 bits. Leave out --cache-dtype"),
     ],
 )
 def test_options_that_a_gguf_model_cannot_honour_are_refused(options, message):
     with pytest.raises(SetupError, match=message):
         loaded(in_type("Q8_0"), **options)
-    assert not engines.can_quantize(LLAMA.checkpoint())
+    assert not can_quantize(LLAMA.checkpoint())
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ from itertools import product
 
 import pytest
 
-from peerd.engine.engines import EngineOptions, choose_path, footprint, load_engine
+from peerd.engine.choice import EngineOptions, choose_path
+from peerd.engine.engines import footprint, load_engine
 from peerd.engine.files.weights import Safetensors
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
@@ -85,7 +86,8 @@ def test_the_native_path_imports_neither_torch_nor_transformers():
     program = f"""
 import sys
 from peerd.engine.files.checkpoint import open_checkpoint
-from peerd.engine.engines import EngineOptions, footprint, load_engine
+from peerd.engine.choice import EngineOptions
+from peerd.engine.engines import footprint, load_engine
 from peerd.engine.chat.model_text import load_text
 from peerd.protocol.engine import Work
 from peerd.protocol.requests.chat import ChatMessage

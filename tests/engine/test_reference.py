@@ -8,7 +8,8 @@ import torch
 import transformers
 
 from peerd.engine.backend import Segment
-from peerd.engine.engines import EngineOptions, load_backend
+from peerd.engine.choice import EngineOptions
+from peerd.engine.engines import load_backend
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
 from tests.engine.driving import checkpoint_of, greedy, load, quiet, split

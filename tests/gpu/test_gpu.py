@@ -10,7 +10,8 @@ import torch
 from bench.swarm import local_swarm
 from peerd.actors.span.turn import run_turn
 from peerd.client import connect
-from peerd.engine.engines import EngineOptions, device_declines, footprint, load_engine, open_adapters
+from peerd.engine.choice import EngineOptions, device_declines
+from peerd.engine.engines import footprint, load_engine, open_adapters
 from peerd.engine.torch import numerics
 from peerd.protocol.engine import Work
 from peerd.protocol.model import Blocks

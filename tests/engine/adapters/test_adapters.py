@@ -15,7 +15,8 @@ from safetensors.numpy import load_file, save_file
 
 from peerd.engine import native
 from peerd.engine.backend import Segment
-from peerd.engine.engines import EngineOptions, footprint, load_engine, open_adapters
+from peerd.engine.choice import EngineOptions
+from peerd.engine.engines import footprint, load_engine, open_adapters
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks
 from tests.adapters import greedy_tokens, save_adapter
@@ -235,7 +236,7 @@ def test_a_pickle_or_a_file_that_has_changed_is_never_loaded(tiny, made, tmp_pat
 def test_a_native_peer_imports_neither_torch_nor_peft(tiny, made):
     script = """if True:
         import sys
-        from peerd.engine.engines import *
+
         from tests.engine.driving import checkpoint_of, quiet
         checkpoint = checkpoint_of(sys.argv[1])
         options = EngineOptions(1, adapters=open_adapters(checkpoint, [("poet", sys.argv[2])], quiet))

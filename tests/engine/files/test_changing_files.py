@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from peerd.engine.chat.model_text import load_text
-from peerd.engine.engines import EngineOptions, load_engine
+from peerd.engine.choice import EngineOptions
+from peerd.engine.engines import load_engine
 from peerd.engine.files.checkpoint import open_checkpoint
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks

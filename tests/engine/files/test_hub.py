@@ -7,7 +7,8 @@ import shutil
 import pytest
 from huggingface_hub import constants
 
-from peerd.engine.engines import EngineOptions, footprint
+from peerd.engine.choice import EngineOptions
+from peerd.engine.engines import footprint
 from peerd.engine.files import hub_requests
 from peerd.engine.files.checkpoint import open_checkpoint
 from peerd.protocol.errors import SetupError

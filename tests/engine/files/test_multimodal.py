@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from peerd.engine import native
-from peerd.engine.engines import EngineOptions, load_backend
+from peerd.engine.choice import EngineOptions
+from peerd.engine.engines import load_backend
 from peerd.engine.files.text_model import text_config
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks

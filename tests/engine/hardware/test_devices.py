@@ -5,7 +5,8 @@ import sys
 import pytest
 import torch
 
-from peerd.engine.engines import EngineOptions, choose_path, footprint
+from peerd.engine.choice import EngineOptions, choose_path
+from peerd.engine.engines import footprint
 from peerd.engine.hardware.devices import CPU, Device, choose_devices
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks

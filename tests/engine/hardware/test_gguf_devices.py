@@ -3,7 +3,7 @@
 import pytest
 
 from peerd.engine import llamacpp
-from peerd.engine.engines import EngineOptions
+from peerd.engine.choice import EngineOptions
 from peerd.engine.files.gguf.storage import Storage
 from peerd.engine.hardware import devices
 from peerd.engine.hardware.devices import CPU, choose_devices, unused_gpus

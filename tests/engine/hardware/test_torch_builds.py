@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from peerd.engine.engines import EngineOptions
+from peerd.engine.choice import EngineOptions
 from peerd.engine.hardware.devices import CPU, choose_devices, unused_gpus
 from peerd.engine.hardware.torch_builds import runs_on
 from peerd.protocol.errors import SetupError

@@ -6,7 +6,8 @@ import sys
 import psutil
 import pytest
 
-from peerd.engine.engines import EngineOptions, load_engine
+from peerd.engine.choice import EngineOptions
+from peerd.engine.engines import load_engine
 from peerd.protocol import limits
 from peerd.protocol.engine import EngineLost
 from peerd.protocol.errors import SetupError

@@ -13,7 +13,8 @@ import pytest
 from structlog.testing import capture_logs
 
 from peerd.engine import native
-from peerd.engine.engines import EngineOptions, load_backend
+from peerd.engine.choice import EngineOptions
+from peerd.engine.engines import load_backend
 from peerd.engine.files.checkpoint import Checkpoint
 from peerd.engine.native.extension import kernel
 from peerd.engine.native.loading.store import Store

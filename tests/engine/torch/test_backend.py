@@ -9,7 +9,8 @@ import torch
 
 from peerd.actors.span.turn import run_turn
 from peerd.engine import torch as torch_engine
-from peerd.engine.engines import EngineOptions, load_engine
+from peerd.engine.choice import EngineOptions
+from peerd.engine.engines import load_engine
 from peerd.engine.torch import backend
 from peerd.engine.torch.ragged import Ragged
 from peerd.protocol.engine import Work

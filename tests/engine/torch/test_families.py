@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from peerd.engine.engines import EngineOptions, footprint
+from peerd.engine.choice import EngineOptions
+from peerd.engine.engines import footprint
 from peerd.protocol.model import Blocks
 from tests.engine.driving import checkpoint_of
 from tests.engine.torch.checkpoints import FAMILIES, RECURRENT, save_family, whole_model

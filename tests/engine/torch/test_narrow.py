@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from peerd.engine.engines import EngineOptions, footprint, load_engine, stored_footprint
+from peerd.engine.choice import EngineOptions
+from peerd.engine.engines import footprint, load_engine, stored_footprint
 from peerd.engine.torch import narrow
 from peerd.engine.torch.narrow import Narrow
 from peerd.protocol.model import Blocks

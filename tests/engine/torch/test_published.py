@@ -8,7 +8,8 @@ import torch
 import transformers
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from peerd.engine.engines import EngineOptions, footprint, stored_footprint
+from peerd.engine.choice import EngineOptions
+from peerd.engine.engines import footprint, stored_footprint
 from peerd.engine.files import checkpoint as checkpoint_module
 from peerd.engine.torch import loader
 from peerd.protocol.errors import SetupError

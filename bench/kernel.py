@@ -21,7 +21,8 @@ import numpy as np
 
 from peerd.engine import native
 from peerd.engine.backend import Backend, Segment, SequenceState
-from peerd.engine.engines import EngineOptions, footprint
+from peerd.engine.choice import EngineOptions
+from peerd.engine.engines import footprint
 from peerd.engine.files.checkpoint import open_checkpoint
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks

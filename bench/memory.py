@@ -13,7 +13,8 @@ from pathlib import Path
 from bench.report import Conditions, note, parser_for, print_heading, print_table, verdict
 from bench.swarm import PeerProcess, clean_environment, local_swarm, program
 from peerd.daemon.admin.commands import ask_peer
-from peerd.engine.engines import EngineOptions, footprint
+from peerd.engine.choice import EngineOptions
+from peerd.engine.engines import footprint
 from peerd.engine.files.checkpoint import Checkpoint, open_checkpoint
 from peerd.protocol.doctor.status import Status
 from peerd.protocol.model import Blocks

@@ -20,7 +20,7 @@ from bench.speed.contenders import model_spans, on_swarm
 from bench.streams import Prompts, Trace, follow, joint_rate, request
 from bench.swarm import local_swarm
 from peerd.client import Swarm
-from peerd.engine.engines import EngineOptions
+from peerd.engine.choice import EngineOptions
 from peerd.engine.files.checkpoint import open_checkpoint
 from peerd.engine.hardware.devices import choose_devices
 

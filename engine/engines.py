@@ -90,6 +90,11 @@ def stored_footprint(
     checkpoint: Checkpoint, blocks: Blocks, options: EngineOptions, progress: OnProgress
 ) -> Footprint:
     """Like `footprint`, but fetches a shard if the stored dtype matters, since a config may misstate it."""
+    if wanted_path(checkpoint, options)[0] == "llamacpp" and not whole_only(checkpoint, options):
+        sizes, contents = footprint(checkpoint, options), gguf_weights(checkpoint, progress).contents
+        block_bytes = list(sizes.block_bytes)
+        block_bytes[blocks.start] += costs.padding_bytes(contents, blocks)
+        return msgspec.structs.replace(sizes, block_bytes=tuple(block_bytes))
     if options.quantize != "none" or options.device != "cpu" or is_gguf(checkpoint.config):
         return footprint(checkpoint, options)
     weights = checkpoint.weights(progress)

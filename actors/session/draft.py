@@ -104,10 +104,10 @@ class Drafter:
                 if waited:
                     del ids[position:]
                     return []
-                edits, waited = [], True
+                waited = True
                 continue
             guesses += outcomes[slot].sampled
             if len(guesses) >= count:
                 return guesses
-            edits, position = [], len(ids)
+            position = len(ids)
             ids.append(guesses[-1])

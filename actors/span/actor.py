@@ -270,7 +270,7 @@ class SpanActor:
                 await self._run_backward(self._backward[0])
 
     async def _run(self, batch: dict[Leg, Work]) -> None:
-        edits, self._edits = self._edits, []
+        edited, edits, self._edits = bool(self._edits), self._edits, []
         works = {leg.slot: work for leg, work in batch.items()}
         started = trio.current_time()
         try:
@@ -281,7 +281,7 @@ class SpanActor:
         seconds = trio.current_time() - started
         if failures:
             self._contain(failures)
-        elif not edits and not any(outcome.catching_up for outcome in outcomes.values()):
+        elif not edited and not any(outcome.catching_up for outcome in outcomes.values()):
             self._schedule.measure(batch, seconds)
         for leg, work in batch.items():
             leg.note(LegEvent.RETURN)

@@ -1,6 +1,5 @@
 """One turn on the compute thread, in which a failure stays with the request that caused it."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from peerd.protocol.engine import Engine, EngineLost, Outcome, Work
@@ -19,20 +18,15 @@ class Failure(NamedTuple):
 
 
 def run_turn(
-    engine: Engine, edits: Sequence[CacheEdit], works: dict[Slot, Work]
+    engine: Engine, edits: list[CacheEdit], works: dict[Slot, Work]
 ) -> tuple[dict[Slot, Outcome], dict[Slot, Failure]]:
-    """The outcomes, and why each other slot failed. Only `EngineLost` is raised."""
+    """The outcomes, and why each other slot failed. Only `EngineLost` is raised.
+
+    It empties `edits` as it goes, since they may hold evicted caches whose memory is promised to others.
+    """
     failures: dict[Slot, Failure] = {}
-    for slot, length, source in edits:
-        try:
-            if source is None:
-                engine.truncate(slot.cache, length)
-            else:
-                engine.copy_prefix(source.cache, slot.cache, length)
-        except EngineLost:
-            raise
-        except Exception as error:
-            failures[slot] = Failure.of(error)
+    while edits:
+        failures |= _edit(engine, edits.pop(0))
 
     outcomes: dict[Slot, Outcome] = {}
     sound = [slot for slot in works if slot not in failures]
@@ -48,6 +42,19 @@ def run_turn(
             else:
                 batches += [[slot] for slot in batch]
     return outcomes, failures
+
+
+def _edit(engine: Engine, edit: CacheEdit) -> dict[Slot, Failure]:
+    try:
+        if edit.source is None:
+            engine.truncate(edit.slot.cache, edit.length)
+        else:
+            engine.copy_prefix(edit.source.cache, edit.slot.cache, edit.length)
+    except EngineLost:
+        raise
+    except Exception as error:
+        return {edit.slot: Failure.of(error)}
+    return {}
 
 
 def describe_failure(error: Exception) -> str:

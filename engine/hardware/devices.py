@@ -138,6 +138,11 @@ def _unfit(name: str, checkpoint: Checkpoint, options: EngineOptions) -> UnusedG
     if is_gguf(checkpoint.config):
         objection = llamacpp_declines(options)
         refusal = objection and f"it needs llama.cpp, but {objection}"
+        if not refusal and options.path == "auto":
+            on_cpu, on_gpu = (replace(options, device=each) for each in ("cpu", name))
+            if (reason := whole_only(checkpoint, on_gpu)) and not whole_only(checkpoint, on_cpu):
+                fix = "To try it whole on the GPU, add `--engine llamacpp`."
+                return UnusedGpu(name, f"only the native kernel can split this model: {reason}", fix)
     else:
         from peerd.engine.hardware.torch_builds import lacks_code_for
 

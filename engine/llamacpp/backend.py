@@ -46,6 +46,7 @@ class LlamaBackend:
         self._remote, self._vocabulary, self._whole_only = remote, vocabulary, whole_only
         self._numbers = itertools.count()
         self._dropped: deque[int] = deque()  # by any thread
+        self._shared: Shared  # of the last batch
         self._made_logits: dict[bytes, int] = {}  # the shared row for each output of the last batch
         self.close = weakref.finalize(self, remote.close)
 

@@ -53,10 +53,6 @@ class Child:
         self._exited = threading.Event()
         threading.Thread(target=self._listen, args=[on_exit], name="peerd llama.cpp", daemon=True).start()
 
-    @property
-    def pid(self) -> int:
-        return self._process.pid
-
     def call(self, request: Message, silent_ticks: int = _STALL_BEATS) -> Message:
         """Counts its own ticks, so that a pause of the whole machine blames nobody."""
         self.shared.write(request)

@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 from peerd.engine.files.gguf.contents import Contents, Tensor
-from peerd.engine.files.gguf.storage import EMBEDDING, block_of
-from peerd.engine.llamacpp.excerpt import end_entries
+from peerd.engine.files.gguf.storage import EMBEDDING, HEAD, block_of
+from peerd.engine.llamacpp.excerpt import end_entries, unread
 from peerd.engine.llamacpp.messages import BATCH_ROWS, EXPERTS, HEAD_ROWS
 from peerd.engine.llamacpp.renumbering import renumber
 from peerd.engine.llamacpp.sizes import MASK_BYTES, SEQUENCES_SHARE, SPARE_CELLS
@@ -36,18 +36,29 @@ def footprint(contents: Contents, total: int) -> Footprint:
     vocabulary, width = tensors[EMBEDDING].shape
     embedding = tensors[EMBEDDING].size
     tail, whole = (sum(e.size for e in end_entries(tensors, first=f, last=True)) for f in (False, True))
-    logits = 4 * vocabulary * (BATCH_ROWS + HEAD_ROWS)
+    # A tied head is a second copy wherever llama.cpp lays it out differently.
+    extra = logits_bytes(vocabulary) + embedding * (HEAD not in tensors)
     keys = _Keys(contents)
     used = keys.get("expert_used_count") / max(keys.get("expert_count"), 1)
     return Footprint(
         # llama.cpp has some cells and a sequence beyond the budget.
         tuple(block.weights + block.sequence + SPARE_CELLS * block.cell for block in blocks),
         embedding,
-        tail + logits,
+        tail + extra,
         embedding + tail - whole,
         _cache_shape(blocks, width),
         round(sum(block.weights - block.experts * (1 - used) for block in blocks) / total) if used else 0,
     )
+
+
+def logits_bytes(vocabulary: int) -> int:
+    return 4 * vocabulary * (BATCH_ROWS + HEAD_ROWS)
+
+
+def padding_bytes(contents: Contents, blocks: Blocks) -> int:
+    """A few spans need further blocks of zeros, which placement does not foresee."""
+    padding: Counter[int | None] = Counter(renumber(contents, blocks).blocks[blocks.count :])
+    return sum(unread(name, each).size * padding[block_of(name)] for name, each in contents.tensors.items())
 
 
 def block_costs(contents: Contents, total: int) -> list[BlockCosts]:

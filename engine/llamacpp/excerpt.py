@@ -44,7 +44,7 @@ def end_entries(tensors: dict[str, Tensor], *, first: bool, last: bool) -> Itera
         if block_of(name) is not None:
             continue
         if name == EMBEDDING and last and not first and HEAD in tensors:
-            yield _unread(name, tensor)
+            yield unread(name, tensor)
         elif not last and (name == EMBEDDING or name.startswith("output")):
             by_token = name in (EMBEDDING, HEAD) or tensor.shape == (vocabulary,)
             yield Entry(name, "F32", (1, *tensor.shape[1:]) if by_token else tensor.shape, None)
@@ -66,9 +66,7 @@ class Excerpt:
                 renamed = f"blk.{number}.{name.split('.', 2)[2]}"
                 is_padding = number >= blocks.count
                 self.entries.append(
-                    _unread(renamed, tensor)
-                    if is_padding
-                    else Entry(renamed, tensor.type, tensor.shape, name)
+                    unread(renamed, tensor) if is_padding else Entry(renamed, tensor.type, tensor.shape, name)
                 )
 
         architecture = contents.metadata["general.architecture"]
@@ -113,7 +111,7 @@ class Excerpt:
         return scaled.view(np.uint8)[start:end]
 
 
-def _unread(name: str, tensor: Tensor) -> Entry:
+def unread(name: str, tensor: Tensor) -> Entry:
     """Small tensors keep their type, since some operations take no other."""
     kind = tensor.type
     if name == EMBEDDING or _block_length(kind) > 1:

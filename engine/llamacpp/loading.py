@@ -7,7 +7,7 @@ from typing import Protocol
 from peerd.engine.files.gguf.storage import EMBEDDING, HEAD
 from peerd.engine.files.gguf.weights import GgufWeights
 from peerd.engine.llamacpp.backend import LlamaBackend, Remote
-from peerd.engine.llamacpp.costs import block_costs
+from peerd.engine.llamacpp.costs import block_costs, logits_bytes
 from peerd.engine.llamacpp.excerpt import Excerpt
 from peerd.engine.llamacpp.installation import VERSION
 from peerd.engine.llamacpp.messages import Load, Loaded
@@ -45,7 +45,9 @@ def load(
     excerpt = Excerpt(contents, shown, blocks, total, weights.read_range)
 
     costs, budget = block_costs(contents, total), resources.cache_bytes
-    head_bytes = contents.tensors.get(HEAD, contents.tensors[EMBEDDING]).size * has_head
+    head_bytes = has_head * (
+        contents.tensors.get(HEAD, contents.tensors[EMBEDDING]).size + logits_bytes(vocabulary)
+    )
     offload = plan_offload(
         resources.device, resources.device_bytes, [costs[block] for block in shown.blocks], head_bytes, budget
     )

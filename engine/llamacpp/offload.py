@@ -20,6 +20,8 @@ def plan_offload(
         for block, share in zip(blocks, shares, strict=True)
     ]
     needed = head_bytes + sum(caches) + sum(block.weights for block in blocks)
+    if room is not None and needed > room:  # For a prompt, a block's experts are copied to the device.
+        needed += max(block.experts for block in blocks)
     moves = [block.experts for block in blocks]
     moves += [block.weights - block.experts + cache for block, cache in zip(blocks, caches, strict=True)]
     made = 0

@@ -24,10 +24,11 @@ class Supervisor:
         """`shape` is the width, and the vocabulary if the span has the head."""
         self._excerpt, self._load, self._shape = excerpt, load, shape
         self._starting = threading.Lock()
-        self._mourning = threading.Lock()
+        self._noting_death = threading.Lock()
         self._child: Child | None = None  # once it has loaded
-        self._proven: Child | None = None  # the same, also after its death
-        self._newest: Child | None = None
+        self._last_loaded: Child | None = None  # the same, also after its death
+        self._last_started: Child | None = None
+        self._called: Child  # by `call`
         self._unreported: str | None = None
         self._closed = False
         with self._starting:
@@ -45,7 +46,7 @@ class Supervisor:
         try:
             reply = self._called.call(request, limits.CHILD_SILENT_TICKS)
         except ChildDied as death:
-            self._mourn(self._called)
+            self._note_death(self._called)
             self._unreported = None
             raise EngineLost(str(death)) from None
         if isinstance(reply, Failed):
@@ -57,17 +58,17 @@ class Supervisor:
 
     def close(self) -> None:
         self._closed = True
-        if self._newest:
-            self._newest.close()
+        if self._last_started:
+            self._last_started.close()
 
     def _report_loss(self) -> None:
         if reason := self._unreported:
             self._unreported = None
             raise EngineLost(reason)
 
-    def _mourn(self, child: Child) -> None:
+    def _note_death(self, child: Child) -> None:
         """Its listener and a caller both notice a death, in either order."""
-        with self._mourning:
+        with self._noting_death:
             if self._child is child:
                 self._unreported, self._child = child.cause, None
                 if not self._closed:
@@ -75,32 +76,33 @@ class Supervisor:
 
     def _after_exit(self, child: Child) -> None:
         with self._starting, suppress(EngineLost):
-            if child is self._proven:  # or one that cannot load would be started for ever
-                self._mourn(child)
+            if child is self._last_loaded:  # or one that cannot load would be started for ever
+                self._note_death(child)
                 self._restart()
 
     def _restart(self) -> Child:
-        if self._closed:
-            raise EngineLost("the span is closed")
         try:
-            self._start(lambda *_: None)
+            self._check_open()
+            self._start(self._check_open)
         except (SetupError, OSError) as error:
             if not self._closed:
                 log.error("llama.cpp did not start again; the next request will retry", reason=str(error))
             raise EngineLost(str(error)) from None
-        assert self._newest
-        return self._newest
+        assert self._last_started
+        return self._last_started
+
+    def _check_open(self, *_: object) -> None:
+        if self._closed:
+            raise SetupError("the span is closed")
 
     def _start(self, progress: OnProgress) -> Loaded:
-        self._newest = child = Child(*self._shape, self._after_exit)
+        self._last_started = child = Child(*self._shape, self._after_exit)
         try:
             loaded = feed(child, self._excerpt, self._load, progress)
-            if self._closed:
-                raise SetupError("the span is closed")
         except BaseException:
             child.close()
             raise
-        self._child = self._proven = child
+        self._child = self._last_loaded = child
         return loaded
 
 

@@ -71,6 +71,7 @@ def _declare(library: ctypes.CDLL, **signatures: tuple[Any, ...]) -> Any:
 ggml = _declare(
     llama_cpp.llama_cpp._lib,
     ggml_get_type_traits=(POINTER(TypeTraits), c_int),
+    ggml_op_name=(c_char_p, c_int),
     ggml_backend_dev_count=(c_size_t,),
     ggml_backend_dev_get=(c_void_p, c_size_t),
     ggml_backend_dev_name=(c_char_p, c_void_p),

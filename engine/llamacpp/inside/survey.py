@@ -10,7 +10,7 @@ import numpy as np
 
 from peerd.engine.files.gguf.storage import EMBEDDING
 from peerd.engine.llamacpp.inside.context import Context, Rows, Stretch
-from peerd.engine.llamacpp.inside.library import COMPUTE_FLAG, LlamaError, Tensor
+from peerd.engine.llamacpp.inside.library import COMPUTE_FLAG, LlamaError, Tensor, ggml
 from peerd.engine.llamacpp.messages import BATCH_ROWS
 
 _INT32 = 26
@@ -36,6 +36,7 @@ class _Graph:
         self.lookup: int | None = None
         self.table = 0
         self.passes = 0
+        self.has_flash_attention = False
         self._by_address: dict[int, int] = {}
         self._by_name: dict[bytes, int] = {}
 
@@ -49,6 +50,7 @@ class _Graph:
             # Across devices a node reads a copy, named DEVICE#SOURCE#NUMBER.
             copied = self._by_name.get(source.name.split(b"#")[1], -1) if b"#" in source.name else -1
             self.readers[self._by_address.get(ctypes.addressof(source), copied)].add(index)
+        self.has_flash_attention |= ggml.ggml_op_name(node.op) == b"FLASH_ATTN_EXT"
         self.names.append(node.name)
         self._by_address[ctypes.addressof(node)] = self._by_name[node.name] = index
 
@@ -81,9 +83,11 @@ def survey(model: Any, threads: int) -> Survey:
         unlike = alike and is_one_pass(Rows(2, 1, 1), Rows(0, 3, 2))
     (whole, partial), (more_whole, more_partial) = sizes
     window_cell = more_partial - partial
+    # A device that lacks flash attention for this model holds a whole batch's scores.
+    scores = 0 if graph.has_flash_attention else 4 * BATCH_ROWS * llama_cpp.llama_model_n_head(model)
     return Survey(
         *nodes,
-        cell_bytes=more_whole - whole - window_cell,
+        cell_bytes=more_whole - whole - window_cell + scores * (more_whole > whole),
         window_cell_bytes=window_cell,
         state_bytes=partial - window_cell,
         window=llama_cpp.llama_model_n_swa(model) if window_cell else 0,

@@ -6,11 +6,13 @@ import msgspec
 import pytest
 import trio
 
+from peerd.actors.span.turn import run_turn
 from peerd.network.transport import PipeBroken
 from peerd.protocol import limits
-from peerd.protocol.engine import EngineLost
+from peerd.protocol.engine import EngineLost, Outcome, Work
 from peerd.protocol.membership.contact import Contact
 from peerd.protocol.model import Blocks, Sampling
+from peerd.protocol.span.ledger import CacheEdit, CacheKey, Slot
 from peerd.protocol.wire.frames import Frame, FrameReader, Greeting, Kind
 from peerd.protocol.wire.links import Mailbox
 from peerd.protocol.wire.messages import (
@@ -22,7 +24,7 @@ from peerd.protocol.wire.messages import (
     OpenLeg,
     Step,
 )
-from tests.simulation.fake_model import MODEL, POISON
+from tests.simulation.fake_model import MODEL, POISON, FakeEngine
 from tests.simulation.fake_network import FakeTransport
 from tests.simulation.swarm import simulated
 
@@ -100,6 +102,15 @@ async def test_an_engine_that_loses_its_caches_costs_its_sessions_only_a_new_rou
         await request.assert_reference()
     assert (len(stream.routes), len(again.routes)) == (2, 1)
     await swarm.assert_clean()
+
+
+def test_an_evicted_cache_that_was_owed_an_edit_is_gone_before_another_takes_its_place():
+    engine, alive = FakeEngine(Blocks(0, 6)), []
+    key = CacheKey(engine.info.blocks, "")
+    edits, new = [CacheEdit(Slot(key, engine.new_cache(key.blocks)), 0)], engine.new_cache(key.blocks)
+    engine.run = lambda batch: alive.append(len(engine.caches)) or [Outcome()]
+    run_turn(engine, edits, {Slot(key, new): Work(new, [2], 0)})
+    assert alive == [1]
 
 
 OPENING = OpenLeg("leg", "session", MODEL.manifest.digest, Blocks(3, 6), [2, 3], 10, "", Sampling(), None)

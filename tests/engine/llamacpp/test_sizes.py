@@ -25,9 +25,9 @@ def test_experts_go_to_ram_before_any_block_does():
         return plan_offload(device, room, [BlockCosts(weights=100, experts=90)] * 4, 50, cache_bytes=40)
 
     assert plan(None) == plan(490) == Offload("cuda:0", layers=5, experts_in_ram=0)
-    assert plan(489) == plan(400) == Offload("cuda:0", layers=5, experts_in_ram=1)
-    assert plan(130) == Offload("cuda:0", layers=5, experts_in_ram=4)
-    assert plan(129) == Offload("cuda:0", layers=4, experts_in_ram=4)
-    assert plan(50) == Offload("cuda:0", layers=1, experts_in_ram=4)
+    assert plan(489) == plan(400) == Offload("cuda:0", layers=5, experts_in_ram=2)
+    assert plan(220) == Offload("cuda:0", layers=5, experts_in_ram=4)
+    assert plan(219) == Offload("cuda:0", layers=4, experts_in_ram=4)
+    assert plan(140) == Offload("cuda:0", layers=1, experts_in_ram=4)
     assert plan(0) == Offload("cuda:0", layers=0, experts_in_ram=4)
     assert plan(0, "cpu") == Offload()

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from peerd.engine import native
 from peerd.engine.native.caches.sizes import BlockState, CacheSizes
-from peerd.engine.rewinding.snapshots import INTERVAL
 from peerd.engine.native.config_keys import LARGEST_SIZE
+from peerd.engine.rewinding.snapshots import INTERVAL
 from peerd.protocol.model import CacheShape
 from tests.engine.native.models import CONFIG, INT8
 from tests.protocol.seeded import seeded

@@ -5,7 +5,7 @@ INPUTS := pyproject.toml setup.py constraints.txt scripts/setup.sh $(shell find 
 BACKEND ?= $(if $(filter Darwin,$(shell uname)),metal,$(if $(shell command -v nvidia-smi),cuda,vulkan))
 DEVICE ?= $(if $(filter metal,$(BACKEND)),mps,$(BACKEND):0)
 # The driver of Mesa's software device, for `make vulkan`.
-LAVAPIPE ?= $(wildcard $(addprefix /usr/share/vulkan/icd.d/lvp_icd,.json .$(shell uname -m).json))
+LAVAPIPE ?= $(firstword $(wildcard $(addprefix /usr/share/vulkan/icd.d/lvp_icd.,json $(shell uname -m).json)))
 
 .PHONY: demo test gpu vulkan lavapipe lint setup clean
 
@@ -26,12 +26,14 @@ gpu: .venv/installed-for-$(BACKEND)
 
 # llama.cpp passes over a software device unless GGML_VK_VISIBLE_DEVICES names it.
 vulkan: lavapipe setup .venv/vulkan
-	PYTHONPATH="$(CURDIR)/.venv/vulkan" VK_ICD_FILENAMES="$(firstword $(LAVAPIPE))" GGML_VK_VISIBLE_DEVICES=0 \
+	PYTHONPATH="$(CURDIR)/.venv/vulkan" VK_ICD_FILENAMES="$(LAVAPIPE)" GGML_VK_VISIBLE_DEVICES=0 \
 		LLAMACPP_DEVICE=vulkan:0 $(BIN)/pytest tests/gpu/test_llamacpp.py
 
+# A driver's file gives only the release of the Vulkan headers that it was built with: 230 for Mesa 22.3.
 lavapipe:
-	@test -f "$(firstword $(LAVAPIPE))" || { echo "Mesa's software Vulkan device was not found. Install" \
-		"mesa-vulkan-drivers, or name its driver: make vulkan LAVAPIPE=/path/to/lvp_icd.json" >&2; exit 1; }
+	@awk -F '[."]' '/api_version/ && $$6 > 230 { ok = 1 } END { exit !ok }' $(LAVAPIPE) </dev/null || { \
+		echo "This needs Mesa's software Vulkan device, newer than Mesa 22, which crashes. Install" \
+		"mesa-vulkan-drivers, or name another driver: make vulkan LAVAPIPE=/path/to/lvp_icd.json" >&2; exit 1; }
 
 lint: setup
 	$(BIN)/ruff check .

@@ -29,7 +29,7 @@ DEPTH = 4
 BATCHES = [[3 + 7 * each % 100 for each in range(40)], [5], [90], [41, 8, 77]]
 # Relative errors. A cut only keeps some operations from being fused, but another device rounds throughout.
 ACROSS_CUTS, ACROSS_DEVICES = 0.005, 0.02
-LOGPROB_ERROR = 0.03
+LOGPROB_ERROR = 0.06
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,12 @@ from peerd.engine.llamacpp.messages import YOUR_TURN, Message, Shared
 from peerd.protocol import limits
 
 _MODULE = "peerd.engine.llamacpp.inside.main"
-_ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1"}  # or it would start a debugger
+_ENVIRONMENT = {
+    "GGML_NO_BACKTRACE": "1",  # or an abort would start a debugger
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages for the weights
+    "GOMP_SPINCOUNT": "2000",  # idle threads soon leave the cores to the peer's loop
+    "OPENBLAS_NUM_THREADS": "1",
+}
 _LAST_LINES = 3
 # A busy child beats once a tick. Only while it starts may a library keep it from that for long.
 _STALL_BEATS = round(limits.ENGINE_STALL_SECONDS / limits.TICK_SECONDS)

@@ -42,6 +42,7 @@ class Job:
 class Settings:
     flash_attention: bool = False
     spin_count: int | None = None  # None is OpenMP's default
+    repack: bool = True  # without it, K-quants read prompts faster and decode more slowly
 
     @property
     def environment(self) -> dict[str, str]:
@@ -75,6 +76,8 @@ def _command(job: Job, settings: Settings, ports: list[int]) -> list[str]:
     command += ["-c", str(job.sessions * (job.prompt + job.tokens)), "-npl", str(job.sessions)]
     if job.sessions > 1 and "qwen3.5" not in job.model.lower():  # with which the tool fails if they share
         command += ["-pps"]  # the prompt is read once, and copied to each session's own cache
+    if not settings.repack:
+        command += ["--no-repack"]
     if ports:
         # The client only looks up embeddings, and a second thread would spin on the servers' cores.
         command += ["--rpc", ",".join(f"{HOST}:{port}" for port in ports), "-ngl", "999", "-t", "1"]
@@ -123,11 +126,14 @@ def forget_settings() -> None:
 def best_settings(job: Job) -> Settings:
     """Tries one setting at a time, from the likeliest pair."""
     key = " ".join(f"{name}={value}" for name, value in asdict(job).items() if value != "cpu")
-    if key not in _remembered():
+    if _remembered().get(key, {}).keys() != asdict(Settings()).keys():
         first = Settings(flash_attention=True, spin_count=_BRIEF_SPIN if job.servers else None)
         speeds = {each: run(job, each) for each in (first, replace(first, flash_attention=False))}
         other = replace(max(speeds, key=speeds.__getitem__), spin_count=None if job.servers else _BRIEF_SPIN)
         speeds[other] = run(job, other)
+        if not job.servers:  # which never repack
+            other = replace(max(speeds, key=speeds.__getitem__), repack=False)
+            speeds[other] = run(job, other)
         best = max(speeds, key=speeds.__getitem__)
         note(f"llama.cpp: {key}: {best}, of {', '.join(f'{speed:.1f}' for speed in speeds.values())}")
         chosen = _remembered() | {key: asdict(best)}

@@ -52,6 +52,16 @@ class Token(msgspec.Struct, frozen=True, tag="token", omit_defaults=True):
     top_logprobs: tuple[Logprob, ...] = ()
 
 
+class PromptScores(msgspec.Struct, frozen=True, tag="prompt_scores"):
+    """The prompt's tokens from `position` on, if `prompt_logprobs` asked. Each comes once, before any answer.
+
+    Their texts join to the prompt's. Position 0 has no `logprob`, since nothing predicts it.
+    """
+
+    position: int
+    tokens: list[Token]
+
+
 class Done(msgspec.Struct, frozen=True, tag="done", omit_defaults=True):
     finish_reason: FinishReason
     text: str
@@ -62,6 +72,7 @@ class Done(msgspec.Struct, frozen=True, tag="done", omit_defaults=True):
     held_back: str = ""  # only in a session: text that waits for the call that goes on
     guessed_tokens: int = 0  # sent ahead as guesses
     accepted_tokens: int = 0  # the guesses that were right
+    stop_string: str | None = None  # the one that ended the answer
 
 
 class Error(msgspec.Struct, frozen=True, tag="error"):
@@ -77,4 +88,4 @@ class Error(msgspec.Struct, frozen=True, tag="error"):
         return error_for(self.code, self.message, self.closed)
 
 
-Event = Waiting | Route | Progress | Token | Done | Error
+Event = Waiting | Route | Progress | PromptScores | Token | Done | Error

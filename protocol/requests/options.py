@@ -42,6 +42,12 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
+    stop_token_ids: tuple[int, ...] = ()  # end the answer as an end token does, even with `ignore_eos`
+    min_new_tokens: int | None = None  # no end token or stop token is chosen among so many first ones
+    typical_p: float | None = None
+    repetition_window: int | None = None  # `repetition_penalty` counts only the last so many tokens
+    suffix: str | None = None  # the answer fills the gap between a text prompt and this
+    prompt_logprobs: int | None = None  # of how many rivals
 
     @property
     def offered_tools(self) -> tuple[Tool, ...]:
@@ -87,6 +93,12 @@ class OptionArguments(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any] | NamedTool | None
     parallel_tool_calls: bool
     chat_template_kwargs: Mapping[str, Any] | None
+    stop_token_ids: Sequence[int] | None
+    min_new_tokens: int | None
+    typical_p: float | None
+    repetition_window: int | None
+    suffix: str | None
+    prompt_logprobs: int | None
 
 
 _NUMBERS: dict[str, tuple[type, str, Callable[[Any], bool]]] = {
@@ -104,6 +116,12 @@ _NUMBERS: dict[str, tuple[type, str, Callable[[Any], bool]]] = {
     "logit_bias": (float, "a number from -100 to 100 for each token", lambda x: -100 <= x <= 100),
     "logprobs": (int, f"a whole number, 0 to {limits.TOP_LOGPROBS}", lambda n: 0 <= n <= limits.TOP_LOGPROBS),
     "timeout": (float, "a finite number of seconds above 0", lambda x: 0 < x < math.inf),
+}
+_NUMBERS |= {
+    "min_new_tokens": _NUMBERS["max_new_tokens"],
+    "typical_p": _NUMBERS["top_p"],
+    "repetition_window": (int, "a whole number, 0 (no penalty) or more", lambda n: 0 <= n < 2**63),
+    "prompt_logprobs": _NUMBERS["logprobs"],
 }
 
 
@@ -161,6 +179,14 @@ def _check_stops(value: Any) -> tuple[str, ...]:
     return tuple(stops)
 
 
+def _check_stop_tokens(value: Any) -> tuple[int, ...]:
+    if isinstance(value, list | tuple) and len(value) > limits.STOP_TOKENS:
+        raise InvalidRequest(f"stop_token_ids has {len(value)} ids; the limit is {limits.STOP_TOKENS}")
+    if not isinstance(value, list | tuple) or not all(map(_is_token_id, value)):
+        raise _refusal("stop_token_ids", "a list of token ids", value)
+    return tuple(map(int, value))
+
+
 def _check_biases(value: Any) -> dict[int, float]:
     if isinstance(value, Mapping) and len(value) > limits.BIASED_TOKENS:
         raise InvalidRequest(f"logit_bias has {len(value)} tokens; the limit is {limits.BIASED_TOKENS}")
@@ -216,6 +242,10 @@ def check_options(given: Mapping[str, Any]) -> Options:
             value = check_number(name, value)
         elif name == "stop":
             value = _check_stops(value)
+        elif name == "stop_token_ids":
+            value = _check_stop_tokens(value)
+        elif name == "suffix":
+            _check_size(name, check_text(name, value), limits.PROMPT_BYTES, "bytes")
         elif name == "adapter":
             if not (isinstance(value, str) and re.match(ADAPTER_NAME, value)):
                 raise _refusal(name, ADAPTER_NAME_RULE, value)

@@ -15,7 +15,7 @@ from peerd.protocol.membership.contact import Contact, PeerId
 from peerd.protocol.membership.records import Intent, Name, PeerRecord, Rumour, SignedRecord, SpanLoad
 from peerd.protocol.model import Blocks, Count, Digest, Manifest, Positive, Sampling, Scores, Tensor
 from peerd.protocol.requests.chat import ChatMessage, ReplyForm
-from peerd.protocol.requests.events import Done, Error, Progress, Route, RouteLeg, Token, Waiting
+from peerd.protocol.requests.events import Done, Error, Progress, PromptScores, Route, RouteLeg, Token, Waiting
 from peerd.protocol.requests.hidden_states import Compute, Fetch, Lengths, Restart, Rows
 from peerd.protocol.requests.options import Options
 
@@ -294,6 +294,7 @@ WireMessage = (
     | Route
     | Waiting
     | Progress
+    | PromptScores
     | Token
     | Done
     | Error

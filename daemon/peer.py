@@ -114,7 +114,8 @@ async def serve_peer(
             await start(running(partial(_remember_contacts, world, folder, node.port, swarm)))
             upkeep.serving = Serving(claims, keeper, await start(taking_requests(world, entry, unused_gpus)))
             if gateway is not None:
-                generations = await start(gateway.serving(world, drain, lambda: claims.live, entry.text))
+                serving = gateway.serving(world, drain, lambda: claims.live, entry.text, entry.max_length)
+                generations = await start(serving)
                 upkeep.finish_http = generations.finish
 
             blocks, invite = keeper.blocks if keeper else None, Invite(key, world.contact)

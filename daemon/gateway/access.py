@@ -54,7 +54,9 @@ class Access:
     def check_key(self, scope: Scope) -> None:
         if self._key is None or not needs_key(scope["path"]):
             return
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(_digest(given.strip()), self._key):
-            advice = "send the peer's --api-key as `Authorization: Bearer KEY`"
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        if not any(hmac.compare_digest(_digest(each.strip()), self._key) for each in given):
+            advice = "send the peer's --api-key as `Authorization: Bearer KEY` or as `x-api-key`"
             raise ApiError(401, "invalid_api_key", f"the API key is missing or wrong; {advice}")

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
-import msgspec
 import trio
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -11,6 +10,7 @@ from structlog.typing import FilteringBoundLogger
 
 from peerd.daemon.gateway.choices import Choice, Choices
 from peerd.daemon.gateway.error_bodies import ApiError, invalid, json_response
+from peerd.daemon.gateway.framing import Framing
 from peerd.protocol import limits
 from peerd.protocol.requests.chat import Part
 from peerd.protocol.requests.events import Done, Error, Route, Token, Waiting
@@ -19,18 +19,17 @@ from peerd.protocol.wire.messages import Accepted, LinkLost
 Json = dict[str, Any]
 
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
 _EVENTS_PER_WRITE = 64
-_encode = msgspec.json.Encoder().encode
 
 
 class ReplyShape(Protocol):
     """One endpoint's shapes. All but `whole` give the events of a stream, and are called in either case."""
 
-    last_line: bytes
+    @property
+    def framing(self) -> Framing: ...
 
     def opened(self, choices: Sequence[Choice]) -> Iterable[Json]: ...
 
@@ -52,7 +51,7 @@ class Answering:
         self, generation: Choices, reply: ReplyShape, log: FilteringBoundLogger, stream: bool
     ) -> None:
         self._generation = generation
-        self._reply = reply
+        self._reply, self._framing = reply, reply.framing
         self._log = log
         self._stream = stream
         self._choices = list(generation.choices.values())
@@ -73,7 +72,8 @@ class Answering:
             return await whole(scope, receive, send)
         while self._generation.unaccepted or not self._routed:
             await self._take_events()
-        await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        headers = [(b"content-type", self._framing.media_type), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             await self._relay(send)
             self._write(self._reply.closed(self._choices))
@@ -82,14 +82,14 @@ class Answering:
         except Exception:
             self._log.exception("an HTTP stream crashed")
             self._write(self._reply.failed(ApiError(500, "internal", "the gateway failed; see its log")))
-        await send({"type": "http.response.body", "body": b"".join([*self._unsent, self._reply.last_line])})
+        await send({"type": "http.response.body", "body": b"".join([*self._unsent, self._framing.last_line])})
 
     def _whole(self) -> Response:
         return json_response(self._reply.whole(self._choices))
 
     async def _relay(self, send: Send) -> None:
         while self._unfinished:
-            body, self._unsent = b"".join(self._unsent) or b": keep-alive\n\n", []
+            body, self._unsent = b"".join(self._unsent) or self._framing.keep_alive, []
             await send({"type": "http.response.body", "body": body, "more_body": True})
             with trio.move_on_after(limits.HTTP_KEEP_ALIVE_SECONDS):
                 while not self._unsent and self._unfinished:
@@ -135,9 +135,8 @@ class Answering:
     def _write(self, events: Iterable[Json]) -> None:
         for event in events:
             if self._stream:
-                name = b"event: %b\n" % event["type"].encode() if "type" in event else b""
-                self._unsent.append(b"%bdata: %b\n\n" % (name, _encode(event)))
+                self._unsent.append(self._framing.event(event))
 
     def _comment(self, name: bytes, event: Route | Waiting) -> None:
         if self._stream:
-            self._unsent.append(b": %b %b\n\n" % (name, _encode(event)))
+            self._unsent.append(self._framing.comment(name, event))

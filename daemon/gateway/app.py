@@ -1,6 +1,6 @@
 """The gateway's life. It listens from the peer's start, and takes requests while the session actor does."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 import trio
@@ -16,28 +16,31 @@ from structlog.typing import FilteringBoundLogger
 from peerd.actors.world import World
 from peerd.daemon.gateway.access import Access
 from peerd.daemon.gateway.choices import Generations
-from peerd.daemon.gateway.error_bodies import ApiError, json_response
+from peerd.daemon.gateway.error_bodies import ERROR_BODY, ApiError, json_response
 from peerd.daemon.gateway.intake import Checked, Intake
 from peerd.daemon.gateway.metrics import Metrics
-from peerd.daemon.gateway.models import Live
-from peerd.daemon.gateway.openai.api import api_routes
+from peerd.daemon.gateway.models import Live, Models
+from peerd.daemon.gateway.openai import api as openai
 from peerd.daemon.gateway.operations import operations_routes
 from peerd.daemon.gateway.page import file_routes, survey_route
 from peerd.daemon.gateway.server import Place, Server
+from peerd.daemon.gateway.service import Service
 from peerd.daemon.gateway.survey import Survey
 from peerd.daemon.settings.peer_settings import Settings
 from peerd.protocol.engine import Text
-from peerd.protocol.errors import SetupError
+from peerd.protocol.errors import InvalidRequest, SetupError
 from peerd.protocol.lifetime import running
 from peerd.protocol.membership.contact import Address
-from peerd.protocol.requests.options import show
+from peerd.protocol.requests.chat import ChatMessage
+from peerd.protocol.requests.options import Options, show
 
 _REACHED_AT = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_DIALECTS = (openai.DIALECT,)  # the first whose prefix fits a path words its errors
 
 
 class Gateway:
-    def __init__(self, url: str) -> None:
-        self.url = url
+    def __init__(self, url: str, aliases: Sequence[str]) -> None:
+        self.url, self._aliases = url, aliases
         self.metrics = Metrics()
         self._files = file_routes()
         self._app = _unavailable("this peer is still loading; try again shortly", self._files)
@@ -47,13 +50,16 @@ class Gateway:
 
     @asynccontextmanager
     async def serving(
-        self, world: World, draining: trio.Event, live: Live, text: Text
+        self, world: World, draining: trio.Event, live: Live, text: Text, max_length: int
     ) -> AsyncIterator[Generations]:
         thinking = await trio.to_thread.run_sync(text.thinking)
         generations = Generations(world, draining)
+        models = Models(world.model, live, self._aliases, max_length)
+        takes_chats = await trio.to_thread.run_sync(_takes_chats, text)
+        service = Service(world, live, generations, models, text, thinking, takes_chats)
         survey = Survey(world)
         routes = [
-            *api_routes(world, generations, live, thinking),
+            *(route for dialect in _DIALECTS for route in dialect.routes(service)),
             *self._files,
             survey_route(survey),
             *operations_routes(world, self.metrics),
@@ -80,7 +86,7 @@ async def open_gateway(settings: Settings, log: FilteringBoundLogger) -> AsyncIt
     access = Access(settings.api_key, [*settings.http_allow, settings.http.host], loopback=place.is_loopback)
     with place.listening() as listener:
         host, port = listener.socket.getsockname()[:2]
-        gateway = Gateway(f"http://{Address(_REACHED_AT.get(host, host), port)}")
+        gateway = Gateway(f"http://{Address(_REACHED_AT.get(host, host), port)}", settings.alias)
         async with running(Server(listener, _guarded(gateway, access), log).run):
             log.info("serving HTTP", url=gateway.url)
             yield gateway
@@ -96,12 +102,28 @@ def _guarded(app: ASGIApp, access: Access) -> ASGIApp:
         allow_private_network=True,
         expose_headers=["retry-after"],
     )
-    return Checked(shared, access.check_site)
+    return wording_errors(Checked(shared, access.check_site))
+
+
+def wording_errors(app: ASGIApp) -> ASGIApp:
+    async def in_its_dialect(scope: Scope, receive: Receive, send: Send) -> None:
+        dialect = next((each for each in _DIALECTS if scope["path"].startswith(each.prefix)), openai.DIALECT)
+        scope[ERROR_BODY] = dialect.error_body
+        await app(scope, receive, send)
+
+    return in_its_dialect
+
+
+def _takes_chats(text: Text) -> bool:
+    try:
+        return bool(text.render_chat([ChatMessage("user", "Hello")], Options()))
+    except InvalidRequest:
+        return False
 
 
 def _unavailable(reason: str, files: list[Route]) -> ASGIApp:
     async def answer(scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = ApiError(503, "unreachable", reason).response()
+        refusal = ApiError(503, "unreachable", reason).response(scope)
         await (json_response({"status": "ok"}) if scope["path"] == "/health" else refusal)(
             scope, receive, send
         )
@@ -111,13 +133,16 @@ def _unavailable(reason: str, files: list[Route]) -> ASGIApp:
 
 async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, ApiError):
-        return error.response()
+        return error.response(request.scope)
     if not isinstance(error, HTTPException):
-        return ApiError(500, "internal", "the gateway failed on this request; see its log").response()
+        return ApiError(500, "internal", "the gateway failed on this request; see its log").response(
+            request.scope
+        )
     message = (
-        f"{request.method} {show(request.scope['path'])}: {error.detail}. The API has GET /v1/models, and "
-        "POST /v1/chat/completions, /v1/completions and /v1/responses"
+        f"{request.method} {show(request.scope['path'])}: {error.detail}. The API has GET /v1/models and "
+        "/api/tags, and POST /v1/chat/completions, /v1/completions, /v1/responses, /v1/embeddings, "
+        "/v1/messages, /api/chat, /api/generate and /api/embed"
     )
-    response = ApiError(error.status_code, "unknown_url", message).response()
+    response = ApiError(error.status_code, "unknown_url", message).response(request.scope)
     response.headers.update(error.headers or {})
     return response

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import trio
@@ -48,6 +48,10 @@ def plan_calls(
     return [Generate(secrets.token_hex(6), each, p) for p in map(check_prompt, prompts) for each in seeded]
 
 
+def ceiling(limit: int | None) -> dict[str, Any]:
+    return {"token_ceiling": limit and min(limit, limits.PROMPT_TOKENS)}
+
+
 @dataclass
 class Choice:
     index: int
@@ -55,7 +59,8 @@ class Choice:
     parser: ReplyParser = field(default_factory=lambda: ReplyParser(ReplyForm()))
     parts: list[Part] = field(default_factory=list)
     scored: list[Token] = field(default_factory=list)  # kept only for a whole reply
-    tokens: int = 0
+    prompt: list[int] = field(default_factory=list)  # once it is accepted
+    ids: list[int] = field(default_factory=list)  # of the answer
     reasoning_tokens: int = 0
     done: Done | None = None
 
@@ -66,9 +71,9 @@ class Choice:
         self.parts += parts
         if not streamed:
             self.scored += scored
-        self.tokens += 1
+        self.ids.append(token.id)
         if parts and isinstance(parts[0], Reasoning):
-            self.reasoning_tokens = self.tokens
+            self.reasoning_tokens = len(self.ids)
         return parts, scored
 
     @property
@@ -76,6 +81,25 @@ class Choice:
         assert self.done is not None
         called = any(isinstance(part, CallStarted) for part in self.parts)
         return "tool_calls" if called and self.done.finish_reason == "stop" else self.done.finish_reason
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int
+    completion: int
+    reasoning: int
+
+
+def count_usage(choices: Sequence[Choice], per_prompt: int = 1) -> Usage:
+    """A prompt counts once, however many choices it has."""
+    endings = [choice.done for choice in choices if choice.done]
+    prompts = [endings[start : start + per_prompt] for start in range(0, len(endings), per_prompt)]
+    return Usage(
+        sum(group[0].prompt_tokens for group in prompts),
+        sum(min(done.cached_tokens for done in group) for group in prompts),
+        sum(done.completion_tokens for done in endings),
+        sum(choice.reasoning_tokens for choice in choices),
+    )
 
 
 @dataclass(eq=False)
@@ -100,7 +124,7 @@ class Choices:
             form = msgspec.structs.replace(earlier.form, nonce=call.session)
         else:
             self._prepared, form = (call, accepted), accepted.form
-        self.choices[link].parser = ReplyParser(form)
+        self.choices[link].parser, self.choices[link].prompt = ReplyParser(form), accepted.prompt
         if self.unaccepted:
             self.send_next()
 

@@ -1,18 +1,21 @@
-"""Refusals and failures, in OpenAI's shape."""
+"""Refusals and failures, which each dialect words in its own shape."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 from starlette.responses import Response
+from starlette.types import Scope
 
 from peerd.protocol.errors import SwarmError
 from peerd.protocol.requests.structures import NotText
 
 _RETRY_SECONDS = 2
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+ERROR_BODY = "peerd.error_body"  # the key of a request's scope that holds its dialect's `ErrorBody`
+TOO_LONG = "context_length_exceeded"
+
 _STATUSES = {"invalid_request": 400, "too_long": 400, "busy": 429, "internal": 500}
-_CODES = {"too_long": "context_length_exceeded", "busy": "rate_limit_exceeded"}
+_CODES = {"too_long": TOO_LONG, "busy": "rate_limit_exceeded"}
 
 
 def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -33,15 +36,14 @@ class ApiError(Exception):
             return cls(400, "unsupported_parameter", error.message, error.path)
         return cls(_STATUSES.get(error.code, 503), _CODES.get(error.code, error.code), error.message)
 
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
-
-    def response(self) -> Response:
+    def response(self, scope: Scope) -> Response:
         headers = {"retry-after": str(_RETRY_SECONDS)} if self.status in (429, 503) else {}
         if self.status == 401:
             headers["www-authenticate"] = "Bearer"
-        return json_response(self.body(), self.status, headers)
+        return json_response(scope[ERROR_BODY](self), self.status, headers)
+
+
+ErrorBody = Callable[[ApiError], dict[str, Any]]
 
 
 def invalid(param: str | None, message: str) -> ApiError:

@@ -27,7 +27,7 @@ class Checked:
         try:
             self._check(scope)
         except ApiError as error:
-            return await _refuse(error, receive, send)
+            return await _refuse(error, scope, receive, send)
         await self._app(scope, receive, send)
 
 
@@ -49,7 +49,7 @@ class Intake:
                     raise busy(f"this gateway is serving {limits.HTTP_REQUESTS} requests")
                 complete = await self._read(scope, receive, body)
             except ApiError as error:
-                return await _refuse(error, receive, send)
+                return await _refuse(error, scope, receive, send)
             if complete:
                 await self._handle(scope, body, receive, send)
         finally:
@@ -105,15 +105,15 @@ class Intake:
 
 def _check_size(scope: Scope, size: int) -> None:
     if size and not needs_key(scope["path"]):
-        raise ApiError(413, "request_too_large", "this path takes no body; the API is under /v1")
+        raise ApiError(413, "request_too_large", "this path takes no body; the APIs are under /v1 and /api")
     if size > limits.HTTP_BODY_BYTES:
         advice = f"the limit is {limits.HTTP_BODY_BYTES:,} bytes, so shorten it"
         raise ApiError(413, "request_too_large", f"the request's body is too large; {advice}")
 
 
-async def _refuse(error: ApiError, receive: Receive, send: Send) -> None:
+async def _refuse(error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
     """Discards the upload for a moment, since many clients read nothing until they have sent it all."""
-    response = error.response()
+    response = error.response(scope)
     headers = [*response.raw_headers, (b"connection", b"close")]
 
     async def answer() -> None:

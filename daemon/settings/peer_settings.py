@@ -173,6 +173,13 @@ class Settings:
         "The key that HTTP clients must send; required unless --http is on loopback. PEERD_API_KEY keeps "
         "it out of the list of processes.",
     )
+    alias: tuple[str, ...] = _option(
+        (),
+        values.names,
+        "NAME",
+        "Let --http answer to this name too, for a client that insists on its own, like gpt-4o.",
+        many=True,
+    )
     http_allow: tuple[str, ...] = _option(
         (),
         values.sites,

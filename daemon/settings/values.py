@@ -139,6 +139,14 @@ def api_key(value: Any) -> str:
     return key
 
 
+def names(value: Any) -> tuple[str, ...]:
+    given = value if isinstance(value, list | tuple) else [value]
+    found = tuple(name.strip() for words in given for name in text(words).split(","))
+    if not all(name and name.isprintable() for name in found):
+        raise ValueError("it must be a model's name, like gpt-4o")
+    return found
+
+
 def sites(value: Any) -> tuple[str, ...]:
     given = value if isinstance(value, list | tuple) else [value]
     names = tuple(name.strip().lower().rstrip("/") for words in given for name in text(words).split(","))

@@ -6,18 +6,17 @@ from typing import Any, ClassVar, Literal
 import msgspec
 
 from peerd.daemon.gateway.answering import Json
-from peerd.daemon.gateway.choices import Choice, plan_calls
+from peerd.daemon.gateway.choices import Choice, ceiling, plan_calls
 from peerd.daemon.gateway.error_bodies import invalid, unsupported
+from peerd.daemon.gateway.logprobs import encode_logprobs
 from peerd.daemon.gateway.openai.chunks import ChunkedReply
 from peerd.daemon.gateway.openai.fields import (
     ChatFields,
     Choices,
     MessageContent,
     TokenLimit,
-    ceiling,
     schema_options,
 )
-from peerd.daemon.gateway.openai.figures import encode_logprobs
 from peerd.protocol.requests.chat import (
     CallArguments,
     CallStarted,

@@ -5,14 +5,15 @@ import time
 from collections.abc import Iterable, Sequence
 
 from peerd.daemon.gateway.answering import Json
-from peerd.daemon.gateway.choices import Choice
+from peerd.daemon.gateway.choices import Choice, count_usage
 from peerd.daemon.gateway.error_bodies import ApiError
+from peerd.daemon.gateway.framing import EventStream
+from peerd.daemon.gateway.openai.errors import error_body
 from peerd.daemon.gateway.openai.fields import StreamOptions
-from peerd.daemon.gateway.openai.figures import count_usage
 
 
 class ChunkedReply:
-    last_line = b"data: [DONE]\n\n"
+    framing = EventStream(last_line=b"data: [DONE]\n\n")
 
     def __init__(self, prefix: str, kind: str, model: str, per_prompt: int, stream: StreamOptions) -> None:
         identity = f"{prefix}-{secrets.token_hex(12)}"
@@ -42,4 +43,4 @@ class ChunkedReply:
         return [self.with_usage([], choices)] if self._streams_usage else []
 
     def failed(self, error: ApiError) -> Iterable[Json]:
-        return [error.body()]
+        return [error_body(error)]

@@ -6,11 +6,11 @@ from itertools import accumulate
 from typing import Any, ClassVar
 
 from peerd.daemon.gateway.answering import Json
-from peerd.daemon.gateway.choices import Choice, plan_calls
+from peerd.daemon.gateway.choices import Choice, ceiling, plan_calls
 from peerd.daemon.gateway.error_bodies import unsupported
+from peerd.daemon.gateway.logprobs import describe_logprobs
 from peerd.daemon.gateway.openai.chunks import ChunkedReply
-from peerd.daemon.gateway.openai.fields import Choices, Fields, Rivals, TokenLimit, ceiling
-from peerd.daemon.gateway.openai.figures import describe_logprobs
+from peerd.daemon.gateway.openai.fields import Choices, Fields, Rivals, TokenLimit
 from peerd.protocol.requests.chat import Content, Part, Thinking
 from peerd.protocol.requests.events import Token
 from peerd.protocol.wire.messages import Generate

@@ -1,13 +1,14 @@
-"""Reads a request's JSON, and the fields that the endpoints share."""
+"""The fields that the endpoints share."""
 
-import difflib
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
 
+from peerd.daemon.gateway.efforts import effort_variables
 from peerd.daemon.gateway.error_bodies import ApiError, invalid, unsupported
+from peerd.daemon.gateway.reading import convert, known_fields, read_json
 from peerd.protocol import limits
 from peerd.protocol.requests.chat import NamedTool, Thinking, Tool
 from peerd.protocol.requests.options import show
@@ -51,55 +52,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "stop_token_ids": ([],),
     "use_beam_search": (False,),
 }
-_UNKNOWN_HINT = "this endpoint knows no such field. Leave it out"
-_NEUTRAL_HINT = "it would change the answer, and this server cannot honour it. Leave it out"
-
-
-def _has_too_many_parts(body: bytes) -> bool:
-    """Decoding holds the GIL, and each object, array or string costs many times its text."""
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    if (strings := unescaped.count(b'"') // 2) > limits.HTTP_JSON_PARTS:
-        return True
-    outside = b"".join(unescaped.split(b'"')[::2])
-    return strings + outside.count(b"[") + outside.count(b"{") > limits.HTTP_JSON_PARTS
-
-
-def read_json(body: bytes) -> dict[str, Any]:
-    if _has_too_many_parts(body):
-        parts = f"{limits.HTTP_JSON_PARTS:,} objects, arrays and strings"
-        raise invalid(None, f"the body has more than {parts}; shorten it")
-    too_deep = invalid(None, f"the body is nested more than {limits.HTTP_JSON_DEPTH} levels deep; flatten it")
-    try:
-        document = msgspec.json.decode(body)
-    except RecursionError:
-        raise too_deep from None
-    except (msgspec.MsgspecError, ValueError) as error:
-        raise invalid(None, f"the body is not valid JSON: {error}") from None
-    if not isinstance(document, dict):
-        raise invalid(None, "the body must be a JSON object")
-    level: list[Any] = [document]
-    for _ in range(limits.HTTP_JSON_DEPTH):
-        values = [v for each in level for v in (each.values() if isinstance(each, dict) else each)]
-        if any(type(value) is int and not -(2**63) <= value < 2**64 for value in values):
-            raise invalid(None, "the body holds a whole number that does not fit in 64 bits")
-        if not (level := [value for value in values if isinstance(value, dict | list)]):
-            return document
-    raise too_deep
-
-
-def convert(value: Any, kind: Any, path: str = "") -> Any:
-    """`path` says where the value stands in the request."""
-    try:
-        return msgspec.convert(value, kind, str_keys=True)
-    except msgspec.ValidationError as error:
-        what, _, where = str(error).partition(" - at `")
-        param = (path + where.partition("$")[2].rstrip("`")).lstrip(".")
-        if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", what, re.DOTALL):
-            raise unsupported(f"{param}.{unknown[1][:100]}", _UNKNOWN_HINT) from None
-        missing = re.fullmatch(r"Object missing required field `(\w+)`", what)
-        if missing:
-            param = f"{param}.{missing[1]}".lstrip(".")
-        raise invalid(param or None, f"{param} is missing" if missing else f"{param}: {what[:200]}") from None
 
 
 class StreamOptions(msgspec.Struct):
@@ -127,19 +79,7 @@ class Fields(msgspec.Struct, kw_only=True):
 
     @classmethod
     def read(cls, body: bytes) -> Self:
-        neutral, known = _NEUTRAL | dict(cls.neutral), {}
-        for name, value in read_json(body).items():
-            if name in cls.__struct_fields__:
-                if value is not None:
-                    known[name] = value
-            elif value is None or name in _HARMLESS or value in neutral.get(name, ()):
-                continue
-            elif name in neutral:
-                raise unsupported(name, _NEUTRAL_HINT)
-            elif near := difflib.get_close_matches(name[:100], cls.__struct_fields__, n=1, cutoff=0.85):
-                raise unsupported(name[:100], f"{_UNKNOWN_HINT}, or write {near[0]} if you meant that")
-            else:
-                raise unsupported(name[:100], _UNKNOWN_HINT)
+        known = known_fields(read_json(body), cls, _HARMLESS, _NEUTRAL | dict(cls.neutral))
         if known.get("max_tokens") == -1:  # llama.cpp's way to ask for no limit
             known["max_tokens"] = limits.PROMPT_TOKENS
         fields: Self = convert(known, cls)
@@ -164,10 +104,6 @@ class Fields(msgspec.Struct, kw_only=True):
             "stop": [stop for stop in stops if stop],
             "ignore_eos": self.ignore_eos,
         }
-
-
-def ceiling(limit: int | None) -> dict[str, Any]:
-    return {"token_ceiling": limit and min(limit, limits.PROMPT_TOKENS)}
 
 
 class Function(msgspec.Struct):
@@ -214,19 +150,8 @@ class ChatFields(Fields, kw_only=True):
         return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}
 
     def template_options(self, thinking: Thinking, effort: str | None, path: str) -> dict[str, Any]:
-        variables = {} if effort is None else _effort_variables(thinking, effort, path)
+        variables = {} if effort is None else effort_variables(thinking, effort, path)
         return {"chat_template_kwargs": variables | self.chat_template_kwargs or None}
-
-
-def _effort_variables(thinking: Thinking, effort: str, path: str) -> dict[str, Any]:
-    variables: dict[str, Any] = dict.fromkeys(thinking.switches, effort != "none")
-    if thinking.takes_effort:
-        return variables | {"reasoning_effort": effort}
-    if thinking.switches and effort not in ("none", "medium"):
-        raise unsupported(path, "this model's thinking can only be on ('medium') or off ('none')")
-    if thinking.mentioned and not thinking.switches and effort != "medium":
-        raise unsupported(path, "this model's thinking can only be left as it is ('medium')")
-    return variables
 
 
 class Format(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):

@@ -9,9 +9,11 @@ from itertools import count
 import msgspec
 
 from peerd.daemon.gateway.answering import Json
-from peerd.daemon.gateway.choices import Choice
+from peerd.daemon.gateway.choices import Choice, count_usage
 from peerd.daemon.gateway.error_bodies import ApiError
-from peerd.daemon.gateway.openai.figures import count_usage, encode_logprobs
+from peerd.daemon.gateway.framing import EventStream
+from peerd.daemon.gateway.logprobs import encode_logprobs
+from peerd.daemon.gateway.openai.errors import error_body
 from peerd.protocol.requests.chat import CallArguments, CallStarted, Content, Part, Reasoning
 from peerd.protocol.requests.events import Token
 
@@ -61,7 +63,7 @@ class _Item:
 
 
 class ResponseReply:
-    last_line = b""
+    framing = EventStream()
 
     def __init__(self, repeated: Json) -> None:
         """`repeated` holds the request's fields that a response carries too."""
@@ -105,7 +107,7 @@ class ResponseReply:
 
     def failed(self, error: ApiError) -> Iterator[Json]:
         # The specification has the fields at the top, but the official clients raise only for `error`.
-        fields = {"code": error.code, "message": error.message, "param": error.param} | error.body()
+        fields = {"code": error.code, "message": error.message, "param": error.param} | error_body(error)
         yield {"type": "error", "sequence_number": next(self._numbers)} | fields
         if self._items and self._items[-1].status == "in_progress":
             self._items[-1].status = "incomplete"

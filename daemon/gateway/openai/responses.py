@@ -5,18 +5,17 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
-from peerd.daemon.gateway.choices import plan_calls
+from peerd.daemon.gateway.choices import ceiling, plan_calls
 from peerd.daemon.gateway.error_bodies import unsupported
 from peerd.daemon.gateway.openai.fields import (
     ChatFields,
     Format,
     MessageContent,
     TokenLimit,
-    ceiling,
-    convert,
     schema_options,
 )
 from peerd.daemon.gateway.openai.response_events import ResponseReply
+from peerd.daemon.gateway.reading import convert
 from peerd.protocol import limits
 from peerd.protocol.requests.chat import ChatMessage, Thinking, ToolCall
 from peerd.protocol.requests.options import show

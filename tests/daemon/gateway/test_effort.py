@@ -17,10 +17,10 @@ REFUSED = None
 TEMPLATES = {
     "plain": ("Hi", ["Hi"] * 4),
     "graded": ("{{ reasoning_effort | default('medium') }}", EFFORTS),
-    "on unless told": ("{{ 'off' if enable_thinking is false else 'on' }}", ["off", REFUSED, "on", REFUSED]),
-    "off unless told": ("{{ 'on' if thinking else 'off' }}", ["off", REFUSED, "on", REFUSED]),
+    "on unless told": ("{{ 'off' if enable_thinking is false else 'on' }}", ["off", "on", "on", "on"]),
+    "off unless told": ("{{ 'on' if thinking else 'off' }}", ["off", "on", "on", "on"]),
     "graded once on": ("{{ reasoning_effort if thinking else 'off' }}", ["off", *EFFORTS[1:]]),
-    "always on": ("<think>", [REFUSED, REFUSED, "<think>", REFUSED]),
+    "always on": ("<think>", [REFUSED, *["<think>"] * 3]),
 }
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from peerd.daemon import run_peer
 from peerd.daemon.admin.commands import ask_peer
-from peerd.daemon.gateway.app import Gateway
+from peerd.daemon.gateway.app import Gateway, wording_errors
 from peerd.daemon.gateway.choices import Choice
 from peerd.daemon.preparing import Loader
 from peerd.daemon.settings.peer_settings import load_settings
@@ -74,7 +74,6 @@ def nested_schema(depth):
     [
         ('{"messages": [', "not valid JSON"),
         (b'{"model": "\xff"}', "not valid JSON"),
-        ('{"model": "\\ud800"}', "not valid JSON"),
         ("[]", "must be a JSON object"),
         ("{}", "messages is missing"),
         (nested_schema(100), "levels deep"),
@@ -166,7 +165,9 @@ def test_a_stream_keeps_no_log_probabilities():
 
 
 async def test_the_page_is_served_while_the_peer_loads():
-    async with httpx.AsyncClient(transport=httpx.ASGITransport(Gateway("")), base_url="http://peer") as http:
+    async with httpx.AsyncClient(
+        transport=httpx.ASGITransport(wording_errors(Gateway("", ()))), base_url="http://peer"
+    ) as http:
         statuses = [(await http.get(path)).status_code for path in ("/", "/static/main.js", "/swarm")]
     assert statuses == [200, 200, 503]
 

@@ -4,12 +4,43 @@ from types import SimpleNamespace
 
 import pytest
 
-from peerd.daemon.gateway.models import Models
+from peerd.daemon.gateway.error_bodies import ApiError
+from peerd.daemon.gateway.models import Models, match
+
+QWEN = "Qwen/Qwen3-30B-A3B-GGUF:Q4_K_M"
+
+
+def models(own, *aliases):
+    return Models(SimpleNamespace(manifest=SimpleNamespace(name=own)), list, aliases, 100)
 
 
 @pytest.mark.parametrize(
     ("own", "asked"),
-    [("ollama:qwen3:30b", "qwen3:30b"), ("/models/qwen.gguf", "qwen"), ("/models/qwen.gguf", "qwen.gguf")],
+    [
+        ("ollama:qwen3:30b", "qwen3:30b"),
+        ("ollama:qwen3", "qwen3:latest"),
+        ("/models/qwen.gguf", "qwen"),
+        ("/models/qwen.gguf", "Qwen.gguf"),
+        (QWEN, QWEN.lower()),
+        (QWEN, "qwen3-30b-a3b-gguf:q4_k_m"),
+        (QWEN, "Qwen/Qwen3-30B-A3B-GGUF"),
+        (QWEN, "QWEN3-30B-A3B-GGUF"),
+    ],
 )
-def test_a_gguf_model_answers_to_the_name_that_other_programs_give_it(own, asked):
-    assert Models(SimpleNamespace(manifest=SimpleNamespace(name=own)), list).resolve(asked) == (own, {})
+def test_a_model_answers_to_its_name_in_any_case_with_or_without_its_owner(own, asked):
+    assert models(own).resolve(asked) == (own, {})
+
+
+@pytest.mark.parametrize("asked", ["Other/Qwen3-30B-A3B-GGUF", "Qwen3-30B-A3B-GGUF:Q8_0", "Qwen", ":latest"])
+def test_another_owners_model_or_quantisation_is_not_found(asked):
+    with pytest.raises(ApiError, match=r"serves 'Qwen/.*', 'gpt-4o'. Its owner can add a name with --alias"):
+        models(QWEN, "gpt-4o").resolve(asked)
+
+
+def test_an_alias_is_listed_and_answers_under_its_own_name():
+    assert list(models(QWEN, "gpt-4o").names) == [QWEN, "gpt-4o"]
+    assert models(QWEN, "gpt-4o").resolve("GPT-4o") == ("gpt-4o", {})
+
+
+def test_the_nearest_spelling_wins():
+    assert [match(asked, ["a/tiny", "Tiny", "tiny"]) for asked in ("tiny", "TINY")] == ["tiny", "Tiny"]

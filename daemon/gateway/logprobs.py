@@ -1,33 +1,13 @@
-"""Token counts and log-probabilities, as the endpoints report them."""
+"""Log-probabilities, in the shape that the dialects share."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
-from peerd.daemon.gateway.choices import Choice
 from peerd.protocol.requests.events import Logprob, Token
 
 _IMPOSSIBLE = -9999.0  # OpenAI's figure, since JSON has no infinity
-
-
-class Usage(NamedTuple):
-    prompt: int
-    cached: int
-    completion: int
-    reasoning: int
-
-
-def count_usage(choices: Sequence[Choice], per_prompt: int = 1) -> Usage:
-    """A prompt counts once, however many choices it has."""
-    endings = [choice.done for choice in choices if choice.done]
-    prompts = [endings[start : start + per_prompt] for start in range(0, len(endings), per_prompt)]
-    return Usage(
-        sum(group[0].prompt_tokens for group in prompts),
-        sum(min(done.cached_tokens for done in group) for group in prompts),
-        sum(done.completion_tokens for done in endings),
-        sum(choice.reasoning_tokens for choice in choices),
-    )
 
 
 def describe_logprob(score: Logprob) -> dict[str, Any]:

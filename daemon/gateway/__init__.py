@@ -1,1 +1,1 @@
-"""The HTTP gateway: OpenAI's API, a live page and metrics. See `docs/http.md`."""
+"""The HTTP gateway: OpenAI's, Anthropic's and Ollama's APIs, a live page and metrics. See `docs/http.md`."""

@@ -15,11 +15,14 @@ from structlog.typing import FilteringBoundLogger
 
 from peerd.actors.world import World
 from peerd.daemon.gateway.access import Access
+from peerd.daemon.gateway.anthropic import api as anthropic
 from peerd.daemon.gateway.choices import Generations
+from peerd.daemon.gateway.embeddings import Embeddings
 from peerd.daemon.gateway.error_bodies import ERROR_BODY, ApiError, json_response
 from peerd.daemon.gateway.intake import Checked, Intake
 from peerd.daemon.gateway.metrics import Metrics
 from peerd.daemon.gateway.models import Live, Models
+from peerd.daemon.gateway.ollama import api as ollama
 from peerd.daemon.gateway.openai import api as openai
 from peerd.daemon.gateway.operations import operations_routes
 from peerd.daemon.gateway.page import file_routes, survey_route
@@ -35,7 +38,8 @@ from peerd.protocol.requests.chat import ChatMessage
 from peerd.protocol.requests.options import Options, show
 
 _REACHED_AT = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-_DIALECTS = (openai.DIALECT,)  # the first whose prefix fits a path words its errors
+# The first whose prefix fits a path words its errors.
+_DIALECTS = (anthropic.DIALECT, ollama.DIALECT, openai.DIALECT)
 
 
 class Gateway:
@@ -50,13 +54,13 @@ class Gateway:
 
     @asynccontextmanager
     async def serving(
-        self, world: World, draining: trio.Event, live: Live, text: Text, max_length: int
+        self, world: World, draining: trio.Event, live: Live, text: Text, max_length: int, embeddings: Embeddings | None = None
     ) -> AsyncIterator[Generations]:
         thinking = await trio.to_thread.run_sync(text.thinking)
         generations = Generations(world, draining)
         models = Models(world.model, live, self._aliases, max_length)
         takes_chats = await trio.to_thread.run_sync(_takes_chats, text)
-        service = Service(world, live, generations, models, text, thinking, takes_chats)
+        service = Service(world, live, generations, models, text, thinking, takes_chats, embeddings)
         survey = Survey(world)
         routes = [
             *(route for dialect in _DIALECTS for route in dialect.routes(service)),

@@ -13,6 +13,7 @@ import trio
 from peerd.actors.world import World
 from peerd.daemon.gateway.error_bodies import ApiError, invalid
 from peerd.protocol import limits
+from peerd.protocol.errors import DECODE_ERRORS
 from peerd.protocol.requests.chat import CallStarted, ChatMessage, Part, Reasoning, ReplyForm
 from peerd.protocol.requests.events import Done, Token
 from peerd.protocol.requests.options import check_messages, check_options, check_prompt
@@ -81,6 +82,14 @@ class Choice:
         assert self.done is not None
         called = any(isinstance(part, CallStarted) for part in self.parts)
         return "tool_calls" if called and self.done.finish_reason == "stop" else self.done.finish_reason
+
+
+def arguments_of(text: str) -> dict[str, Any]:
+    """For dialects that give a call's arguments as an object. Bad ones are kept, for the caller to refuse."""
+    try:
+        return msgspec.json.decode(text or "{}", type=dict[str, Any])
+    except DECODE_ERRORS:
+        return {"malformed_arguments": text}
 
 
 class Usage(NamedTuple):

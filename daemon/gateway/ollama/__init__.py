@@ -1,0 +1,1 @@
+"""Ollama's API. The gateway's `app` mounts it, and nothing else knows it."""

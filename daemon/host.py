@@ -139,7 +139,7 @@ class ThisMachine:
 async def open_host(
     world: World, loader: Loader, checkpoint: Checkpoint, quantization: str, spent: int
 ) -> AsyncIterator[ThisMachine]:
-    """`spent` is the RAM that the draft took."""
+    """`spent` is the RAM that the draft and the encoder took."""
     settings = loader.settings
     named = settings.adapter
     adapters = await loader.off_loop(lambda report: open_adapters(checkpoint, named, report)) if named else ()
@@ -166,6 +166,7 @@ async def open_host(
         try:
             yield host
         except DoesNotFit as error:
+            others = " with ".join(f"--{name}" for name in ("draft", "embedding") if getattr(settings, name))
             raise DoesNotFit(
-                f"{error} --draft takes another {format_size(spent)}." if spent else error
+                f"{error} {others} takes another {format_size(spent)}." if spent else error
             ) from None

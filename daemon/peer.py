@@ -92,6 +92,8 @@ async def serve_peer(
             loader = Loader(settings, progress, log)
             _refuse_own_address(settings.join if remembered is None else (), node.addresses)
             checkpoint = await _open_swarms_model(loader, network, folder, remembered)
+            if settings.embedding is not None:
+                await loader.import_encoder()
             swarm = remembered or Membership(key, checkpoint.info.manifest, tuple(seeds))
             world = World(network, checkpoint.info, random.Random(), log)
             dht = DhtActor(world, seeds)
@@ -105,6 +107,12 @@ async def serve_peer(
             entry, spent = await _load_entry(loader, checkpoint, services)
             if gateway is not None:
                 entry = replace(entry, report=gateway.metrics.report)
+                if settings.embedding is not None:
+                    encoder = await loader.encoder(settings.embedding, spent)
+                    spent += encoder.memory
+                    gateway.embed_with(
+                        settings.embedding, encoder, services.enter_context(open_compute_thread())
+                    )
             keeper, unused_gpus = None, []
             if settings.blocks is not None:
                 host = await start(open_host(world, loader, checkpoint, swarm.quantization, spent))

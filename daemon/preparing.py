@@ -1,11 +1,12 @@
-"""Loads off the loop what a peer needs besides its blocks: the model's description, and its draft."""
+"""Loads off the loop what a peer needs besides its blocks: the model's description, draft and encoder."""
 
 import dataclasses
+import importlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import trio
 from humanfriendly import format_size
@@ -22,6 +23,9 @@ from peerd.engine.hardware.resources import usable_cores, usable_memory
 from peerd.protocol.engine import Engine, OnProgress, Text
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Blocks, Manifest
+
+if TYPE_CHECKING:
+    from peerd.engine.embedding.encoder import Encoder
 
 Result = TypeVar("Result")
 
@@ -121,6 +125,30 @@ class Loader:
     def memory(self) -> int:
         """Taken once, before anything is loaded."""
         return self.settings.memory or int(usable_memory().available * _SHARE_OF_FREE_MEMORY)
+
+    async def import_encoder(self) -> None:
+        """Importing torch holds the GIL for long, so this comes before the peer owes anyone a heartbeat."""
+        await self.off_loop(lambda _: importlib.import_module("peerd.engine.embedding.encoder"))
+
+    async def encoder(self, model: str, spent: int) -> "Encoder":
+        """`spent` is the RAM that the draft took."""
+
+        def admit(memory: int) -> None:
+            if memory > (free := self.memory - spent):
+                raise SetupError(
+                    f"--embedding {model} needs {format_size(memory)}, and this peer may use "
+                    f"{format_size(free)}{' beside its draft' if spent else ''}. "
+                    "Use a smaller model, or raise --memory."
+                )
+            sizes = {"memory": format_size(memory), "left_for_blocks": format_size(free - memory)}
+            self.log.info("loading the embedding model", model=model, **sizes)
+
+        def load(report: OnProgress) -> "Encoder":
+            from peerd.engine.embedding.encoder import load_encoder
+
+            return load_encoder(model, self.threads, report, admit)
+
+        return await self.off_loop(load)
 
     async def draft(self, model: str, text: Text, max_length: int, owner: ExitStack) -> LoadedDraft:
         def load(report: OnProgress) -> LoadedDraft:

@@ -33,7 +33,7 @@ class Survey(NamedTuple):
 
 
 def survey(loader: Loader, checkpoint: Checkpoint, common: EngineOptions, spent: int) -> Survey:
-    """`spent` is the RAM that the draft took."""
+    """`spent` is the RAM that the draft and the encoder took."""
     settings = loader.settings
     devices = choose_devices(settings.device, checkpoint, common)
     places = [_place(loader, checkpoint, common, device, spent) for device in devices]

@@ -6,6 +6,7 @@
     native/    the C++ kernel, and the families that it runs
     llamacpp/  GGUF models on GPUs, and those of every other family
     torch/     every other checkpoint, on transformers
+    embedding/ an encoder, run whole
     rewinding/ how a cache that forgets goes back
     hardware/  devices, memory and bandwidth
 

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
 
 import trio
 from starlette.applications import Starlette
@@ -13,7 +14,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 from structlog.typing import FilteringBoundLogger
 
-from peerd.actors.world import World
+from peerd.actors.world import Offload, World
 from peerd.daemon.gateway.access import Access
 from peerd.daemon.gateway.anthropic import api as anthropic
 from peerd.daemon.gateway.choices import Generations
@@ -37,6 +38,9 @@ from peerd.protocol.membership.contact import Address
 from peerd.protocol.requests.chat import ChatMessage
 from peerd.protocol.requests.options import Options, show
 
+if TYPE_CHECKING:
+    from peerd.engine.embedding.encoder import Encoder
+
 _REACHED_AT = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 # The first whose prefix fits a path words its errors.
 _DIALECTS = (anthropic.DIALECT, ollama.DIALECT, openai.DIALECT)
@@ -47,20 +51,24 @@ class Gateway:
         self.url, self._aliases = url, aliases
         self.metrics = Metrics()
         self._files = file_routes()
+        self._embeddings: Embeddings | None = None
         self._app = _unavailable("this peer is still loading; try again shortly", self._files)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._app(scope, receive, send)
 
+    def embed_with(self, name: str, encoder: "Encoder", thread: Offload) -> None:
+        self._embeddings = Embeddings(name, encoder, thread)
+
     @asynccontextmanager
     async def serving(
-        self, world: World, draining: trio.Event, live: Live, text: Text, max_length: int, embeddings: Embeddings | None = None
+        self, world: World, draining: trio.Event, live: Live, text: Text, max_length: int
     ) -> AsyncIterator[Generations]:
         thinking = await trio.to_thread.run_sync(text.thinking)
         generations = Generations(world, draining)
         models = Models(world.model, live, self._aliases, max_length)
         takes_chats = await trio.to_thread.run_sync(_takes_chats, text)
-        service = Service(world, live, generations, models, text, thinking, takes_chats, embeddings)
+        service = Service(world, live, generations, models, text, thinking, takes_chats, self._embeddings)
         survey = Survey(world)
         routes = [
             *(route for dialect in _DIALECTS for route in dialect.routes(service)),
@@ -76,6 +84,8 @@ class Gateway:
             finally:
                 self._app = _unavailable("this peer is stopping", self._files)
                 await generations.stop()
+                if self._embeddings:
+                    await self._embeddings.stop()
 
 
 @asynccontextmanager

@@ -152,6 +152,13 @@ class Settings:
         "A small model with the same tokenizer. It guesses ahead for the requests that enter here, which "
         "can make them faster. It counts against --memory.",
     )
+    embedding: str | None = _option(
+        None,
+        values.text,
+        "MODEL",
+        "An embedding model, a folder or a Hugging Face name, for --http to serve. It runs whole on this "
+        "peer's CPU, and counts against --memory.",
+    )
     adapter: tuple[tuple[str, str], ...] = _option(
         (),
         values.adapters,
@@ -231,7 +238,7 @@ def parse_config(data: bytes, file: Path) -> dict[str, Any]:
     parsed = parse_values(table, lambda key: f"{key!r} in {file}")
     if "state_dir" in parsed:
         parsed["state_dir"] = file.parent / parsed["state_dir"]
-    for name in parsed.keys() & {"model", "draft"}:
+    for name in parsed.keys() & {"model", "draft", "embedding"}:
         parsed[name] = _beside(file, parsed[name])
     if "adapter" in parsed:
         parsed["adapter"] = tuple((name, _beside(file, model)) for name, model in parsed["adapter"])
@@ -273,10 +280,12 @@ def load_settings(
         )
     if merged.get("new_swarm") and merged.get("join"):
         raise SetupError("--new-swarm starts a swarm and --join enters one; give only one of them.")
+    if merged.get("embedding") and not merged.get("http"):
+        raise SetupError("--embedding is served over HTTP; add `--http 127.0.0.1:8000`.")
     settings = Settings(**merged)
     try:
         values.at_revision(settings.model, settings.revision)
-        for other in filter(None, [settings.draft, *dict(settings.adapter).values()]):
+        for other in filter(None, [settings.draft, settings.embedding, *dict(settings.adapter).values()]):
             values.at_revision(other)
     except ValueError as error:
         raise SetupError(f"{error}.") from None

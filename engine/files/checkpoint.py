@@ -219,7 +219,9 @@ def read_json(files: Mapping[str, Path], file: str, kind: type[T]) -> T:
         raise damaged(files[file], f"is not valid ({error})") from error
 
 
-def open_source(model: str, expected: Manifest | None, progress: OnProgress, config: str = CONFIG) -> Source:
+def open_source(
+    model: str, expected: Manifest | None, progress: OnProgress, config: str = CONFIG, use: str = ""
+) -> Source:
     """`model` is a folder, a Hub name, or NAME@REVISION."""
     path = _path(model)
     if model and path.is_dir():
@@ -235,7 +237,7 @@ def open_source(model: str, expected: Manifest | None, progress: OnProgress, con
         )
     if at:
         check_revision(name, revision)
-    return open_hub(name, revision or None, expected, progress, config)
+    return open_hub(name, revision or None, expected, progress, config, use)
 
 
 def _find(model: str, expected: Manifest | None, progress: OnProgress) -> Source | Found:

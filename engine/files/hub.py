@@ -20,9 +20,12 @@ from peerd.protocol.model import Manifest
 
 
 def open_hub(
-    name: str, revision: str | None, expected: Manifest | None, progress: OnProgress, config: str
+    name: str, revision: str | None, expected: Manifest | None, progress: OnProgress, config: str, use: str
 ) -> Source:
-    """Without a `revision`, it is the swarm's, or else that of the main branch."""
+    """Without a `revision`, it is the swarm's, or else that of the main branch.
+
+    Each `use` of a model reads other files, so it is remembered apart.
+    """
     try:
         cached_config = cached(name, revision or MAIN, config)
     except errors.HFValidationError as error:
@@ -36,7 +39,7 @@ def open_hub(
                 if describe(name, MAIN, progress, retries=0).sha == model.revision:
                     name_commit(name, MAIN, model.revision)
         return model
-    source = _resolve(name, revision or MAIN, snapshot, expected, progress)
+    source = _resolve(name, revision or MAIN, snapshot, expected, progress, use)
     if source.revision and config in source.files and not (snapshot and snapshot.name == source.revision):
         source.fetch(config, progress)
         name_commit(name, revision or MAIN, source.revision)
@@ -44,10 +47,10 @@ def open_hub(
 
 
 def _resolve(
-    name: str, revision: str, snapshot: Path | None, expected: Manifest | None, progress: OnProgress
+    name: str, revision: str, snapshot: Path | None, expected: Manifest | None, progress: OnProgress, use: str
 ) -> Source:
     """Asks the Hub only about a revision that no earlier start has described."""
-    key = f"manifest {constants.ENDPOINT} {name}" + ("" if revision == MAIN else f" {revision}")
+    key = f"{use}manifest {constants.ENDPOINT} {name}" + ("" if revision == MAIN else f" {revision}")
     known = recall(key, Manifest)
     remembered = known and known.revision and HubModel(name, known.revision, known.files, known.files, key)
     # Another commit in the Hub's cache means that the user has updated the model since.

@@ -9,6 +9,7 @@ from starlette.routing import BaseRoute, Route
 from peerd.daemon.gateway.error_bodies import json_response
 from peerd.daemon.gateway.openai.chat_completions import ChatRequest
 from peerd.daemon.gateway.openai.completions import CompletionRequest
+from peerd.daemon.gateway.openai.embeddings import embeddings_route
 from peerd.daemon.gateway.openai.errors import error_body
 from peerd.daemon.gateway.openai.responses import ResponseRequest
 from peerd.daemon.gateway.service import Dialect, Exchange, Generating, Service
@@ -40,6 +41,7 @@ def routes(service: Service) -> list[BaseRoute]:
         Route("/v1/models/", list_models),
         Route("/v1/models/{name:path}", show_model),
         Route("/v1/chat/completions", generating(ChatRequest), methods=["POST"]),
+        embeddings_route(service),
         Route("/v1/completions", generating(CompletionRequest), methods=["POST"]),
         Route("/v1/responses", generating(ResponseRequest), methods=["POST"]),
     ]

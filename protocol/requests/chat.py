@@ -13,6 +13,7 @@ MARKERS = (THINK, THINK_END, CALL, CALL_END, PYTHON_TAG, CALLS, CALL_ID, ARGUMEN
 SCHEMA_TOO_COMPLEX = "the request's schema is too complex to follow any further; simplify it"
 
 Dialect = Literal["hermes", "llama", "mistral-list", "mistral-args"]
+ReasoningState = Literal["possible", "opened"]  # the template may have opened it
 
 
 class SchemaTooComplex(ValueError):
@@ -53,10 +54,20 @@ class ReplyForm(msgspec.Struct, frozen=True, omit_defaults=True):
 
     dialect: Dialect | None = None
     tools: tuple[str, ...] = ()  # the names that may be called
-    reasoning: Literal["possible", "opened"] | None = None  # the template may have opened it
+    reasoning: ReasoningState | None = None  # between THINK and THINK_END
     special: dict[int, str] = {}  # the markers that are special tokens, whose text is empty
     nonce: str = ""  # makes its calls' ids unlike any other reply's
     one_call: bool = False  # a model that was not trained for tools would repeat its call for ever
+    # Clients of the first release ignore these, and so get the other formats as content.
+    call_format: str | None = None  # in place of `dialect`
+    thought_format: str | None = None
+    thought: ReasoningState | None = None  # in place of `reasoning`, in that format
+    # By tool, the arguments that are written as bare strings, and the other JSON types that each may have.
+    text_arguments: dict[str, dict[str, tuple[str, ...]]] = {}
+
+    @property
+    def reasoning_state(self) -> ReasoningState | None:
+        return self.thought or self.reasoning
 
 
 class Thinking(msgspec.Struct, frozen=True):

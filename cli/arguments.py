@@ -111,7 +111,7 @@ def sampling_options(command: Command) -> Command:
         click.option(
             "--speculate/--no-speculate",
             default=True,
-            help="Guess ahead where it pays. The answer is the same.",
+            help="Guess ahead where it pays. On native peers the answer is the same.",
         ),
         click.option(
             "--adapter", metavar="NAME", help="Answer with this adapter; `swarmctl status` lists them."

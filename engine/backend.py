@@ -67,6 +67,10 @@ class Backend(Protocol):
     def gradients(self) -> Gradients | None:
         """None if the blocks cannot be differentiated."""
 
+    @property
+    def outage(self) -> str | None:
+        """See `Engine.outage`."""
+
     def add_adapter(self, digest: str, factors: Mapping[str, Factors]) -> None:
         """`factors` are by the layer's full name."""
 

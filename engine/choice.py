@@ -73,7 +73,7 @@ def wanted_path(checkpoint: Checkpoint, options: EngineOptions) -> tuple[str, st
         return _gguf_path(checkpoint, options)
     if options.path == "llamacpp":
         raise SetupError(
-            f"llama.cpp runs only GGUF files, and {checkpoint.info.manifest.name} is none. "
+            f"llama.cpp runs only GGUF files, and {checkpoint.info.manifest.name} is not one. "
             "Give a GGUF file of that model, or leave out --engine."
         )
     if options.device != "cpu":

@@ -57,6 +57,10 @@ class Runner:
         self._model = model
         self._follow = follow
 
+    @property
+    def outage(self) -> str | None:
+        return self._backend.outage
+
     def new_cache(self, blocks: Blocks, adapter: str | None = None) -> LegCache:
         if not self.info.blocks.covers(blocks):
             raise ValueError(f"blocks {blocks} are not within this span, {self.info.blocks}")

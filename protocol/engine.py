@@ -73,6 +73,10 @@ class Engine(Protocol):
     @property
     def info(self) -> EngineInfo: ...
 
+    @property
+    def outage(self) -> str | None:
+        """Why it can run nothing for now, while it tries to recover. Any thread may ask."""
+
     def new_cache(self, blocks: Blocks, adapter: str | None = None) -> Cache:
         """An empty cache, made at once on any thread. It takes memory only once it is used.
 

@@ -82,6 +82,7 @@ class SpanActor:
         )
         self._grammars = Grammars(engine, compilers, self._idle.unpark)
         self._turn_seconds: int | None = None  # of the running turn, counted by the watchdog
+        self._withdrawn = False
         self._last_sessions: set[str] | None = None  # while it drains, the only ones that it serves
         self._emptied = trio.lowlevel.ParkingLot()
 
@@ -216,9 +217,7 @@ class SpanActor:
             return reason
         if opening.leg in self._schedule.legs or (kept and kept.state is not LegState.CLOSED):
             return "that leg is already open"
-        if self._stalled:
-            return "its engine has stopped advancing"
-        return None
+        return self._outage
 
     def _stop(self, leg: Leg) -> None:
         leg.halt()
@@ -310,10 +309,8 @@ class SpanActor:
         try:
             return await self._compute(function)
         finally:
-            if self._stalled:
-                self._dht = self._world.link_to_dht(self._mailbox)
-                self._report()
             self._turn_seconds = None
+            self._withdraw_or_return()
 
     def _catch_up(self, leg: Leg) -> None:
         deferred, leg.deferred = leg.deferred, []
@@ -335,8 +332,21 @@ class SpanActor:
         self._report()
 
     @property
-    def _stalled(self) -> bool:
-        return (self._turn_seconds or 0) > limits.ENGINE_STALL_SECONDS
+    def _outage(self) -> str | None:
+        if (self._turn_seconds or 0) > limits.ENGINE_STALL_SECONDS:
+            return f"its engine has not advanced for {self._turn_seconds} s"
+        return self._engine.outage
+
+    def _withdraw_or_return(self) -> None:
+        outage, withdrawn = self._outage, self._withdrawn
+        self._withdrawn = outage is not None
+        if outage:
+            self._dht.close()  # which withdraws the span from the peer's record
+            for leg in self._schedule.legs.values():
+                leg.fail("peer", outage)
+        elif withdrawn:
+            self._dht = self._world.link_to_dht(self._mailbox)
+            self._report()
 
     async def _watch_engine(self) -> None:
         """Others hear only our heartbeats, so it is for us to notice that the engine hangs."""
@@ -345,10 +355,7 @@ class SpanActor:
             await trio.sleep(_WATCH_SECONDS)
             if self._turn_seconds is not None:
                 self._turn_seconds += _WATCH_SECONDS
-            if self._stalled:
-                self._dht.close()  # which withdraws the span from the peer's record
-                for leg in self._schedule.legs.values():
-                    leg.fail("peer", f"its engine has not advanced for {self._turn_seconds} s")
+            self._withdraw_or_return()
             if reported != self._schedule.pace.decoding:
                 reported = self._schedule.pace.decoding
                 self._report()

@@ -180,7 +180,7 @@ def _why_llamacpp_lacks(name: str, backend: BackEnd) -> UnusedGpu:
     if reason := llamacpp.unavailable():
         return UnusedGpu(name, reason, fix)
     reason = "the installed llama.cpp was built without a GPU back end, or with one that finds no driver"
-    return UnusedGpu(name, reason, fix)
+    return UnusedGpu(name, reason, f"Check that the GPU's driver is installed. If it is: {fix}")
 
 
 def _of_llamacpp() -> list[Device]:

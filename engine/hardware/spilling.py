@@ -10,6 +10,7 @@ from peerd.engine.llamacpp.messages import EXPERTS
 from peerd.protocol.model import Blocks, Footprint
 
 _AMPLE_CACHE_TOKENS = 16384
+_ENOUGH_CACHE_TOKENS = 4096  # not to push any weights off for more
 
 
 def expert_share(storage: Storage) -> float:
@@ -41,4 +42,4 @@ def mixed_speed(sizes: Footprint, experts: float, own: int, memory: int, gpu: fl
 def most_cache(sizes: Footprint, blocks: Blocks, own: int) -> int:
     """Unless the owner asks for more. The cache is allocated at once, and pushes weights off the GPU."""
     ample, left = sizes.cache.size(blocks.count, _AMPLE_CACHE_TOKENS), own - sizes.weights(blocks)
-    return left if left >= ample else max(ample, own // 2)
+    return left if left >= sizes.cache.size(blocks.count, _ENOUGH_CACHE_TOKENS) else max(ample, own // 2)

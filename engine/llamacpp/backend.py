@@ -18,6 +18,8 @@ from peerd.protocol.model import Blocks
 class Remote(Protocol):
     """See `Supervisor`."""
 
+    outage: str | None
+
     def ready(self) -> Shared: ...
 
     def call(self, request: Request) -> Done: ...
@@ -49,6 +51,10 @@ class LlamaBackend:
         self._shared: Shared  # of the last batch
         self._made_logits: dict[bytes, int] = {}  # the shared row for each output of the last batch
         self.close = weakref.finalize(self, remote.close)
+
+    @property
+    def outage(self) -> str | None:
+        return self._remote.outage
 
     def add_adapter(self, digest: str, factors: Mapping[str, Factors]) -> None:
         raise ValueError("llama.cpp takes no adapters")

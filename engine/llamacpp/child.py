@@ -9,7 +9,6 @@ import sys
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
 
@@ -27,16 +26,13 @@ _LAST_LINES = 3
 # A busy child beats once a tick. Only while it starts may a library keep it from that for long.
 _STALL_BEATS = round(limits.ENGINE_STALL_SECONDS / limits.TICK_SECONDS)
 
-OnExit = Callable[["Child"], None]
-
 
 class ChildDied(Exception):
     """With how, and its last words."""
 
 
 class Child:
-    def __init__(self, width: int = 0, vocabulary: int = 0, on_exit: OnExit = lambda _: None) -> None:
-        """`on_exit` is called on a thread of its own."""
+    def __init__(self, width: int = 0, vocabulary: int = 0) -> None:
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(limits.TICK_SECONDS)
         with theirs, _nameless_file() as file:
@@ -56,7 +52,7 @@ class Child:
         self._words: deque[str] = deque(maxlen=_LAST_LINES)
         self._killed_for: str | None = None
         self._exited = threading.Event()
-        threading.Thread(target=self._listen, args=[on_exit], name="peerd llama.cpp", daemon=True).start()
+        threading.Thread(target=self._listen, name="peerd llama.cpp", daemon=True).start()
 
     def call(self, request: Message, silent_ticks: int = _STALL_BEATS) -> Message:
         """Counts its own ticks, so that a pause of the whole machine blames nobody."""
@@ -81,6 +77,13 @@ class Child:
         self.close()
         raise ChildDied(self.cause)
 
+    def wait(self) -> None:
+        self._exited.wait()
+
+    @property
+    def is_dead(self) -> bool:
+        return self._exited.is_set() or self._killed_for is not None
+
     @property
     def cause(self) -> str:
         """Of its death."""
@@ -96,12 +99,11 @@ class Child:
         self._process.kill()
         self._exited.wait(limits.ENDING_GRACE_SECONDS)  # a stuck driver can hold it for ever
 
-    def _listen(self, on_exit: OnExit) -> None:
+    def _listen(self) -> None:
         with self._process as process:
             for line in process.stdout or ():
                 self._words.append(line.decode(errors="replace").strip()[-200:])
         self._exited.set()
-        on_exit(self)
 
 
 def _nameless_file() -> IO[bytes]:

@@ -1,7 +1,7 @@
 """Keeps a span loaded in a child process, and starts another when that one dies."""
 
 import threading
-from contextlib import suppress
+from typing import NoReturn
 
 import structlog
 
@@ -15,6 +15,8 @@ from peerd.protocol.errors import SetupError
 log = structlog.get_logger()
 
 _LOADING = "Loading weights"
+_CLOSED = "the span is closed"
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1, 60  # between attempts to start again
 
 
 class Supervisor:
@@ -22,87 +24,81 @@ class Supervisor:
 
     def __init__(self, excerpt: Excerpt, load: Load, shape: tuple[int, int], progress: OnProgress) -> None:
         """`shape` is the width, and the vocabulary if the span has the head."""
+        self.outage: str | None = None  # why the last attempt to start again failed
         self._excerpt, self._load, self._shape = excerpt, load, shape
-        self._starting = threading.Lock()
-        self._noting_death = threading.Lock()
-        self._child: Child | None = None  # once it has loaded
-        self._last_loaded: Child | None = None  # the same, also after its death
-        self._last_started: Child | None = None
-        self._called: Child  # by `call`
-        self._unreported: str | None = None
-        self._closed = False
-        with self._starting:
-            self.loaded = self._start(progress)
+        self._changed = threading.Condition()
+        self._closed = threading.Event()
+        self._in_use: Child | None = None  # the one that holds the sequences
+        self._emptied: str | None = None
+        self.loaded = self._start(progress)
+        threading.Thread(target=self._keep, name="peerd supervisor", daemon=True).start()
 
     def ready(self) -> Shared:
         """Waits for a restart. The next `call` goes to the process that shares this memory."""
-        self._report_loss()
-        with self._starting:
-            self._report_loss()
-            self._called = self._child or self._restart()
-        return self._called.shared
+        if self._in_use and (reason := self._in_use.cause if self._in_use.is_dead else self._emptied):
+            self._lose(reason)
+        if self._in_use is None:
+            with self._changed:
+                self._changed.wait_for(lambda: self.outage or not self._child.is_dead)
+                if self.outage:
+                    self._lose(self.outage)
+                self._in_use = self._child
+        return self._in_use.shared
 
     def call(self, request: Request) -> Done:
+        assert self._in_use is not None
         try:
-            reply = self._called.call(request, limits.CHILD_SILENT_TICKS)
+            reply = self._in_use.call(request, limits.CHILD_SILENT_TICKS)
         except ChildDied as death:
-            self._note_death(self._called)
-            self._unreported = None
-            raise EngineLost(str(death)) from None
+            reply = Failed(str(death))
         if isinstance(reply, Failed):
-            raise EngineLost(reply.reason)
+            self._lose(reply.reason)
         assert isinstance(reply, Done)
-        if reply.emptied:
-            self._unreported = reply.emptied
+        self._emptied = reply.emptied
         return reply
 
     def close(self) -> None:
-        self._closed = True
-        if self._last_started:
-            self._last_started.close()
+        self._closed.set()
+        self._note_outage(_CLOSED)
+        self._last_started.close()
 
-    def _report_loss(self) -> None:
-        if reason := self._unreported:
-            self._unreported = None
-            raise EngineLost(reason)
+    def _lose(self, reason: str) -> NoReturn:
+        self._in_use = self._emptied = None
+        raise EngineLost(reason)
 
-    def _note_death(self, child: Child) -> None:
-        """Its listener and a caller both notice a death, in either order."""
-        with self._noting_death:
-            if self._child is child:
-                self._unreported, self._child = child.cause, None
-                if not self._closed:
-                    log.warning("starting llama.cpp again", reason=child.cause)
-
-    def _after_exit(self, child: Child) -> None:
-        with self._starting, suppress(EngineLost):
-            if child is self._last_loaded:  # or one that cannot load would be started for ever
-                self._note_death(child)
-                self._restart()
-
-    def _restart(self) -> Child:
-        try:
-            self._check_open()
-            self._start(self._check_open)
-        except (SetupError, OSError) as error:
-            if not self._closed:
-                log.error("llama.cpp did not start again; the next request will retry", reason=str(error))
-            raise EngineLost(str(error)) from None
-        assert self._last_started
-        return self._last_started
+    def _keep(self) -> None:
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            self._child.wait()
+            if self._closed.is_set():
+                return
+            log.warning("starting llama.cpp again", reason=self.outage or self._child.cause)
+            try:
+                self._start(self._check_open)
+                pause = _FIRST_PAUSE_SECONDS
+            except (SetupError, OSError) as error:
+                self._note_outage(str(error))
+                self._closed.wait(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _check_open(self, *_: object) -> None:
-        if self._closed:
-            raise SetupError("the span is closed")
+        if self._closed.is_set():
+            raise SetupError(_CLOSED)
+
+    def _note_outage(self, reason: str | None) -> None:
+        with self._changed:
+            self.outage = _CLOSED if self._closed.is_set() else reason
+            self._changed.notify_all()
 
     def _start(self, progress: OnProgress) -> Loaded:
-        self._last_started = child = Child(*self._shape, self._after_exit)
+        self._last_started = child = Child(*self._shape)
         try:
             loaded = feed(child, self._excerpt, self._load, progress)
         except BaseException:
             child.close()
             raise
-        self._child = self._last_loaded = child
+        self._child = child
+        self._note_outage(None)
         return loaded
 
 

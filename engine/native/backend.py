@@ -22,6 +22,8 @@ NativeState = State[KernelCache]
 
 
 class NativeBackend:
+    outage = None
+
     def __init__(self, model: extension.kernel.Model, layout: Layout, blocks: Blocks) -> None:
         self._model, self._layout = model, layout
         self._sizes = layout.cache_sizes()

@@ -29,6 +29,8 @@ PADDING_POSITIONS = 8192
 
 
 class TorchBackend:
+    outage = None
+
     def __init__(self, split: SplitModel, model: Any, blocks: Blocks, numerics: Numerics) -> None:
         self.width = split.width
         self.pads = True  # whether sessions at unequal positions may share a call

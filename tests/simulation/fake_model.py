@@ -86,6 +86,8 @@ class FakeCache:
 
 
 class FakeEngine:
+    outage = None
+
     def __init__(self, blocks, *, rewinds=True, precision="exact", adapters=(), width=1, snapshots=1):
         """Activations are padded to take the bytes of `width` floats.
 

@@ -104,6 +104,17 @@ async def test_an_engine_that_loses_its_caches_costs_its_sessions_only_a_new_rou
     await swarm.assert_clean()
 
 
+@simulated
+async def test_a_span_is_withdrawn_for_as_long_as_its_engine_is_out(swarm):
+    peers, client = await swarm.add_peers((0, 3), (3, 6)), await swarm.add_client()
+    peers[1].engine.outage = "its file is gone"
+    await trio.sleep(15)
+    assert (await client.status()).missing == [Blocks(3, 6)]
+    peers[1].engine.outage = None
+    await trio.sleep(15)
+    await client.generate([2], max_new_tokens=5).assert_reference()
+
+
 def test_an_evicted_cache_that_was_owed_an_edit_is_gone_before_another_takes_its_place():
     engine, alive = FakeEngine(Blocks(0, 6)), []
     key = CacheKey(engine.info.blocks, "")

@@ -16,6 +16,8 @@ from peerd.protocol.model import Blocks
 
 
 class InProcess:
+    outage = None
+
     def __init__(self, excerpt, load, shape, progress):
         self._shared = Shared(mmap.mmap(-1, Shared.size(*shape)), *shape)
         self.span = Span(load, self._shared, excerpt.read)

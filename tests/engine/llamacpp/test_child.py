@@ -51,14 +51,16 @@ def test_a_death_is_reported_once_and_another_child_starts_unasked(file, monkeyp
     assert child_of() is None
 
 
-def test_a_child_that_cannot_start_again_is_tried_anew_by_each_request(file):
+def test_a_child_that_cannot_start_again_is_an_outage_until_it_can(file):
     engine = load(file, 0, BLOCKS, "llamacpp")
     expected, hidden = greedy([engine], PROMPT, 5), file.parent.rename(f"{file.parent}-unplugged")
     child_of().kill()
+    assert "tiny.gguf" in wait_until(lambda: engine.outage)
     for words in "was killed", "tiny.gguf":
         with pytest.raises(EngineLost, match=words):
             greedy([engine], PROMPT, 5)
     hidden.rename(file.parent)
+    wait_until(lambda: not engine.outage)
     assert greedy([engine], PROMPT, 5) == expected
     engine.close()
 

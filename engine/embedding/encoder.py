@@ -10,18 +10,21 @@ import transformers
 from numpy.typing import NDArray
 from torch import nn
 
+from peerd.engine.embedding import onednn
 from peerd.engine.embedding.files import EncoderFiles
 from peerd.engine.embedding.head import Head
 from peerd.engine.embedding.inputs import Inputs, Row
 from peerd.engine.embedding.recipe import Recipe, read_recipe
 from peerd.engine.files.checkpoint import CONFIG
 from peerd.engine.files.notices import notices
+from peerd.engine.files.quiet import quieten_transformers
 from peerd.engine.files.weights import readable
 from peerd.protocol import limits
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
+_OVERHEAD_BYTES = 64 * 2**20  # the tokenizer, and code compiled for each shape
 _WORKING_STATES = 24  # a layer's live values for one token, in units of the hidden size
 _WORKING_SCORES = 3  # copies of the attention scores, where attention is not fused
 
@@ -63,8 +66,7 @@ class Encoder:
 def load_encoder(model: str, threads: int, progress: OnProgress, admit: Callable[[int], None]) -> Encoder:
     """`admit` is told the memory that it will take, and may refuse before the weights are downloaded."""
     torch.set_num_threads(threads)  # for the whole process, so it is the number that the blocks use too
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    quieten_transformers()
     with readable():
         files = EncoderFiles(model, progress)
         recipe = read_recipe(files)
@@ -141,7 +143,7 @@ def _memory(outline: Any, head: Head, max_tokens: int) -> int:
     values: int = outline.num_parameters() + head.values + tokens * config.hidden_size * _WORKING_STATES
     if config._attn_implementation == "eager":
         values += tokens * max_tokens * config.num_attention_heads * _WORKING_SCORES
-    return values * torch.float32.itemsize
+    return values * torch.float32.itemsize + _OVERHEAD_BYTES
 
 
 def _load_weights(files: EncoderFiles, config: Any, kind: Any) -> Any:
@@ -156,4 +158,6 @@ def _load_weights(files: EncoderFiles, config: Any, kind: Any) -> Any:
     # transformers fills in what is missing at random. Only the pooler goes unused.
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
         raise SetupError(f"{files.name} lacks the tensor {missing[0]}. Use a complete copy of the model.")
+    if onednn.is_faster():
+        onednn.use_onednn(model)
     return model

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import inspect
-import logging
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
@@ -17,6 +16,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from peerd.engine.files.gguf import storage
+from peerd.engine.files.quiet import quieten_transformers
 from peerd.engine.torch.cache import layer_kinds
 from peerd.engine.torch.numerics import Numerics, is_out_of_memory
 from peerd.engine.torch.tracing import Unsplittable, survey
@@ -30,11 +30,7 @@ class SplitModel:
     """Refuses a model that cannot be split. Of a multimodal model, it is the text part."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        # transformers imports torchao if it is there, which warns about kernels that are never used here.
-        for noisy in ("torchao", "torch.utils._pytree"):
-            logging.getLogger(noisy).setLevel(logging.ERROR)
+        quieten_transformers()
         self.name = str(settings.get("model_type"))
         if self.name not in CONFIG_MAPPING:
             raise SetupError(

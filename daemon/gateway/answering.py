@@ -13,7 +13,7 @@ from peerd.daemon.gateway.error_bodies import ApiError, invalid, json_response
 from peerd.daemon.gateway.framing import Framing
 from peerd.protocol import limits
 from peerd.protocol.requests.chat import Part
-from peerd.protocol.requests.events import Done, Error, Route, Token, Waiting
+from peerd.protocol.requests.events import Done, Error, PromptScores, Route, Token, Waiting
 from peerd.protocol.wire.messages import Accepted, LinkLost
 
 Json = dict[str, Any]
@@ -70,7 +70,7 @@ class Answering:
             else:
                 whole = self._whole()
             return await whole(scope, receive, send)
-        while self._generation.unaccepted or not self._routed:
+        while self._generation.unaccepted or (self._unfinished and not self._routed):
             await self._take_events()
         headers = [(b"content-type", self._framing.media_type), *_STREAM_HEADERS]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -105,6 +105,10 @@ class Answering:
                 case Token():
                     self._count_scores(message)
                     self._write(self._reply.grown(choice, *choice.add(message, streamed=self._stream)))
+                case PromptScores(_, tokens):
+                    for token in tokens:
+                        self._count_scores(token)
+                    self._write(self._reply.grown(choice, *choice.echo(tokens, streamed=self._stream)))
                 case Accepted():
                     self._generation.accept(message)
                 case Route():

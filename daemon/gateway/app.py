@@ -111,7 +111,7 @@ def _guarded(app: ASGIApp, access: Access) -> ASGIApp:
     shared = CORSMiddleware(
         Checked(Intake(app), access.check_key),
         allow_origins=access.origins,
-        allow_methods=["GET", "POST"],
+        allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
         allow_private_network=True,
         expose_headers=["retry-after"],

@@ -14,9 +14,9 @@ from peerd.actors.world import World
 from peerd.daemon.gateway.error_bodies import ApiError, invalid
 from peerd.protocol import limits
 from peerd.protocol.errors import DECODE_ERRORS
-from peerd.protocol.requests.chat import CallStarted, ChatMessage, Part, Reasoning, ReplyForm
+from peerd.protocol.requests.chat import CallStarted, ChatMessage, Content, Part, Reasoning, ReplyForm
 from peerd.protocol.requests.events import Done, Token
-from peerd.protocol.requests.options import check_messages, check_options, check_prompt
+from peerd.protocol.requests.options import Options, check_messages, check_options, check_prompt
 from peerd.protocol.text.replies import ReplyParser
 from peerd.protocol.wire.links import Link, Mailbox
 from peerd.protocol.wire.messages import SESSION_SERVICE, Accepted, Generate
@@ -28,6 +28,7 @@ _UNSHAPED: dict[str, Any] = {
     "tools": (),
     "tool_choice": "auto",
     "chat_template_kwargs": None,
+    "suffix": None,
 }
 
 
@@ -76,6 +77,14 @@ class Choice:
         if parts and isinstance(parts[0], Reasoning):
             self.reasoning_tokens = len(self.ids)
         return parts, scored
+
+    def echo(self, tokens: list[Token], *, streamed: bool) -> tuple[list[Part], list[Token]]:
+        """Like `add`, for scored tokens of the prompt."""
+        parts: list[Part] = [Content("".join(token.text for token in tokens))]
+        self.parts += parts
+        if not streamed:
+            self.scored += tokens
+        return parts, tokens
 
     @property
     def finish_reason(self) -> str:
@@ -144,6 +153,13 @@ class Choices:
         return accepted if earlier.prompt is call.prompt and earlier.messages is call.messages else None
 
 
+def _unscored(options: Options, end_tokens: frozenset[int]) -> frozenset[int]:
+    """Those who score a prompt find its end by counting back over the new tokens, so none is left out."""
+    if options.prompt_logprobs is not None:
+        return frozenset()
+    return frozenset(options.stop_token_ids).union(() if options.ignore_eos else end_tokens)
+
+
 class Generations:
     """Those that are running."""
 
@@ -163,8 +179,7 @@ class Generations:
         try:
             for index, call in enumerate(calls):
                 link = world.network.open(world.contact, SESSION_SERVICE, generation.mailbox)
-                unscored = frozenset() if call.options.ignore_eos else world.model.end_tokens
-                generation.choices[link] = Choice(index, unscored)
+                generation.choices[link] = Choice(index, _unscored(call.options, world.model.end_tokens))
                 generation.unaccepted.append((link, call))
             generation.send_next()
             yield generation

@@ -8,7 +8,7 @@ import msgspec
 from peerd.daemon.gateway.choices import plan_calls
 from peerd.daemon.gateway.efforts import effort_variables, switch_variables
 from peerd.daemon.gateway.error_bodies import invalid, unsupported
-from peerd.daemon.gateway.ollama.options import sampling_options
+from peerd.daemon.gateway.ollama_options import sampling_options
 from peerd.daemon.gateway.reading import Neutral, convert, known_fields, read_json
 from peerd.daemon.gateway.service import Service
 from peerd.protocol import limits

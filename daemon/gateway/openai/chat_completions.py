@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 
 from peerd.daemon.gateway.answering import Json
-from peerd.daemon.gateway.choices import Choice, ceiling, plan_calls
+from peerd.daemon.gateway.choices import Choice, plan_calls
 from peerd.daemon.gateway.error_bodies import invalid, unsupported
 from peerd.daemon.gateway.logprobs import encode_logprobs
 from peerd.daemon.gateway.openai.chunks import ChunkedReply
@@ -15,6 +15,8 @@ from peerd.daemon.gateway.openai.fields import (
     Choices,
     MessageContent,
     TokenLimit,
+    Verbosity,
+    function_of,
     schema_options,
 )
 from peerd.protocol.requests.chat import (
@@ -95,7 +97,6 @@ class ChatRequest(ChatFields, kw_only=True):
         "function_call": ("none", "auto"),
         "functions": ([],),
         "modalities": (["text"],),
-        "verbosity": ("medium",),
         "web_search_options": (),
     }
     renamed: ClassVar[Mapping[str, str]] = {"json_schema": "response_format"}
@@ -107,18 +108,19 @@ class ChatRequest(ChatFields, kw_only=True):
     logprobs: bool = False
     response_format: _ResponseFormat = msgspec.field(default_factory=_ResponseFormat)
     reasoning_effort: str | None = None
+    verbosity: Verbosity | None = None
 
     def calls(self, selection: dict[str, Any], thinking: Thinking) -> list[Generate]:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "top_logprobs needs `logprobs: true`")
         form = self.response_format
         schema = form.json_schema.schema if form.json_schema else None
+        tools = [function_of(tool, f"tools[{index}]") for index, tool in enumerate(self.tools)]
         options = (
-            self.sampling_options()
-            | self.tool_options()
+            self.sampling_options(self.max_completion_tokens or self.max_tokens)
+            | self.tool_options(tools, self.tool_choice)
             | self.template_options(thinking, self.reasoning_effort, "reasoning_effort")
             | schema_options(form.type, schema, "response_format.json_schema.schema")
-            | ceiling(self.max_completion_tokens or self.max_tokens)
             | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
         )
         messages = [message.checked(f"messages[{index}]") for index, message in enumerate(self.messages)]

@@ -6,7 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
 
-from peerd.daemon.gateway.efforts import effort_variables
+from peerd.daemon.gateway import ollama_options
+from peerd.daemon.gateway.choices import ceiling
+from peerd.daemon.gateway.efforts import effort_variables, switch_variables
 from peerd.daemon.gateway.error_bodies import ApiError, invalid, unsupported
 from peerd.daemon.gateway.reading import convert, known_fields, read_json
 from peerd.protocol import limits
@@ -17,6 +19,7 @@ from peerd.protocol.requests.structures import flat_function
 MessageContent = str | list[dict[str, Any]]
 TokenLimit = Annotated[int, msgspec.Meta(ge=1)]
 Choices = Annotated[int, msgspec.Meta(ge=1, le=limits.HTTP_CHOICES)]
+Verbosity = Literal["low", "medium", "high"]  # no open model's template takes it, so it changes nothing
 Rivals = Annotated[int, msgspec.Meta(ge=0, le=limits.TOP_LOGPROBS)]
 
 # They label a request, or steer billing, storage and caches. None changes the answer.
@@ -46,10 +49,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "echo": (False,),
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
-    "min_tokens": (0,),
     "moderation": (),
     "skip_special_tokens": (True,),
-    "stop_token_ids": ([],),
+    "think": (False,),
     "use_beam_search": (False,),
 }
 
@@ -76,13 +78,20 @@ class Fields(msgspec.Struct, kw_only=True):
     seed: int | None = None
     stop: str | list[str] = []
     ignore_eos: bool = False
+    stop_token_ids: list[int] = []
+    min_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0
+    options: dict[str, Any] = {}  # Ollama's, which `read` turns into ours
 
     @classmethod
     def read(cls, body: bytes) -> Self:
-        known = known_fields(read_json(body), cls, _HARMLESS, _NEUTRAL | dict(cls.neutral))
+        given = read_json(body)
+        loose = {name: given.pop(name) for name in [*given] if name in _LOOSE_OPTIONS}
+        known = known_fields(given, cls, _HARMLESS, _NEUTRAL | dict(cls.neutral))
         if known.get("max_tokens") == -1:  # llama.cpp's way to ask for no limit
             known["max_tokens"] = limits.PROMPT_TOKENS
         fields: Self = convert(known, cls)
+        nested = ollama_options.sampling_options(fields.options)
+        fields.options = _set(nested) | _set(ollama_options.sampling_options(loose, ""))
         return fields
 
     @classmethod
@@ -94,16 +103,27 @@ class Fields(msgspec.Struct, kw_only=True):
             error.param = name
         return error
 
-    def sampling_options(self) -> dict[str, Any]:
+    def sampling_options(self, limit: int | None) -> dict[str, Any]:
+        """OpenAI's fields beat Ollama's."""
         same = ("temperature", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "seed")
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        return {name: getattr(self, name) for name in same} | {
+        own = {name: getattr(self, name) for name in same} | {
             "top_p": self.top_p or None,
             "top_k": 1 if self.top_p == 0 else 0 if self.top_k == -1 else self.top_k,
             "logit_bias": self.logit_bias or None,
             "stop": [stop for stop in stops if stop],
             "ignore_eos": self.ignore_eos,
+            "stop_token_ids": self.stop_token_ids,
+            "min_new_tokens": self.min_tokens or None,
         }
+        return self.options | _set(own | ceiling(limit))
+
+
+_LOOSE_OPTIONS = ollama_options.OPTION_NAMES.difference(Fields.__struct_fields__)
+
+
+def _set(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value not in (None, [])}
 
 
 class Function(msgspec.Struct):
@@ -118,7 +138,7 @@ class _AllowedTools(msgspec.Struct):
     tools: list[dict[str, Any]]
 
 
-def _function(given: dict[str, Any], path: str) -> Tool:
+def function_of(given: dict[str, Any], path: str) -> Tool:
     if "type" in (flat := flat_function(given)):
         raise unsupported(path, f"it is of type {show(flat['type'])}, and the model can only call functions")
     function: Function = convert(flat, Function, f"{path}.function" if "function" in given else path)
@@ -133,24 +153,28 @@ class ChatFields(Fields, kw_only=True):
     parallel_tool_calls: bool = True
     top_logprobs: Rivals | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    think: bool | str | None = None  # Ollama's
 
-    def tool_options(self) -> dict[str, Any]:
-        tools = [_function(tool, f"tools[{index}]") for index, tool in enumerate(self.tools)]
-        choice: Any = self.tool_choice
+    def tool_options(self, tools: list[Tool], choice: Any) -> dict[str, Any]:
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
             allowed = convert(choice.get("allowed_tools", choice), _AllowedTools, "tool_choice")
-            names = {_function(tool, "tool_choice").name for tool in allowed.tools}
+            names = {function_of(tool, "tool_choice").name for tool in allowed.tools}
             if unknown := names - {tool.name for tool in tools}:
                 raise invalid(
                     "tool_choice", f"tool_choice allows {show(min(unknown))}, which is not in tools"
                 )
             tools, choice = [tool for tool in tools if tool.name in names], allowed.mode
         elif isinstance(choice, dict):
-            choice = NamedTool(_function(choice, "tool_choice").name)
+            choice = NamedTool(function_of(choice, "tool_choice").name)
         return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}
 
     def template_options(self, thinking: Thinking, effort: str | None, path: str) -> dict[str, Any]:
-        variables = {} if effort is None else effort_variables(thinking, effort, path)
+        if effort is not None:
+            variables = effort_variables(thinking, effort, path)
+        elif isinstance(self.think, str):
+            variables = effort_variables(thinking, self.think, "think")
+        else:
+            variables = {} if self.think is None else switch_variables(thinking, on=self.think)
         return {"chat_template_kwargs": variables | self.chat_template_kwargs or None}
 
 

@@ -262,7 +262,8 @@ def test_a_response_reasons_calls_a_function_and_takes_both_back(client):
         "type": "function",
         "function": {"name": "weather", "arguments": call.arguments},
     }
-    turns = [{"role": "system", "content": "Hi"}, *HELLO, {"role": "assistant", "tool_calls": [made]}]
+    turns = [{"role": "system", "content": "Hi"}, *HELLO]
+    turns.append({"role": "assistant", "reasoning": thought.content[0].text, "tool_calls": [made]})
     turns.append({"role": "tool", "tool_call_id": call.call_id, "content": "Rain"})
     assert after.output_text == said(client, messages=turns)
 
@@ -299,18 +300,19 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("chat/completions", {"modalities": ["text", "audio"]}, "modalities"),
         ("chat/completions", {"web_search_options": {}}, "web_search_options"),
         ("chat/completions", {"functions": [WEATHER]}, "functions"),
-        ("chat/completions", {"reasoning_effort": "high"}, "reasoning_effort"),
         ("chat/completions", {"mirostat": 2}, "mirostat"),
         ("chat/completions", {"messages": IMAGE}, "messages[0].content[0]"),
-        ("completions", {"echo": True}, "echo"),
-        ("completions", {"suffix": "end"}, "suffix"),
+        ("chat/completions", {"options": {"mirostat": 2}}, "options.mirostat"),
+        ("chat/completions", {"echo": True}, "echo"),
         ("completions", {"best_of": 3}, "best_of"),
-        ("responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
+        ("responses", {"conversation": "conv_1"}, "conversation"),
         ("responses", {"reasoning": {"max_tokens": 5}}, "reasoning.max_tokens"),
         ("responses", {"text": {"format": {"type": "text", "regex": "a"}}}, "text.format.regex"),
         ("responses", {"truncation": "auto"}, "truncation"),
-        ("responses", {"tools": [{"type": "web_search"}]}, "tools[0]"),
-        ("responses", {"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]"),
+        ("responses", {"tools": [{"type": "local_shell"}]}, "tools[0]"),
+        ("responses", {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
+        ("responses", {"tools": TOOLS, "tool_choice": {"type": "web_search"}}, "tool_choice"),
+        ("responses", {"input": [{"type": "compaction", "id": "cmp_1"}]}, "input[0]"),
     ],
 )
 def test_a_field_that_cannot_be_honoured_is_refused_by_name(http, path, fields, param):

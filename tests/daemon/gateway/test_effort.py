@@ -6,6 +6,7 @@ import pytest
 
 from peerd.daemon.gateway.error_bodies import ApiError
 from peerd.daemon.gateway.openai.chat_completions import ChatRequest
+from peerd.daemon.gateway.openai.response_store import ResponseStore
 from peerd.daemon.gateway.openai.responses import ResponseRequest
 from peerd.engine.chat.chat_template import ChatTemplate
 from peerd.engine.chat.conversation import Conversation
@@ -25,10 +26,14 @@ TEMPLATES = {
 
 
 def prompt_of(source, kind, **fields):
-    template = ChatTemplate(source, {})
+    template = ChatTemplate("{% for each in messages %}{{ each.content }}{% endfor %}|" + source, {})
     conversation = Conversation(template, template)
-    [call] = kind.read(json.dumps(fields).encode()).calls({}, conversation.thinking())
-    return conversation.render(call.messages, call.options)[0]
+    request, thinking = kind.read(json.dumps(fields).encode()), conversation.thinking()
+    if kind is ResponseRequest:
+        [call] = request.exchange("tiny", {}, thinking, ResponseStore()).calls
+    else:
+        [call] = request.calls({}, thinking)
+    return conversation.render(call.messages, call.options)[0].partition("|")[2]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -1,4 +1,4 @@
-"""The `options` of Ollama's requests."""
+"""The `options` of Ollama's requests, which its front ends send to OpenAI's routes too."""
 
 from typing import Any
 
@@ -35,10 +35,13 @@ class _Options(msgspec.Struct, kw_only=True):
     stop: str | list[str] = []
 
 
-def sampling_options(given: dict[str, Any]) -> dict[str, Any]:
+OPTION_NAMES = _HARMLESS.union(_NEUTRAL, _Options.__struct_fields__)
+
+
+def sampling_options(given: dict[str, Any], path: str = "options") -> dict[str, Any]:
     """In Ollama a negative number means no limit, or any seed."""
-    known = known_fields(given, _Options, _HARMLESS, _NEUTRAL, "options")
-    options: _Options = convert(known, _Options, "options")
+    known = known_fields(given, _Options, _HARMLESS, _NEUTRAL, path)
+    options: _Options = convert(known, _Options, path)
     window = options.repeat_last_n
     if window is None and options.repeat_penalty:
         window = _USUAL_WINDOW

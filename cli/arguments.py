@@ -100,13 +100,24 @@ def sampling_options(command: Command) -> Command:
 
     return _all_of(
         number("--max-new-tokens", "N", "Stop after N tokens. Default: at an end token, or a full context."),
-        number("--temperature", "T", "0 is greedy. This and the next four default to the checkpoint's."),
+        number("--min-new-tokens", "N", "Choose no end token among the first N."),
+        number("--temperature", "T", "0 is greedy. This and the next six default to the checkpoint's."),
         number("--top-k", "K", "Sample among the K likeliest tokens; 0 is no limit."),
         number("--top-p", "P", "Sample among the likeliest tokens that add up to P."),
         number("--min-p", "P", "Drop tokens less than P times as likely as the likeliest."),
+        number("--typical-p", "P", "Sample among the tokens of most typical surprise that add up to P."),
         number("--repetition-penalty", "R", "Above 1, makes tokens already seen less likely."),
+        number("--repetition-window", "N", "Count only the last N tokens as seen."),
         number("--seed", "N", "The same seed gives the same answer. Default: a random one."),
         click.option("--stop", multiple=True, metavar="TEXT", help="Stop before this text. Repeatable."),
+        click.option(
+            "--stop-token-id",
+            "stop_token_ids",
+            multiple=True,
+            type=_number,
+            metavar="ID",
+            help="Stop at this token. Repeatable.",
+        ),
         click.option("--ignore-eos", is_flag=True, help="Treat an end token as any other."),
         click.option(
             "--speculate/--no-speculate",
@@ -125,7 +136,7 @@ def checked_options(given: Mapping[str, Any]) -> OptionArguments:
     try:
         check_options(given)
     except InvalidRequest as error:
-        name = re.split(r"\W", error.message)[0]
+        name = re.split(r"\W", error.message)[0].replace("token_ids", "token_id")
         raise InvalidRequest(f"--{name.replace('_', '-')}: {error.message}") from None
     return cast(OptionArguments, {name: value for name, value in given.items() if value is not None})
 

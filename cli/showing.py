@@ -7,11 +7,11 @@ from typing import Protocol
 
 from peerd.cli.signals import interruptible
 from peerd.cli.terminal import Interrupted, harmless, note, progress_bars
-from peerd.client import Done, Progress, Route, Stream, Token, Waiting
+from peerd.client import Done, Progress, PromptScores, Route, Stream, Token, Waiting
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.requests.chat import Content, Part, Reasoning
 
-Shown = Waiting | Route | Progress | Token
+Shown = Waiting | Route | Progress | PromptScores | Token
 Show = Callable[[Shown], None]
 
 

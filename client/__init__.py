@@ -25,7 +25,7 @@ from peerd.protocol.requests.chat import (
     Tool,
     ToolCall,
 )
-from peerd.protocol.requests.events import Done, Progress, Route, Token, Waiting
+from peerd.protocol.requests.events import Done, Progress, PromptScores, Route, Token, Waiting
 
 __all__ = [
     "Busy",
@@ -42,6 +42,7 @@ __all__ = [
     "NoRoute",
     "Part",
     "Progress",
+    "PromptScores",
     "Reasoning",
     "Route",
     "Session",

@@ -12,7 +12,16 @@ from peerd.client.transcript import Transcript
 from peerd.protocol import limits
 from peerd.protocol.doctor.rehearsal import RehearsedFailure
 from peerd.protocol.errors import Cancelled, ClosedLeg, DeadlineExceeded, SwarmError, Unreachable
-from peerd.protocol.requests.events import Done, Error, FinishReason, Progress, Route, Token, Waiting
+from peerd.protocol.requests.events import (
+    Done,
+    Error,
+    FinishReason,
+    Progress,
+    PromptScores,
+    Route,
+    Token,
+    Waiting,
+)
 from peerd.protocol.requests.hidden_states import Compute
 from peerd.protocol.wire.links import Link, Mailbox
 from peerd.protocol.wire.messages import (
@@ -28,7 +37,7 @@ from peerd.protocol.wire.messages import (
     WireMessage,
 )
 
-Update = Accepted | Waiting | Route | Progress | Token
+Update = Accepted | Waiting | Route | Progress | PromptScores | Token
 
 _RETRY_SECONDS = 0.25
 
@@ -66,13 +75,15 @@ class _Call:
         self._accepted = False
         self._pieces: list[str] = []
         self._progress = 0
+        self._scored = self._unscored = 0
+        self._stop_string: str | None = None
         self._route: Route | None = None
         self.finish: FinishReason | None = None
         self.deadline = trio.current_time() + (request.options.timeout or math.inf)
 
     @property
     def advance(self) -> int:
-        return self._progress + len(self._pieces)
+        return self._progress + len(self._pieces) + self._scored
 
     def remaining(self) -> Generate:
         """The part of the request that is still to be answered."""
@@ -82,6 +93,8 @@ class _Call:
         for name in ("max_new_tokens", "token_ceiling"):
             if (limit := getattr(options, name)) is not None:
                 options = msgspec.structs.replace(options, **{name: limit - len(self._pieces)})
+        if self._accepted and not self._unscored:
+            options = msgspec.structs.replace(options, prompt_logprobs=None)
         cut, received = self._request.cut, len(self._pieces)
         cut = RehearsedFailure(cut.block, cut.after - received) if cut and cut.after > received else None
         request = msgspec.structs.replace(
@@ -89,7 +102,7 @@ class _Call:
         )
         if self._accepted:
             request = self._transcript.continued_by(
-                msgspec.structs.replace(request, prompt=None, messages=None)
+                msgspec.structs.replace(request, prompt=None, messages=None, unscored=self._unscored)
             )
         return request
 
@@ -102,7 +115,14 @@ class _Call:
                 self._request = msgspec.structs.replace(
                     self._request, grammar=update.grammar, adapter_digest=update.adapter_digest
                 )
+                if update.prompt:
+                    self._request = msgspec.structs.replace(self._request, form=update.form)
+                if self._request.options.prompt_logprobs is not None:
+                    self._unscored = len(update.prompt)
                 self._transcript.add_prompt(update.prompt)
+            case PromptScores():
+                self._scored += len(update.tokens)
+                self._unscored -= len(update.tokens)
             case Route():
                 self._route = update
             case Progress() if self._pieces or update.done <= self._progress:
@@ -112,7 +132,7 @@ class _Call:
             case Token():
                 self._transcript.add(update)
                 self._pieces.append(update.text)
-                self.finish = update.finish
+                self.finish, self._stop_string = update.finish, update.stop_string
             case Waiting():
                 pass
             case _:
@@ -128,6 +148,7 @@ class _Call:
             prompt_tokens=prompt_tokens,
             completion_tokens=len(self._pieces),
             cached_tokens=min(done.cached_tokens, prompt_tokens),
+            stop_string=self._stop_string,
         )
 
     def without_entry(self, error: SwarmError) -> Done | Error:

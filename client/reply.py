@@ -14,6 +14,7 @@ _SHAPING = ("json_schema", "tools", "tool_choice", "parallel_tool_calls", "chat_
 class Reply:
     def __init__(self, options: Options) -> None:
         self.grammar: str | None = None
+        self.open_form = ReplyForm()  # by which a call that goes on is parsed
         self._options = options
         self._form = ReplyForm()
         self._parser = ReplyParser(self._form)
@@ -26,6 +27,7 @@ class Reply:
         self.grammar = accepted.grammar
         if accepted.prompt:
             self._form, self._parser = accepted.form, ReplyParser(accepted.form)
+            self.open_form = accepted.form
 
     def add(self, token: Token, *, may_go_on: bool) -> list[Part]:
         self._tokens.append(Token(token.id, token.text))
@@ -33,7 +35,7 @@ class Reply:
             return self._parser.push(self._tokens[-1])
         parts = self._parser.push(token)
         if token.finish:
-            self._parser = ReplyParser(ReplyForm())
+            self.open_form, self._parser = ReplyForm(), ReplyParser(ReplyForm())
         return parts
 
     def message(self, finish: FinishReason) -> ChatMessage:

@@ -15,7 +15,7 @@ from peerd.client.transcript import Transcript
 from peerd.network.loop import Loop, threadsafe, wait_through_cancellation
 from peerd.protocol.errors import Cancelled, SwarmError
 from peerd.protocol.requests.chat import ChatMessage, Part
-from peerd.protocol.requests.events import Done, Error, Progress, Route, Token, Waiting
+from peerd.protocol.requests.events import Done, Error, Progress, PromptScores, Route, Token, Waiting
 from peerd.protocol.wire.messages import Accepted, Generate
 
 Item = TypeVar("Item")
@@ -36,7 +36,7 @@ class _Iterator(Generic[Item]):
 
 
 class Stream:
-    """Iterate over it for tokens, over `events()` for routes and progress too, or over `parts()`.
+    """Iterate over it for tokens, over `events()` for all that is reported, or over `parts()`.
 
     Once it has ended, `result` or `error` says how. Leaving the block early ends it in `Cancelled`.
     """
@@ -92,7 +92,7 @@ class Stream:
             pass
         return event
 
-    def events(self) -> AsyncIterator[Route | Progress | Token]:
+    def events(self) -> AsyncIterator[Route | Progress | PromptScores | Token]:
         return _Iterator(self._next_event)
 
     def parts(self) -> AsyncIterator[Part]:
@@ -147,7 +147,7 @@ class Stream:
         elif isinstance(ending := self._ending.result(), Error):
             raise ending.exception()
 
-    async def _next_event(self) -> Route | Progress | Token:
+    async def _next_event(self) -> Route | Progress | PromptScores | Token:
         if await self._has_update():
             update = self._updates.popleft()
             assert not isinstance(update, Accepted | Waiting)

@@ -67,7 +67,7 @@ def _request(
     return Generate(
         session,
         checked if checked.seed is not None else msgspec.structs.replace(checked, seed=seed),
-        None if prompt is None else check_prompt(prompt),
+        None if prompt is None else check_prompt(prompt, checked.suffix),
         None if messages is None else check_messages(messages),
     )
 
@@ -110,7 +110,8 @@ class Session:
         reply = Reply(request.options)
         if prompt is None and messages is None:
             if self._reply.is_shaped_by(request.options):
-                reply, request = self._reply, msgspec.structs.replace(request, grammar=self._reply.grammar)
+                reply = self._reply
+                request = msgspec.structs.replace(request, grammar=reply.grammar, form=reply.open_form)
             elif request.options.offered_tools or request.options.chat_template_kwargs:
                 raise InvalidRequest("tools and chat_template_kwargs cannot change in a reply; give messages")
         self._calling = True

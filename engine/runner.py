@@ -16,7 +16,7 @@ from peerd.engine.sampler import Ids, sample, score
 from peerd.engine.tally import Tallies
 from peerd.protocol import limits
 from peerd.protocol.engine import Check, Outcome, Work
-from peerd.protocol.model import Adapters, Blocks, ModelInfo, Tensor
+from peerd.protocol.model import Adapters, Blocks, ModelInfo, Scores, Tensor
 
 if TYPE_CHECKING:
     from peerd.engine.chat.grammar import Follower
@@ -94,7 +94,9 @@ class Runner:
         for work in batch:
             self._check(work)
         waiting = self._compute([work for work in batch if work.position < len(work.tokens)])
-        logits: Iterator[Floats] = iter(self._logits([work for work in batch if id(work) not in waiting]))
+        ready = [work for work in batch if id(work) not in waiting]
+        prompt_scores = {id(work): self._prompt_scores(work) for work in ready}
+        logits: Iterator[Floats] = iter(self._logits(ready))
         outcomes = []
         for work in batch:
             if id(work) in waiting:
@@ -115,7 +117,7 @@ class Runner:
                 sampled.append(sample(row, work.sampling, work.tokens, position, allowed, work.cache.tallies))
                 if work.sampling.logprobs is not None:
                     scores.append(score(row, sampled[-1], work.sampling.logprobs))
-            outcomes.append(Outcome(hidden, sampled, scores))
+            outcomes.append(Outcome(hidden, sampled, scores, prompt_scores=prompt_scores[id(work)]))
         return outcomes
 
     def ample_backward_bytes(self, blocks: Blocks, tokens: int) -> int:
@@ -163,7 +165,9 @@ class Runner:
             raise ValueError(f"{end} tokens are beyond the model's context of {self._model.context}")
         if not (0 <= work.outputs <= end and 0 <= work.samples <= end):
             raise ValueError(f"{end} tokens cannot give {work.outputs} outputs and {work.samples} samples")
-        if work.samples and cache.blocks.end != self._model.blocks:
+        if work.scored and not 0 < work.scored.start < work.scored.stop <= end:
+            raise ValueError(f"{end} tokens cannot give the scores of {work.scored}")
+        if (work.samples or work.scored) and cache.blocks.end != self._model.blocks:
             raise ValueError(f"blocks {cache.blocks} do not end the model, so they cannot sample")
 
     def _compute(self, batch: list[Work]) -> set[int]:
@@ -227,7 +231,16 @@ class Runner:
         ]
         if not rows:
             return ()
-        logits = self._backend.logits(rows[0] if len(rows) == 1 else np.concatenate(rows))
+        return self._head(rows[0] if len(rows) == 1 else np.concatenate(rows))
+
+    def _prompt_scores(self, work: Work) -> list[Scores]:
+        if not (scored := work.scored):
+            return []
+        logits = self._head(work.cache.outputs.read(scored.start - 1, scored.stop - 1))
+        return [score(row, work.tokens[at], work.rivals) for at, row in zip(scored, logits, strict=True)]
+
+    def _head(self, outputs: Floats) -> Floats:
+        logits = self._backend.logits(outputs)
         if not all_finite(logits):
             raise FloatingPointError("the output head gave values that are not finite")
         return logits

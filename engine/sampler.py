@@ -34,7 +34,7 @@ def sample(
 
     The sequence's `tallies` change nothing, but save counting its earlier tokens again.
     """
-    if sampling.temperature == 0 and not _adjusts(sampling) and allowed is None:
+    if sampling.temperature == 0 and not (_adjusts(sampling) or sampling.bans) and allowed is None:
         return int(logits.argmax())
     ids, weights = candidates(logits, sampling, tokens, position, allowed, tallies)
     index = _draw(weights, uniform(sampling.seed, position))
@@ -51,14 +51,14 @@ def candidates(
 ) -> tuple[Ids | None, Doubles]:
     """The ids that pass the filters (None for all), and weights in proportion to their chances.
 
-    The order is transformers': bias, penalties, temperature, top-k, top-p, min-p.
+    The order is transformers': bias, penalties, temperature, top-k, top-p, min-p, typical-p.
     Ids that are not `allowed` are taken out before the filters, so no bias or temperature brings one back.
     """
     scores: NDArray[Any] = logits  # widened as late as possible, since top-k leaves few
     with np.errstate(over="ignore", under="ignore"):
         if _adjusts(sampling):
             scores = _adjusted(logits, sampling, tokens, position, tallies or Tallies())
-        ids = allowed
+        ids = _unbanned(allowed, len(logits), sampling, tokens, position)
         if ids is not None:
             scores = scores[ids]
         if sampling.temperature == 0:
@@ -75,6 +75,9 @@ def candidates(
         ids, weights = kept if ids is None else ids[kept], weights[kept]
     if sampling.min_p > 0:
         kept = np.flatnonzero(weights >= sampling.min_p)  # The best token weighs exactly 1.
+        ids, weights = kept if ids is None else ids[kept], weights[kept]
+    if sampling.typical_p < 1:
+        kept = _typical(weights, sampling.typical_p)
         ids, weights = kept if ids is None else ids[kept], weights[kept]
     return ids, weights
 
@@ -95,6 +98,25 @@ def score(logits: Floats, token: int, rivals: int) -> Scores:
     return Scores(float(shifted[token]), likeliest)
 
 
+def _unbanned(
+    allowed: Ids | None, vocabulary: int, sampling: Sampling, tokens: Sequence[int], position: int
+) -> Ids | None:
+    banned = [
+        token
+        for ban in sampling.bans
+        if ban.within is None or position - sampling.answer_start < ban.within
+        if tuple(tokens[max(0, position - len(ban.after)) : position]) == ban.after
+        for token in ban.tokens
+        if token < vocabulary
+    ]
+    if not banned:
+        return allowed
+    free = np.ones(vocabulary, np.bool_)
+    free[banned] = False
+    left = np.flatnonzero(free) if allowed is None else allowed[free[allowed]]
+    return left if len(left) else allowed
+
+
 def _adjusts(sampling: Sampling) -> bool:
     penalizes = sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
     return bool(penalizes or sampling.logit_bias)
@@ -106,7 +128,11 @@ def _adjusted(
     scores = logits.astype(np.float64)
     scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
     if sampling.repetition_penalty != 1:
-        seen, _ = tallies.context.count(tokens, 0, position)
+        window = sampling.repetition_window
+        if window is None or window >= position:
+            seen, _ = tallies.context.count(tokens, 0, position)
+        else:
+            seen = np.array(tokens[position - window : position], np.intp)
         _penalize(scores, seen, sampling.repetition_penalty)
     if sampling.frequency_penalty or sampling.presence_penalty:
         answered, counts = tallies.answer.count(tokens, sampling.answer_start, position)
@@ -132,6 +158,16 @@ def _nucleus(scores: NDArray[Any], weights: Doubles, top_p: float) -> Ids:
     kept = scores > last
     kept[np.flatnonzero(scores == last)[: count - np.count_nonzero(kept)]] = True
     return likely.compress(kept)
+
+
+def _typical(weights: Doubles, typical_p: float) -> Ids:
+    """The entries whose surprise is nearest to the expected, until they hold `typical_p` of the weight."""
+    chances = weights / weights.sum()
+    surprises = -np.log(chances)
+    distances = np.abs(surprises - (chances * surprises).sum())
+    order = distances.argsort()
+    last = min(int(chances[order].cumsum().searchsorted(typical_p)), len(order) - 1)
+    return np.flatnonzero(distances <= distances[order[last]])
 
 
 def _draw(weights: Doubles, point: float) -> int:

@@ -45,6 +45,8 @@ class Work(msgspec.Struct, frozen=True):
     room: int = 0  # the cache may take memory for this many positions at once, until it is truncated
     compiled: Compiled = None  # the grammar of `sampling`, if it has one
     may_wait: bool = False  # its caller runs it again if the outcome is `catching_up`
+    scored: range = range(0)  # score the given tokens at these positions, none of which is 0
+    rivals: int = 0  # for each of those
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -53,6 +55,7 @@ class Outcome(msgspec.Struct, frozen=True):
     scores: Sequence[Scores] = ()
     # Nothing of the work is done yet: its cache went back to a snapshot, and is moving on from there.
     catching_up: bool = False
+    prompt_scores: Sequence[Scores] = ()
 
 
 class EngineInfo(msgspec.Struct, frozen=True):
@@ -117,6 +120,12 @@ class Text(Protocol):
     def encode(self, text: str, *, first: bool) -> list[int]:
         """Only the `first` text of a session gets the model's start token, if it has one."""
 
+    def encode_gap(self, prefix: str, suffix: str, *, first: bool) -> list[int]:
+        """Asks for what lies between the two. Raises `InvalidRequest` if the model has no tokens for that."""
+
+    def gap_ends(self) -> frozenset[int]:
+        """The tokens that end such an answer, beside the usual ones."""
+
     def render_chat(self, messages: Sequence[ChatMessage], options: Options) -> tuple[str, ReplyForm]:
         """From the start token to the assistant's cue. Raises `InvalidRequest` if the template refuses."""
 
@@ -131,6 +140,9 @@ class Text(Protocol):
 
     def decode(self, ids: Sequence[int]) -> str:
         """Skips special tokens, and gives U+FFFD for an incomplete character."""
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """Like `decode`, but with the special tokens written out."""
 
     def piece(self, token: int) -> bytes:
         """A token's own bytes, whatever stands round it."""

@@ -38,6 +38,9 @@ class Blocks(msgspec.Struct, frozen=True, order=True, array_like=True):
 PIECE_HASH_BYTES = 16  # of BLAKE3
 PieceHashes = Annotated[bytes, msgspec.Meta(max_length=(1 + limits.GGUF_TENSORS) * PIECE_HASH_BYTES)]
 
+Stop = Annotated[str, msgspec.Meta(min_length=1, max_length=limits.STOP_CHARACTERS)]
+Stops = Annotated[tuple[Stop, ...], msgspec.Meta(max_length=limits.STOP_STRINGS)]
+
 
 class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     """A model's identity. `files` maps each file that shapes its answers to its SHA-256, in hex."""
@@ -49,6 +52,12 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     pieces: Annotated[dict[str, PieceHashes], msgspec.Meta(max_length=limits.GGUF_PARTS)] = {}
     # For sampling, from the first peer's Ollama store. All entries must agree, since a client may change its.
     defaults: Annotated[dict[str, int | float], msgspec.Meta(max_length=16)] = {}
+    stops: Stops = ()  # likewise
+    extras: dict[str, str] = {}  # like `files`, but the first release's digest leaves them out
+
+    @property
+    def all_files(self) -> dict[str, str]:
+        return self.extras | self.files
 
     @property
     def digest(self) -> str:
@@ -74,6 +83,14 @@ class AdapterId(msgspec.Struct, frozen=True, order=True, array_like=True):
 Adapters = Annotated[tuple[AdapterId, ...], msgspec.Meta(max_length=limits.ADAPTERS)]
 
 
+class Ban(msgspec.Struct, frozen=True, array_like=True):
+    """Tokens that are not chosen, unless a grammar leaves no other."""
+
+    tokens: tuple[Count, ...]
+    within: Count | None = None  # only among so many of the answer's first tokens
+    after: tuple[Count, ...] = ()  # only straight after these
+
+
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """Checked sampling parameters. The defaults filter nothing, and an unknown one is refused."""
 
@@ -89,6 +106,24 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
     logprobs: Annotated[int, msgspec.Meta(ge=0, le=limits.TOP_LOGPROBS)] | None = None  # of how many rivals
     grammar: Annotated[str, msgspec.Meta(max_length=limits.GRAMMAR_BYTES)] | None = None  # of the answer
     answer_start: Count = 0  # the position from which the grammar and the two penalties count
+    typical_p: float = 1.0
+    repetition_window: Count | None = None
+    bans: tuple[Ban, ...] = ()
+
+    def for_any_wire(self) -> "Sampling":
+        """Without what a peer before `SCORING_WIRE` would refuse."""
+        return msgspec.structs.replace(self, typical_p=1.0, repetition_window=None, bans=())
+
+
+class Scoring(msgspec.Struct, frozen=True, array_like=True):
+    """Asks for the `Scores` of the given tokens at these positions."""
+
+    start: Positive
+    end: Count
+    rivals: Annotated[int, msgspec.Meta(ge=0, le=limits.TOP_LOGPROBS)]
+
+    def within(self, start: int, end: int) -> range:
+        return range(max(start, self.start), min(end, self.end))
 
 
 class Scores(msgspec.Struct, frozen=True, array_like=True):
@@ -105,6 +140,8 @@ class ModelInfo(msgspec.Struct, frozen=True):
     context: int
     end_tokens: frozenset[int]
     sampling: Sampling
+    stops: tuple[str, ...] = ()  # for a request that gives none
+    min_new_tokens: int = 0  # likewise
 
 
 class CacheTerm(msgspec.Struct, frozen=True, array_like=True):

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from peerd.engine.files.checkpoint import Checkpoint, folder_of, open_checkpoint, read_json
-from peerd.engine.files.model_config import GENERATION
+from peerd.engine.files.generation_config import GENERATION
 from peerd.engine.torch import SplitModel
 from peerd.engine.torch.ends import load_ends
 from peerd.protocol.errors import InvalidRequest, OtherModel, SetupError

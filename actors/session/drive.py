@@ -7,6 +7,7 @@ import trio
 
 from peerd.actors.session.answer import Answer
 from peerd.actors.session.guessing import Guesser
+from peerd.actors.session.prompt_scores import PromptScorer
 from peerd.actors.session.route import CurrentRoute
 from peerd.protocol import limits
 from peerd.protocol.requests.events import Token
@@ -15,11 +16,18 @@ from peerd.protocol.wire.messages import StepDone
 
 
 async def read_tokens(
-    route: CurrentRoute, tokens: list[int], samples: int, reached: Callable[[int], None]
+    route: CurrentRoute,
+    tokens: list[int],
+    samples: int,
+    reached: Callable[[int], None],
+    scorer: PromptScorer | None = None,
 ) -> StepDone:
-    """Sends what any leg lacks, and always the last token, in a window of steps. Returns what was sampled."""
+    """Sends what any leg lacks, and always the last token, in a window of steps. Returns what was sampled.
+
+    What is to be scored is sent too. Legs that hold it compute no block again.
+    """
     total = len(tokens)
-    position = max(0, min(route.known, total - 1))
+    position = max(0, min(route.known, total - 1, scorer.position if scorer else total))
     window = route.window
     done = StepDone(total)
     while position < total or window.ends:
@@ -29,6 +37,8 @@ async def read_tokens(
             position = end
         else:
             done = await route.acknowledged(window.ends[0], samples if window.ends[0] == total else 0)
+            if scorer and not scorer.add(done.end, done.prompt_scores):
+                raise route.blame(-1, "it answered a step with the wrong scores")
             reached(window.leave())
     return done
 

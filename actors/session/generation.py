@@ -12,17 +12,25 @@ from peerd.actors.session.drive import decode, read_tokens
 from peerd.actors.session.entry import Entry
 from peerd.actors.session.guessing import guessing
 from peerd.actors.session.prompt import check_request, prepare
+from peerd.actors.session.prompt_scores import PromptScorer
 from peerd.actors.session.route import CurrentRoute
 from peerd.protocol import limits
 from peerd.protocol.errors import ClosedLeg, SwarmError
 from peerd.protocol.membership.records import entries_among
 from peerd.protocol.model import AdapterId, Sampling
 from peerd.protocol.requests import events
+from peerd.protocol.requests.chat import ReplyForm
 from peerd.protocol.routes.adapter_names import choose_adapter
 from peerd.protocol.routes.admission import Demand, check_length
-from peerd.protocol.routes.routing import Hop
+from peerd.protocol.routes.last_leg import (
+    check_last_holders,
+    ending_on_newer,
+    newer_options,
+    older_last_holders,
+)
+from peerd.protocol.routes.routing import Holder, Hop
 from peerd.protocol.wire.links import Link
-from peerd.protocol.wire.messages import Accepted, Generate
+from peerd.protocol.wire.messages import Accepted, Generate, OpenLeg
 
 
 class Generation(Call[Generate]):
@@ -30,6 +38,7 @@ class Generation(Call[Generate]):
         super().__init__(entry, client, route, request, keeps=request.max_length is not None)
         self._answer: Answer | None = None
         self._adapter: AdapterId | None = None
+        self._scorer: PromptScorer | None = None
 
     @property
     def prompt_tokens(self) -> int:
@@ -60,17 +69,33 @@ class Generation(Call[Generate]):
             options.token_ceiling,
         )
         check_length(demand, model.context, entry.settings.max_length)
-        begin = partial(Answer, request, prompt, entry.settings.text, model.end_tokens)
-        slow = request.unsettled > limits.STEP_TOKENS  # each of them is decoded again
+        begin = partial(Answer, request, prepared, entry.settings.text, model)
+        read_again = request.answered if request.form != ReplyForm() else request.unsettled
+        slow = read_again > limits.STEP_TOKENS
         answer = self._answer = await entry.settings.offload(begin) if slow else begin()
-        admission = self._admit(demand, new=not (request.resumed or request.history), adapter=adapter)
+        if (rivals := options.prompt_logprobs) is not None:
+            start = len(request.history) - request.unscored
+            self._scorer = PromptScorer(answer.tokens, start, rivals, entry.settings.text, self._client.send)
+        sampling = self._sampling(answer, prepared.grammar)
+        admission = self._admit(
+            demand,
+            new=not (request.resumed or request.history),
+            span_filter=self._ending_on_newer
+            if self._scorer or sampling != sampling.for_any_wire()
+            else list,
+            adapter=adapter,
+        )
         self._client.send(
             Accepted(prompt, entries_among(entry.live), prepared.grammar, prepared.form, digest)
         )
-        sampling = options.sampling(model.sampling, prepared.grammar, answer.start)
+
+        def amend(opening: OpenLeg) -> OpenLeg:
+            if opening.next:
+                return msgspec.structs.replace(opening, adapter=digest, sampling=sampling.for_any_wire())
+            scoring = self._scorer.scoring if self._scorer else None
+            return msgspec.structs.replace(opening, adapter=digest, scoring=scoring)
 
         async def open_route(plan: list[Hop]) -> None:
-            amend = partial(msgspec.structs.replace, adapter=digest)
             await self._route.open(plan, request.session, answer.tokens, admission.room, sampling, amend)
 
         async def drive() -> bool:
@@ -80,9 +105,25 @@ class Generation(Call[Generate]):
 
         await self._see_through(admission, answer.tokens, open_route, drive)
 
+    def _sampling(self, answer: Answer, grammar: str | None) -> Sampling:
+        options, live, model = self.request.options, self._entry.live, self._entry.world.model
+        sampling = options.sampling(model.sampling, grammar, answer.start)
+        sampling = msgspec.structs.replace(sampling, bans=sampling.bans + answer.bans)
+        if asked := newer_options(options, penalizes=sampling.repetition_penalty != 1):
+            check_last_holders(live, model.blocks, asked)
+        elif sampling != sampling.for_any_wire() and (older := older_last_holders(live, model.blocks)):
+            # A swarm that served this request before must not stop serving it because its entry was upgraded.
+            self._log.warning("some of the checkpoint's sampling defaults wait for an upgrade", of=older)
+            return sampling.for_any_wire()
+        return sampling
+
+    def _ending_on_newer(self, holders: list[Holder]) -> list[Holder]:
+        return ending_on_newer(holders, self._entry.live, self._entry.world.model.blocks)
+
     async def _drive(self, answer: Answer, room: int, sampling: Sampling) -> None:
         route, tokens = self._route, answer.tokens
-        first = await read_tokens(route, tokens, 0 if answer.finish else 1, self._note_reached)
+        scorer = self._scorer if self._scorer and self._scorer.pending else None
+        first = await read_tokens(route, tokens, 0 if answer.finish else 1, self._note_reached, scorer)
         allowed = self.request.options.speculate and all(hop.holder.span.rewinds for hop in route.hops)
         draft = self._entry.settings.draft
         with guessing(tokens, room, sampling, draft, self._log) if allowed else nullcontext() as guesser:

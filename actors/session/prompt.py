@@ -39,17 +39,20 @@ def check_request(request: Generate, model: ModelInfo) -> None:
         raise TooLong(f"a prompt of {ids} tokens is over the model's context of {model.context} tokens")
     check_vocabulary("history", request.history, vocabulary)
     check_vocabulary("logit_bias", list(request.options.logit_bias or ()), vocabulary)
-    if max(request.unsettled, request.answered) > len(request.history):
-        raise InvalidRequest("unsettled or answered counts more tokens than the history has")
+    check_vocabulary("stop_token_ids", request.options.stop_token_ids, vocabulary)
+    if max(request.unsettled, request.answered, request.unscored) > len(request.history):
+        raise InvalidRequest("unsettled, answered or unscored counts more tokens than the history has")
     if request.cut and request.cut.block >= model.blocks:
         raise InvalidRequest(
             f"block {request.cut.block} cannot be cut; the model has blocks 0:{model.blocks}"
         )
     if request.prompt is not None and request.messages is not None:
         raise InvalidRequest("give either a prompt or messages, not both")
+    if request.options.suffix and (request.messages is not None or isinstance(request.prompt, list)):
+        raise InvalidRequest("suffix needs a prompt of text, not messages or token ids")
     only_opens = request.options.max_new_tokens == 0 and request.max_length is not None
     if request.prompt is not None:
-        check_prompt(request.prompt)
+        check_prompt(request.prompt, request.options.suffix)
     elif request.messages is None and not request.history and not only_opens:
         raise InvalidRequest("prompt is missing; give some text, token ids or messages")
     if isinstance(request.prompt, list):
@@ -63,8 +66,9 @@ async def prepare(request: Generate, entry: Entry) -> Prepared:
     if structured:
         await offload(partial(check_options, msgspec.structs.asdict(options)))
     if request.messages is None:
-        prompt = request.prompt or []
-        ids = await _tokenize(prompt, entry, first=not request.history) if isinstance(prompt, str) else prompt
+        ids = [] if request.prompt is None else request.prompt
+        if isinstance(ids, str):
+            ids = await _tokenize(ids, entry, first=not request.history, suffix=options.suffix or "")
         return Prepared(ids, await _grammar_without_chat(request, entry))
     chat, form = await offload(lambda: text.render_chat(check_messages(request.messages), options))
     ids = await _tokenize(chat, entry, first=False)  # the template writes its own start token
@@ -81,10 +85,12 @@ def _for_schemas(entry: Entry, *schemas: object) -> Offload:
     return compilers(len(msgspec.json.encode(schemas))) if compilers else entry.settings.offload
 
 
-async def _tokenize(prompt: str, entry: Entry, *, first: bool) -> list[int]:
-    if large := len(prompt) > _PIECE_CHARACTERS:
-        await _refuse_if_far_too_long(prompt, entry)
-    ids = await _offload(entry, large=large)(partial(entry.settings.text.encode, prompt, first=first))
+async def _tokenize(prompt: str, entry: Entry, *, first: bool, suffix: str = "") -> list[int]:
+    if large := len(prompt) + len(suffix) > _PIECE_CHARACTERS:
+        await _refuse_if_far_too_long(prompt + suffix, entry)
+    text = entry.settings.text
+    encode = partial(text.encode_gap, prompt, suffix) if suffix else partial(text.encode, prompt)
+    ids = await _offload(entry, large=large)(partial(encode, first=first))
     if not ids:
         raise InvalidRequest("prompt is empty once tokenized; give some text")
     check_vocabulary("prompt", ids, entry.world.model.vocabulary)

@@ -8,11 +8,14 @@ from structlog.typing import FilteringBoundLogger
 
 from peerd.protocol import limits
 from peerd.protocol.engine import Compiled, Outcome, Work
+from peerd.protocol.model import Scores
 from peerd.protocol.span.joined_tokens import JoinedTokens
 from peerd.protocol.span.ledger import Slot, common_prefix
 from peerd.protocol.span.leg_state import LegEvent, LegState, next_state
 from peerd.protocol.wire.links import Link
 from peerd.protocol.wire.messages import Fault, LegFailed, Message, OpenLeg, Step, StepDone
+
+_SCORES_PER_TURN = 32  # each takes a row of logits, as wide as the vocabulary
 
 
 @dataclass(eq=False)
@@ -29,6 +32,7 @@ class Leg:
     deferred: list[Message] = field(default_factory=list)  # what must wait for its engine call
     has_sent: bool = False  # any activations
     link_waited: float = 0  # seconds for which a full link has held it back
+    prompt_scores: list[Scores] = field(default_factory=list)  # of its first step, so far
 
     @property
     def halted(self) -> bool:
@@ -50,6 +54,13 @@ class Leg:
         """How many positions of its first step the next leg lacks."""
         step = self.steps[0]
         return max(0, step.position + len(step.ids) - max(step.position, step.known[0])) if step.known else 0
+
+    @property
+    def _unscored(self) -> range:
+        step, scoring = self.steps[0], self.opening.scoring
+        if scoring is None or step.known:
+            return range(0)
+        return scoring.within(step.position, step.position + len(step.ids))[len(self.prompt_scores) :]
 
     def halt(self) -> None:
         self.note(LegEvent.HALT)
@@ -114,11 +125,12 @@ class Leg:
         tokens = JoinedTokens(self.slot.ids, step.position, step.ids[: len(step.ids) - need + share])
         if share:
             del self.slot.ids[position:]
-        outputs = samples = 0
+        outputs, samples, scored = 0, 0, range(0)
         if share == need and step.known:
             outputs = self.outputs
         elif share == need:
-            samples = step.samples
+            scored = self._unscored[:_SCORES_PER_TURN]
+            samples = step.samples if scored == self._unscored else 0
         self.note(LegEvent.START)
         return Work(
             self.slot.cache,
@@ -132,6 +144,8 @@ class Leg:
             self.opening.reserve,
             self.compiled,
             may_wait=True,
+            scored=scored,
+            rivals=self.opening.scoring.rivals if self.opening.scoring else 0,
         )
 
     def finish(self, work: Work, outcome: Outcome) -> None:
@@ -140,9 +154,13 @@ class Leg:
         self.slot.ids += work.tokens[work.position :]
         if self.halted or len(work.tokens) < self.steps[0].position + len(self.steps[0].ids):
             return
+        self.prompt_scores += outcome.prompt_scores
+        if self._unscored:
+            return
         step, end = self.steps.popleft(), len(work.tokens)
         if self.opening.next is None:
-            self.control.send(StepDone(end, list(outcome.sampled), list(outcome.scores)))
+            self.control.send(StepDone(end, list(outcome.sampled), list(outcome.scores), self.prompt_scores))
+            self.prompt_scores = []
             return
         onward = Step(
             leg=self.opening.next.leg,

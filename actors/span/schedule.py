@@ -67,6 +67,8 @@ class Schedule:
         return chosen
 
     def measure(self, batch: dict[Leg, Work], seconds: float) -> None:
+        if any(work.scored for work in batch.values()):  # that time is the head's, not the blocks'
+            return
         counts = [(len(work.tokens) - work.position, leg.opening.blocks.count) for leg, work in batch.items()]
         self.pace.record(sum(n for n, _ in counts), sum(n * blocks for n, blocks in counts), seconds)
 

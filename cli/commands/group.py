@@ -114,6 +114,8 @@ def demo(prompt: str, model: str, kill: bool, as_json: bool, **options: Any) -> 
 @swarmctl.command()
 @click.argument("prompt")
 @click.option("--chat", is_flag=True, help="Send the prompt as a user's message, in the model's template.")
+@click.option("--suffix", metavar="TEXT", help="Fill in the middle, between PROMPT and this text.")
+@click.option("--prompt-logprobs", type=int, metavar="N", help="With --json, score the prompt and N rivals.")
 @sampling_options
 @target_options
 def generate(
@@ -128,7 +130,7 @@ def generate(
     The exit status is 0 when done, 2 for a mistake in the request, 1 for a failure and 130 for Ctrl-C.
     """
     checked = checked_options(options)
-    check_prompt(prompt := read_prompt(prompt))
+    check_prompt(prompt := read_prompt(prompt), checked.get("suffix"))
     from peerd.cli.showing import answer, text_display
 
     async def run(swarm: "Swarm") -> None:

@@ -4,21 +4,27 @@ import re
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import msgspec
-from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from peerd.engine.chat.chat_template import ChatTemplate
 from peerd.engine.chat.conversation import Conversation
+from peerd.engine.chat.infilling import find_infilling
 from peerd.engine.files.checkpoint import TOKENIZER, Checkpoint, folder_of, read_json
+from peerd.engine.files.gguf.text_files import FIM_TOKENS
+from peerd.engine.files.notices import notices
+from peerd.engine.files.sources import NAMED_TEMPLATES
 from peerd.engine.files.weights import damaged
 from peerd.protocol.engine import Check
 from peerd.protocol.errors import InvalidRequest, SetupError
 from peerd.protocol.model import ModelInfo
-from peerd.protocol.requests.chat import MARKERS, ChatMessage, ReplyForm, Thinking
+from peerd.protocol.requests.chat import ChatMessage, ReplyForm, Thinking
 from peerd.protocol.requests.options import Options
+from peerd.protocol.text.replies.formats import is_marker
 
 if TYPE_CHECKING:
     from peerd.engine.chat.grammar import Follower, Vocabulary
@@ -27,6 +33,7 @@ if TYPE_CHECKING:
 PLAIN_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
 GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
 _QUICKLY_INDEXED_TOKENS = 2**16
+_LONE_CHARACTER = "\N{SNOWMAN}"  # which joins no token with what follows it
 
 # Byte-level vocabularies write a printable byte as itself, and number the others from U+0100.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
@@ -36,7 +43,13 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class ModelText:
-    def __init__(self, tokenizer: Tokenizer, conversation: Conversation | None, model: ModelInfo) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        conversation: Conversation | None,
+        model: ModelInfo,
+        fim_tokens: Sequence[int] = (),
+    ) -> None:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
@@ -45,8 +58,9 @@ class ModelText:
         self._vocabulary: Vocabulary | None = None
         self._making_vocabulary = threading.Lock()
         self._added = tokenizer.get_added_tokens_decoder()
-        self._markers = {added.content: id_ for id_, added in self._added.items() if added.content in MARKERS}
+        self._markers = {added.content: id_ for id_, added in self._added.items() if is_marker(added.content)}
         self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
+        self._infilling = find_infilling(tokenizer.token_to_id, fim_tokens)
 
     def encode(self, text: str, *, first: bool) -> list[int]:
         try:
@@ -56,6 +70,21 @@ class ModelText:
         # Only the batch calls release the GIL.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=first)[0].ids
         return ids
+
+    def encode_gap(self, prefix: str, suffix: str, *, first: bool) -> list[int]:
+        if self._infilling is None:
+            raise InvalidRequest(
+                "suffix needs a model with fill-in-the-middle tokens, such as Qwen2.5-Coder, and this one "
+                "has none; leave it out"
+            )
+        # SentencePiece puts a space before a text, which a suffix must not get.
+        lone, after = (self.encode(_LONE_CHARACTER + text, first=False) for text in ("", suffix))
+        after = after[len(lone) :] if after[: len(lone)] == lone else self.encode(suffix, first=False)
+        start = takewhile(lambda token: token != lone[0], self.encode(_LONE_CHARACTER, first=first))
+        return [*start, *self._infilling.arrange(self.encode(prefix, first=False), after)]
+
+    def gap_ends(self) -> frozenset[int]:
+        return self._infilling.ends if self._infilling else frozenset()
 
     def render_chat(self, messages: Sequence[ChatMessage], options: Options) -> tuple[str, ReplyForm]:
         if self._conversation is None:
@@ -116,6 +145,10 @@ class ModelText:
         text: str = self._tokenizer.decode(list(ids), skip_special_tokens=True)
         return text
 
+    def spell(self, ids: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(list(ids), skip_special_tokens=False)
+        return text
+
     def piece(self, token: int) -> bytes:
         if added := self._added.get(token):
             return str(added.content).encode()
@@ -132,8 +165,8 @@ _in_use: WeakValueDictionary[str, ModelText] = WeakValueDictionary()
 
 def load_text(checkpoint: Checkpoint) -> ModelText:
     """A peer's entry and its last span share one, since a large vocabulary is costly."""
-    digest = checkpoint.info.manifest.digest
-    return _in_use.get(digest) or _in_use.setdefault(digest, _read_text(checkpoint))
+    key = str(sorted(checkpoint.info.manifest.all_files.items()))
+    return _in_use.get(key) or _in_use.setdefault(key, _read_text(checkpoint))
 
 
 def _read_text(checkpoint: Checkpoint) -> ModelText:
@@ -143,9 +176,11 @@ def _read_text(checkpoint: Checkpoint) -> ModelText:
     tokenizer, special_tokens = _from_plain_files(checkpoint, settings) or _from_transformers(checkpoint)
     sources = [_template_source(checkpoint, settings, name) for name in ("default", "tool_use")]
     templates = [ChatTemplate(source, special_tokens) for source in sources if source]
-    return ModelText(
-        tokenizer, Conversation(templates[0], templates[-1]) if templates else None, checkpoint.info
-    )
+    # transformers itself ignores it for BPE.
+    if settings.get("clean_up_tokenization_spaces") and not isinstance(tokenizer.model, models.BPE):
+        notices().warning("clean_up_tokenization_spaces is not applied", model=checkpoint.info.manifest.name)
+    conversation = Conversation(templates[0], templates[-1]) if templates else None
+    return ModelText(tokenizer, conversation, checkpoint.info, settings.get(FIM_TOKENS) or ())
 
 
 def _from_plain_files(
@@ -172,10 +207,10 @@ def _from_plain_files(
         for name, token in ((GPT2_TOKENS if gpt2 else {}) | dict(settings)).items()
         if name.endswith("_token") and isinstance(token, str | dict)
     }
-    listed = [
-        *(settings.get("additional_special_tokens") or ()),
-        *(settings.get("extra_special_tokens") or ()),
-    ]
+    extra = settings.get("extra_special_tokens") or ()
+    if isinstance(extra, dict):
+        named, extra = named | {name: _content(token) for name, token in extra.items()}, ()
+    listed = [*(settings.get("additional_special_tokens") or ()), *extra]
     added = {token.content: token.special for token in tokenizer.get_added_tokens_decoder().values()}
     declared = (settings.get("added_tokens_decoder") or {}).values()
     complete = (
@@ -206,7 +241,8 @@ def _from_transformers(checkpoint: Checkpoint) -> tuple[Tokenizer, Mapping[str, 
 
 
 def _template_source(checkpoint: Checkpoint, settings: Mapping[str, Any], name: str) -> str | None:
-    if path := checkpoint.files.get("chat_template.jinja"):
+    files = checkpoint.files
+    if path := files.get(NAMED_TEMPLATES[name]) or files.get("chat_template.jinja"):
         return path.read_text(encoding="utf-8", errors="replace")
     source = settings.get("chat_template")
     source = source or read_json(checkpoint.files, "chat_template.json", dict[str, Any]).get("chat_template")

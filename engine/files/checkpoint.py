@@ -2,13 +2,16 @@
 
 import functools
 import json
+from codecs import BOM_UTF8
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Protocol, TypeVar
 
 import msgspec
 
+from peerd.engine.files.generation_config import GENERATION, GenerationConfig, left_in_config, read_generation
 from peerd.engine.files.gguf.checkpoint import open_gguf, outline_gguf
 from peerd.engine.files.gguf.sources.file_names import has_gguf_suffix
 from peerd.engine.files.gguf.sources.finding import find_by_name, find_in_source, without_host
@@ -16,15 +19,15 @@ from peerd.engine.files.gguf.sources.part import Found
 from peerd.engine.files.gguf.weights import GgufWeights
 from peerd.engine.files.hub import HubModel, open_hub
 from peerd.engine.files.memo import file_hash
-from peerd.engine.files.model_config import GENERATION, GenerationConfig, describe_model
+from peerd.engine.files.model_config import describe_model
 from peerd.engine.files.shards import files_of_span
-from peerd.engine.files.sources import Folder, Source, check_revision
+from peerd.engine.files.sources import NAMED_TEMPLATES, Folder, Source, check_revision
 from peerd.engine.files.stamps import HashedFiles
 from peerd.engine.files.text_model import is_text, text_config
 from peerd.engine.files.unusable import other_format
 from peerd.engine.files.weights import Header, Safetensors, damaged, read_header, readable
 from peerd.protocol.engine import OnProgress
-from peerd.protocol.errors import OtherModel, SetupError
+from peerd.protocol.errors import DECODE_ERRORS, OtherModel, SetupError
 from peerd.protocol.model import Blocks, Manifest, ModelInfo
 from peerd.protocol.routes.routing import missing_blocks
 
@@ -47,6 +50,19 @@ OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
 class Index(msgspec.Struct, frozen=True):
     # Plain names only, so that an index cannot point outside its model.
     weight_map: dict[str, Annotated[str, msgspec.Meta(pattern=r"^[^/\\]+\.safetensors$")]]
+
+
+class _AddedToken(msgspec.Struct, frozen=True):
+    content: str
+    id: int = 0
+
+
+class _TokenizerFile(msgspec.Struct, frozen=True):
+    """What any of the tokenizer's files may say of its end token."""
+
+    eos_token: str | _AddedToken | None = None
+    added_tokens: list[_AddedToken] = []
+    added_tokens_decoder: dict[int, _AddedToken] = {}
 
 
 class Checkpoint(Protocol):
@@ -170,15 +186,17 @@ def open_checkpoint(
     with readable():
         if isinstance(source := _find(model, expected, progress), Found):
             return open_gguf(source, expected, progress, vet)
-        files = HashedFiles({file: source.fetch(file, progress) for file in _small_files(source)})
+        extras = [file for file in NAMED_TEMPLATES.values() if file in source.files]
+        files = HashedFiles({file: source.fetch(file, progress) for file in _small_files(source) + extras})
         config = read_json(files, CONFIG, dict[str, Any])
-        generation = read_json(files, GENERATION, GenerationConfig)
+        generation, end_tokens = _generation(source.name, files, config), _tokenizers_end(files)
         shards = read_json(files, INDEX, Index).weight_map if INDEX in files else None
         hashes = dict(files.hashes)
         for file in _weight_files(shards):
             hashes[file] = source.weights_hash(file, progress)
-    manifest = Manifest(source.name, source.revision, hashes)
-    info = describe_model(manifest, config, generation)
+    extra_hashes = {file: hashes.pop(file) for file in extras}
+    manifest = Manifest(source.name, source.revision, hashes, extras=extra_hashes)
+    info = describe_model(manifest, config, generation, end_tokens)
     if isinstance(source, HubModel):
         source.remember(manifest)
     if expected and expected.digest != manifest.digest:
@@ -217,6 +235,31 @@ def read_json(files: Mapping[str, Path], file: str, kind: type[T]) -> T:
         return msgspec.convert(json.loads(files[file].read_bytes()) if file in files else {}, kind)
     except ValueError as error:
         raise damaged(files[file], f"is not valid ({error})") from error
+
+
+def _generation(name: str, files: Mapping[str, Path], config: Mapping[str, Any]) -> GenerationConfig:
+    file = GENERATION if GENERATION in files else CONFIG
+    settings = read_json(files, file, dict[str, Any]) if file == GENERATION else left_in_config(config)
+    try:
+        return read_generation(name, settings)
+    except msgspec.ValidationError as error:
+        raise damaged(files[file], f"is not valid ({error})") from error
+
+
+def _tokenizers_end(files: Mapping[str, Path]) -> list[int]:
+    """Some configs lack the token that ends a turn, as Qwen3.5's does."""
+
+    def read(file: str) -> _TokenizerFile:
+        with suppress(KeyError, *DECODE_ERRORS):  # Whoever loads the tokenizer names a damaged file.
+            return msgspec.json.decode(files[file].read_bytes().removeprefix(BOM_UTF8), type=_TokenizerFile)
+        return _TokenizerFile()
+
+    settings = read("tokenizer_config.json")
+    if (end := settings.eos_token or read("special_tokens_map.json").eos_token) is None:
+        return []
+    text = end if isinstance(end, str) else end.content
+    declared = [id_ for id_, token in settings.added_tokens_decoder.items() if token.content == text]
+    return declared or [token.id for token in read(TOKENIZER).added_tokens if token.content == text]
 
 
 def open_source(

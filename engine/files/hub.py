@@ -32,7 +32,7 @@ def open_hub(
         raise SetupError(f"{name!r} is neither a folder nor a Hub name of the form OWNER/MODEL.") from error
     snapshot = cached_config.parent if cached_config else None
     if expected and expected.name == name and expected.revision and revision in (None, expected.revision):
-        model = HubModel(name, expected.revision, expected.files, expected.files)
+        model = HubModel(name, expected.revision, expected.all_files, expected.all_files)
         if not snapshot and not model.has(config):
             model.fetch(config, progress)
             with contextlib.suppress(SetupError):
@@ -52,7 +52,9 @@ def _resolve(
     """Asks the Hub only about a revision that no earlier start has described."""
     key = f"{use}manifest {constants.ENDPOINT} {name}" + ("" if revision == MAIN else f" {revision}")
     known = recall(key, Manifest)
-    remembered = known and known.revision and HubModel(name, known.revision, known.files, known.files, key)
+    remembered = (
+        known and known.revision and HubModel(name, known.revision, known.all_files, known.all_files, key)
+    )
     # Another commit in the Hub's cache means that the user has updated the model since.
     if remembered and (snapshot is None or snapshot.name == remembered.revision):
         return remembered

@@ -1,44 +1,23 @@
-"""What `config.json` and `generation_config.json` say, read without transformers wherever they suffice."""
+"""What `config.json` says, read without transformers wherever it suffices."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import msgspec
 
+from peerd.engine.files.generation_config import EndTokens, GenerationConfig
 from peerd.protocol.errors import SetupError
-from peerd.protocol.model import Count, Manifest, ModelInfo, Positive, Sampling
+from peerd.protocol.model import Count, Manifest, ModelInfo, Positive
 from peerd.protocol.weight_formats import QUANTIZED
 
-GENERATION = "generation_config.json"
 DEFAULT_CONTEXT = 2048  # for families such as BLOOM, whose configs name no limit
 UNPACKED_METHODS = ("fp8", "mxfp4")
 DEFAULTED = ("num_hidden_layers", "vocab_size", "max_position_embeddings")
 
-Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
-EndTokens = int | list[int] | None
 
-
-class GenerationConfig(msgspec.Struct, frozen=True):
-    eos_token_id: EndTokens = None
-    do_sample: bool | None = None
-    temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
-    top_k: int | None = None
-    top_p: Fraction | None = None
-    min_p: Fraction | None = None
-    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] | None = None
-
-    def sampling(self) -> Sampling:
-        temperature = 1.0 if self.temperature is None else self.temperature
-        return Sampling(
-            temperature=0.0 if self.do_sample is False else temperature,
-            top_k=max(self.top_k or 0, 0),
-            top_p=1.0 if self.top_p is None else self.top_p,
-            min_p=self.min_p or 0.0,
-            repetition_penalty=self.repetition_penalty or 1.0,
-        )
-
-
-def describe_model(manifest: Manifest, config: Mapping[str, Any], generation: GenerationConfig) -> ModelInfo:
+def describe_model(
+    manifest: Manifest, config: Mapping[str, Any], generation: GenerationConfig, more_ends: Sequence[int] = ()
+) -> ModelInfo:
     _check_packing(manifest.name, config)
     if config.get("is_encoder_decoder"):
         raise SetupError(f"{manifest.name} is an encoder-decoder model. Use a decoder-only language model.")
@@ -56,7 +35,11 @@ def describe_model(manifest: Manifest, config: Mapping[str, Any], generation: Ge
             "Use a decoder-only language model in the transformers format."
         )
     end_tokens = frozenset(token for end in ends for token in ([end] if isinstance(end, int) else end or ()))
-    return ModelInfo(manifest, blocks, vocabulary, context, end_tokens, generation.sampling())
+    end_tokens |= {token for token in more_ends if 0 <= token < vocabulary}
+    sampling, stops = generation.sampling(end_tokens), manifest.stops or generation.stops
+    return ModelInfo(
+        manifest, blocks, vocabulary, context, end_tokens, sampling, stops, generation.min_new_tokens or 0
+    )
 
 
 def _check_packing(name: str, config: Mapping[str, Any]) -> None:

@@ -13,6 +13,7 @@ from peerd.protocol.errors import SetupError
 from peerd.protocol.model import REVISION, Manifest
 
 CHECKSUMS = "SHA256SUMS"
+NAMED_TEMPLATES = {name: f"additional_chat_templates/{name}.jinja" for name in ("default", "tool_use")}
 
 _CHECKSUM_LINE = re.compile(r"^([0-9a-f]{64}) [ *](?:\./)?(.+?)\r?$", re.MULTILINE)
 _LFS_POINTER = re.compile(rb"version \S+\r?\noid sha256:([0-9a-f]{64})\r?\nsize ([0-9]+)\r?\n")
@@ -62,7 +63,9 @@ class Folder:
     def __init__(self, path: Path, name: str, revision: str | None, expected: Manifest | None) -> None:
         self.name = name
         self.revision = revision
-        self.files = frozenset(file for file in os.listdir(path) if (path / file).is_file())
+        self.files = frozenset(
+            file for file in (*os.listdir(path), *NAMED_TEMPLATES.values()) if (path / file).is_file()
+        )
         self._path = path
         self._swarm_hashes = expected.files if expected else {}
 

@@ -50,6 +50,7 @@ class Token(msgspec.Struct, frozen=True, tag="token", omit_defaults=True):
     finish: FinishReason | None = None  # set on the last token
     logprob: Logprob | None = None  # only if the request asked
     top_logprobs: tuple[Logprob, ...] = ()
+    stop_string: str | None = None  # on the last token, since its entry may be lost before `Done`
 
 
 class PromptScores(msgspec.Struct, frozen=True, tag="prompt_scores"):

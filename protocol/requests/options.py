@@ -65,7 +65,10 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     def sampling(self, defaults: Sampling, grammar: str | None = None, answer_start: int = 0) -> Sampling:
         given = {name: getattr(self, name, None) for name in Sampling.__struct_fields__}
         given |= {"grammar": grammar, "answer_start": answer_start}
-        return msgspec.structs.replace(defaults, **{k: v for k, v in given.items() if v is not None})
+        sampling = msgspec.structs.replace(defaults, **{k: v for k, v in given.items() if v is not None})
+        if sampling.repetition_penalty == 1:  # so that a window with no effect rules out no older peer
+            return msgspec.structs.replace(sampling, repetition_window=None)
+        return sampling
 
 
 class OptionArguments(TypedDict, total=False):
@@ -262,7 +265,9 @@ def _check_size(name: str, size: int, limit: int, unit: str) -> None:
         raise TooLong(f"{name} has {size:,} {unit}, and one request may carry {limit:,}; shorten it")
 
 
-def check_prompt(prompt: Any) -> str | list[int]:
+def check_prompt(prompt: Any, suffix: str | None = None) -> str | list[int]:
+    if suffix and prompt == "":  # the gap is at the start of a file
+        return ""
     if hasattr(prompt, "tolist"):
         prompt = prompt.tolist()
     if not isinstance(prompt, str | list | tuple):

@@ -13,9 +13,18 @@ from peerd.protocol.doctor.rehearsal import RehearsedFailure
 from peerd.protocol.doctor.status import Status
 from peerd.protocol.membership.contact import Contact, PeerId
 from peerd.protocol.membership.records import Intent, Name, PeerRecord, Rumour, SignedRecord, SpanLoad
-from peerd.protocol.model import Blocks, Count, Digest, Manifest, Positive, Sampling, Scores, Tensor
+from peerd.protocol.model import Blocks, Count, Digest, Manifest, Positive, Sampling, Scores, Scoring, Tensor
 from peerd.protocol.requests.chat import ChatMessage, ReplyForm
-from peerd.protocol.requests.events import Done, Error, Progress, PromptScores, Route, RouteLeg, Token, Waiting
+from peerd.protocol.requests.events import (
+    Done,
+    Error,
+    Progress,
+    PromptScores,
+    Route,
+    RouteLeg,
+    Token,
+    Waiting,
+)
 from peerd.protocol.requests.hidden_states import Compute, Fetch, Lengths, Restart, Rows
 from peerd.protocol.requests.options import Options
 
@@ -53,6 +62,8 @@ class Generate(_Message, frozen=True):
     answered: Count = 0  # how many of the history's last tokens were generated since its last prompt
     grammar: str | None = None  # of a resumed call, as it was accepted
     adapter_digest: Digest | None = None  # likewise
+    form: ReplyForm = ReplyForm()  # likewise
+    unscored: Count = 0  # how many of the history's last tokens still lack their `PromptScores`
 
 
 class Accepted(_Message, frozen=True):
@@ -128,6 +139,7 @@ class OpenLeg(_Message, frozen=True):
     backward: Lengths = ()  # if any, the leg takes `Rows` of these sequences in place of steps
     adapter: Digest | None = None
     link_wait: float | None = None  # seconds of a full link after which a leg that has sent nothing is `busy`
+    scoring: Scoring | None = None  # for the last leg
 
 
 class LegOpened(_Message, frozen=True):
@@ -149,6 +161,7 @@ class StepDone(_Message, frozen=True):
     end: Count
     sampled: list[int] = []
     scores: list[Scores] = []  # one for each, if the leg was opened with `logprobs`
+    prompt_scores: list[Scores] = []  # of those of the step's ids that the leg's `scoring` covers
 
 
 Fault = Literal["busy", "draining", "peer", "link", "request", "schema"]

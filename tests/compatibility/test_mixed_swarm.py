@@ -131,6 +131,16 @@ def test_the_answers_are_those_of_one_current_peer(mixed, alone, installations, 
     assert refusal["error"] == "too_long"
 
 
+def test_a_new_option_needs_a_current_peer_only_for_the_last_block(mixed, alone):
+    request = {"prompt": "Once upon", "typical_p": 0.5, "prompt_logprobs": 1, "seed": 1, "max_new_tokens": 8}
+    [answer] = ask(mixed.peers["current"].invite, request)
+    if mixed.route[-1] == mixed.peers["current"].id:
+        assert answer["ids"] == ask(alone.invite, request)[0]["ids"]
+    else:
+        assert answer["error"] == "no_route"
+        assert "typical_p needs a newer peerd" in answer["message"]
+
+
 def test_hidden_states_and_gradients_cross_the_route(mixed, alone):
     def gradient(peer):
         hidden = torch.randn(1, 100, 128, generator=torch.Generator().manual_seed(0), requires_grad=True)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from peerd.engine.sampler import candidates, sample, uniform
-from peerd.protocol.model import Sampling
+from peerd.protocol.model import Ban, Sampling
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 seeds = st.integers(-(2**63), 2**64 - 1)
@@ -34,6 +34,7 @@ def chances(logits, sampling, tokens):
         top_p=st.just(1.0) | st.floats(0.01, 0.999),
         min_p=st.just(0.0) | st.floats(0.001, 0.9),
         repetition_penalty=st.just(1.0) | st.floats(0.5, 2),
+        typical_p=st.just(1.0) | st.floats(0.05, 0.99),
     ),
 )
 def test_chances_are_those_of_transformers(case, sampling):
@@ -47,6 +48,7 @@ def test_chances_are_those_of_transformers(case, sampling):
             transformers.TopKLogitsWarper(sampling.top_k or 1000),
             transformers.TopPLogitsWarper(sampling.top_p),
             transformers.MinPLogitsWarper(sampling.min_p),
+            *([transformers.TypicalLogitsWarper(sampling.typical_p)] if sampling.typical_p < 1 else []),
         ]
     )
     expected = processors(torch.tensor([tokens]), torch.tensor(logits).double()[None]).softmax(-1)[0]
@@ -109,3 +111,17 @@ def test_draws_follow_the_chances_over_seeds_and_over_positions():
 
 def test_randomness_is_pinned_so_that_peers_of_different_releases_agree():
     assert uniform(42, 7) == 0.8614033402518925
+
+
+@pytest.mark.parametrize(("window", "best"), [(0, 0), (1, 1), (2, 2), (3, 3), (100, 3), (None, 3)])
+def test_the_repetition_penalty_counts_only_its_window(window, best):
+    sampling = Sampling(temperature=0, repetition_penalty=10, repetition_window=window)
+    assert sample(np.float32([5, 4, 3, 2]), sampling, [2, 1, 0, 3], 3) == best
+
+
+def test_a_ban_holds_where_it_says_unless_a_grammar_leaves_nothing_else():
+    bans = (Ban((0, 99)), Ban((1,), within=2), Ban((1,), after=(3, 2)))
+    sampling, logits = Sampling(temperature=0, answer_start=1, bans=bans), np.float32([5, 4, 3, 2])
+    tokens = [2, 2, 2, 3, 2]
+    assert [sample(logits, sampling, tokens, position) for position in range(1, 6)] == [2, 2, 1, 1, 2]
+    assert [sample(logits, sampling, tokens, 1, np.array(ids)) for ids in ([0, 3], [0])] == [3, 0]

@@ -7,7 +7,7 @@ import msgspec
 
 from peerd.protocol.engine import EngineInfo, Outcome
 from peerd.protocol.errors import InvalidRequest
-from peerd.protocol.model import Blocks, CacheShape, Manifest, ModelInfo, Sampling, Tensor
+from peerd.protocol.model import Blocks, CacheShape, Manifest, ModelInfo, Sampling, Scores, Tensor
 
 BLOCKS = 6
 END = 0
@@ -41,6 +41,10 @@ def sample(output, tokens, seed):
     return earlier[-1] if earlier and draw % 4 else WORDS[draw // 41 % len(WORDS)]
 
 
+def score(output, token):
+    return Scores(-float(hash((output, token)) % 1000), [])
+
+
 def first_digest(adapter):
     return int(adapter or "0", 16) % 2**31
 
@@ -69,6 +73,9 @@ class FakeText:
 
     def render_chat(self, messages, options):
         raise InvalidRequest("this model has no chat template")
+
+    def spell(self, ids):
+        return b"".join(PIECES[token] or b"<end>" for token in ids).decode(errors="replace")
 
     def piece(self, token):
         return PIECES[token]
@@ -164,6 +171,9 @@ class FakeEngine:
                     activation(cache.rows[last][1], cache.blocks.end), tokens[: last + 1], work.sampling.seed
                 )
                 for last in range(end - work.samples, end)
+            ],
+            prompt_scores=[
+                score(activation(cache.rows[at - 1][1], cache.blocks.end), tokens[at]) for at in work.scored
             ],
         )
 

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from peerd.engine.files.generation_config import GENERATION, GenerationConfig, read_generation
 from peerd.engine.files.gguf.config import config_of
 from peerd.engine.files.gguf.contents import Contents
 from peerd.engine.files.gguf.header import Piece, contents_of
@@ -17,7 +18,7 @@ from peerd.engine.files.gguf.sources.part import Found, Identity, Location, Part
 from peerd.engine.files.gguf.sources.workers import side_by_side
 from peerd.engine.files.gguf.text_cache import kept_text_files
 from peerd.engine.files.gguf.weights import GgufWeights, tensors_of_span
-from peerd.engine.files.model_config import GENERATION, GenerationConfig, describe_model
+from peerd.engine.files.model_config import describe_model
 from peerd.engine.files.notices import notices
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import OtherModel, SetupError
@@ -110,10 +111,10 @@ def open_gguf(
 
     pieces = {file: identity.pieces for file, identity in identities.items() if identity and identity.pieces}
     defaults = dict(expected.defaults if expected else found.defaults)
-    manifest = Manifest(name, found.revision, hashes, pieces, defaults)
+    manifest = Manifest(name, found.revision, hashes, pieces, defaults, (expected or found).stops)
     try:
         settings = msgspec.json.decode(files[GENERATION].read_bytes()) | defaults
-        info = describe_model(manifest, outline.config, msgspec.convert(settings, GenerationConfig))
+        info = describe_model(manifest, outline.config, read_generation(name, settings))
     except msgspec.ValidationError as error:
         raise SetupError(f"The sampling defaults of {manifest} are not valid: {error}.") from error
     _forget(parts[0], lambda key, _: key.startswith("tokenizer."))  # up to 100 MB, and now in `files`

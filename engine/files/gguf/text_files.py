@@ -5,11 +5,14 @@ from typing import Annotated, Any
 
 import msgspec
 
+from peerd.engine.files.generation_config import Fraction
 from peerd.engine.files.gguf.tokenizer import convert_tokenizer
 from peerd.engine.files.gguf.vocabulary import Keys, Kind, Vocabulary
-from peerd.engine.files.model_config import Fraction
+from peerd.engine.files.sources import NAMED_TEMPLATES
+from peerd.protocol.model import Count
 
-VERSION = 2  # Raise it when the same metadata gives other files, since they are kept on disk.
+VERSION = 3  # Raise it when the same metadata gives other files, since they are kept on disk.
+FIM_TOKENS = "fim_token_ids"  # our own key in the tokenizer's config
 
 _SAMPLING = {
     "temperature": ("temp", Annotated[float, msgspec.Meta(ge=0, le=1e6)]),
@@ -17,7 +20,11 @@ _SAMPLING = {
     "top_p": ("top_p", Fraction),
     "min_p": ("min_p", Fraction),
     "repetition_penalty": ("penalty_repeat", Annotated[float, msgspec.Meta(gt=0, le=1e6)]),
+    "repetition_window": ("penalty_last_n", Annotated[int, msgspec.Meta(lt=2**31)]),
+    "mirostat": ("mirostat", int),
+    "xtc_probability": ("xtc_probability", Fraction),
 }
+_FIM_KEYS = (("fim_pre", "fim_suf", "fim_mid"), ("prefix", "suffix", "middle"))  # the second are older
 _TEMPLATES = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 
 
@@ -30,20 +37,24 @@ def text_files(name: str, metadata: Mapping[str, Any]) -> dict[str, bytes]:
     for role, token in (("bos_token", vocabulary.start), ("eos_token", vocabulary.end)):
         if token is not None and vocabulary.kinds[token] is Kind.CONTROL:
             settings[role] = vocabulary.tokens[token]
+    if markers := _fim_tokens(keys, vocabulary):
+        settings[FIM_TOKENS] = markers
 
-    files = {}
     templates = {use: source for use, key in _TEMPLATES.items() if (source := _template(keys, key))}
     if tokenizer.starts and "bos_token" in settings:
         templates = {use: _starting(source, settings["bos_token"]) for use, source in templates.items()}
-    if "tool_use" in templates:
-        settings["chat_template"] = [{"name": use, "template": source} for use, source in templates.items()]
-    elif templates:
-        files["chat_template.jinja"] = templates["default"].encode()
+    names = {**NAMED_TEMPLATES, "default": "chat_template.jinja"}
+    files = {names[use]: source.encode() for use, source in templates.items()}
     return files | {
         "tokenizer.json": msgspec.json.encode(tokenizer.json),
         "tokenizer_config.json": msgspec.json.encode(settings),
         "generation_config.json": msgspec.json.encode(_generation(keys, vocabulary)),
     }
+
+
+def _fim_tokens(keys: Keys, vocabulary: Vocabulary) -> list[int] | None:
+    stated = ([keys.get(f"tokenizer.ggml.{role}_token_id", int, -1) for role in roles] for roles in _FIM_KEYS)
+    return next((ids for ids in stated if all(0 <= token < len(vocabulary.tokens) for token in ids)), None)
 
 
 def _template(keys: Keys, key: str) -> str | None:
@@ -61,6 +72,8 @@ def _starting(source: str, start: str) -> str:
 
 def _generation(keys: Keys, vocabulary: Vocabulary) -> dict[str, Any]:
     settings: dict[str, Any] = {"eos_token_id": vocabulary.ends}
+    if suppressed := keys.get("tokenizer.ggml.suppress_tokens", list[Count]):
+        settings["suppress_tokens"] = suppressed
     for setting, (key, kind) in _SAMPLING.items():
         if (value := keys.get(f"general.sampling.{key}", kind)) is not None:
             # As a 32-bit float, the 0.6 that the model's makers wrote became 0.60000002.

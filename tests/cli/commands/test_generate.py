@@ -173,3 +173,10 @@ def test_logs_follow_a_session_across_peers_without_its_prompt_or_the_key(tiny_p
         lines = "\n".join(line for line in peer.log.splitlines() if route["session"] in line)
         assert "leg opened" in lines and "leg closed" in lines
         assert not any(secret in peer.log for secret in ("xyzzy", "plugh", peer.invite[:50]))
+
+
+def test_a_stop_token_and_the_prompts_scores_have_flags(here, two_lines):
+    flags = ["--stop-token-id", str(two_lines[2]["id"]), "--prompt-logprobs=1", "--json"]
+    _, scores, *_, done = events_of(swarmctl("generate", "café\nau lait", *FIXED, *flags, *here).stdout)
+    assert "".join(token["text"] for token in scores["tokens"]) == "café\nau lait"
+    assert (done["finish_reason"], done["completion_tokens"], done["text"]) == ("stop", 1, "")

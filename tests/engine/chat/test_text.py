@@ -7,7 +7,8 @@ from tokenizers import Tokenizer, processors
 from peerd.engine.chat.model_text import load_text
 from peerd.protocol.errors import InvalidRequest, SetupError
 from peerd.protocol.requests.chat import ChatMessage
-from peerd.protocol.requests.options import Options
+from peerd.protocol.requests.options import Options, check_options
+from tests.dialects import WEATHER
 from tests.engine.driving import checkpoint_of
 from tests.models import CHAT_MODEL, GPT2_MODEL, START_TOKEN, save_tiny_llama
 
@@ -47,6 +48,10 @@ def test_real_models_give_the_ids_of_transformers(model):
     [
         {},
         {"add_bos_token": True},
+        {"add_eos_token": True},
+        {"clean_up_tokenization_spaces": True},
+        {"extra_special_tokens": {"turn_token": START_TOKEN}, "chat_template": "a{{ turn_token }}"},
+        {"extra_special_tokens": {"turn_token": "<new>"}, "chat_template": "a{{ turn_token }}"},
         {"pad_token": "<new>"},
         {"tokenizer_class": "Qwen2Tokenizer"},
         {"chat_template": [{"name": "tools", "template": "x"}, {"name": "default", "template": "y"}]},
@@ -60,9 +65,26 @@ def test_tokenizer_settings_mean_what_they_do_to_transformers(tmp_path, settings
 def test_a_template_file_with_the_extensions_of_transformers(tmp_path):
     (tiny_with(tmp_path) / "chat_template.jinja").write_text(
         "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}\n"
-        "  {% if loop.index == 2 %}{% break %}{% endif %}\n{% endfor %}"
+        "  {% if loop.last %}{% break %}{% endif %}\n{% endfor %}"
     )
     assert_same_as_transformers(tmp_path)
+
+
+def test_a_named_template_for_tools_is_used_and_leaves_the_digest_alone(tmp_path):
+    (tiny_with(tmp_path) / "chat_template.jinja").write_text("plain {{ messages[0].content }}")
+    digest = checkpoint_of(tmp_path).info.manifest.digest
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text(
+        "{{ tools[0].function.name }} {% for message in messages %}{{ message.content }}"
+        "{% for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+        "{% endfor %}"
+    )
+    checkpoint = checkpoint_of(tmp_path)
+    assert checkpoint.info.manifest.digest == digest
+    text, chat = load_text(checkpoint), [ChatMessage("user", "Hi")]
+    options = check_options({"tools": [WEATHER]})
+    assert text.render_chat(chat, options)[0] == f"{options.tools[0].name} Hi"
+    assert text.render_chat(chat, Options())[0] == "plain Hi"
 
 
 def test_only_the_first_text_gets_the_start_token(tmp_path):
@@ -90,7 +112,7 @@ def test_half_a_character_decodes_as_a_replacement_and_does_not_encode(tiny):
         (None, "no chat template"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{% if %}", "refused"),
-        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
     ],
 )
 def test_a_template_that_is_absent_or_refuses_is_an_invalid_request(tmp_path, template, message):

@@ -7,12 +7,13 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
+from peerd.engine.files.generation_config import Fraction, Penalty
 from peerd.engine.files.gguf.sources.local import LocalPart
 from peerd.engine.files.gguf.sources.part import Found
-from peerd.engine.files.model_config import Fraction
 from peerd.engine.files.notices import notices
 from peerd.protocol import limits
 from peerd.protocol.errors import DECODE_ERRORS, SetupError
+from peerd.protocol.model import Stops
 
 T = TypeVar("T")
 
@@ -33,6 +34,8 @@ _DEFAULTS = ("registry.ollama.ai", "library", "", "latest")
 _LAYER = "application/vnd.ollama.image."
 _JSON_BYTES = 1 << 20
 
+_Int32 = Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
+
 
 class _Layer(msgspec.Struct, frozen=True, rename="camel"):
     media_type: str
@@ -52,12 +55,18 @@ class _Manifest(msgspec.Struct, frozen=True):
 
 class _Parameters(msgspec.Struct, frozen=True):
     temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
-    top_k: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)] | None = None
+    top_k: _Int32 | None = None
     top_p: Fraction | None = None
     min_p: Fraction | None = None
     repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] | None = msgspec.field(
         default=None, name="repeat_penalty"
     )
+    repetition_window: _Int32 | None = msgspec.field(default=None, name="repeat_last_n")
+    typical_p: Fraction | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    mirostat: _Int32 | None = None
+    stop: Stops | None = None
 
 
 def find_in_ollama(name: str) -> Found:
@@ -83,10 +92,13 @@ def find_in_ollama(name: str) -> Found:
     if manifest.of_kind("system") or manifest.of_kind("messages"):
         notices().warning("the SYSTEM and MESSAGE of its Modelfile are not used", model=PREFIX + name)
     defaults: dict[str, int | float] = {}
+    stops: tuple[str, ...] = ()
     for layer in manifest.of_kind("params"):
         given = msgspec.structs.asdict(_read(blob(layer), _Parameters, name))
+        stops = given.pop("stop") or stops
         defaults |= {key: value for key, value in given.items() if value is not None}
-    return Found(PREFIX + name, [LocalPart(blob(layer), layer.sha256) for layer in weights], None, defaults)
+    parts = [LocalPart(blob(layer), layer.sha256) for layer in weights]
+    return Found(PREFIX + name, parts, None, defaults, stops)
 
 
 def _find_manifest(name: str) -> tuple[Path, Path]:

@@ -98,3 +98,4 @@ class Found(NamedTuple):
     parts: Sequence[Part]
     revision: str | None = None  # its commit, if it is on the Hub
     defaults: Mapping[str, int | float] = {}  # for sampling, kept beside the files
+    stops: tuple[str, ...] = ()  # likewise

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
+from peerd.engine.files.generation_config import GenerationConfig
 from peerd.engine.files.gguf.config import config_of
 from peerd.engine.files.gguf.contents import Contents, Tensor
 from peerd.engine.files.gguf.weights import GgufWeights
-from peerd.engine.files.model_config import GenerationConfig, describe_model
+from peerd.engine.files.model_config import describe_model
 from peerd.protocol.model import Manifest
 
 NAME = "model.gguf"

@@ -59,6 +59,7 @@ def opened(metadata):
     refusing = mock.patch.object(model_text, "_from_transformers", side_effect=AssertionError)
     with tempfile.TemporaryDirectory() as folder, refusing:
         for name, data in files.items():
+            Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_bytes(data)
         checkpoint = checkpoint_of(folder)
         return checkpoint.info, model_text.load_text(checkpoint)

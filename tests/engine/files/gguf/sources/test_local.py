@@ -171,6 +171,8 @@ def test_the_first_peers_parameters_from_ollama_are_the_whole_swarms(file, store
     from_ollama, from_file = checkpoint_of("ollama:tiny").info, checkpoint_of(file).info
     assert from_ollama.sampling == Sampling(0.6, 20, repetition_penalty=1.5)
     assert checkpoint_of(file, from_ollama.manifest).info.sampling == from_ollama.sampling
+    assert checkpoint_of(file, from_ollama.manifest).info.stops == from_ollama.stops == ("x",)
+    assert from_ollama.manifest.digest == from_file.manifest.digest
     assert checkpoint_of("ollama:tiny", from_file.manifest).info.sampling == Sampling()
 
 

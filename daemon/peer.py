@@ -110,9 +110,8 @@ async def serve_peer(
                 if settings.embedding is not None:
                     encoder = await loader.encoder(settings.embedding, spent)
                     spent += encoder.memory
-                    gateway.embed_with(
-                        settings.embedding, encoder, services.enter_context(open_compute_thread())
-                    )
+                    thread = services.enter_context(open_compute_thread())
+                    gateway.embed_with(settings.embedding, encoder, thread, drain)
             keeper, unused_gpus = None, []
             if settings.blocks is not None:
                 host = await start(open_host(world, loader, checkpoint, swarm.quantization, spent))
@@ -122,9 +121,8 @@ async def serve_peer(
             await start(running(partial(_remember_contacts, world, folder, node.port, swarm)))
             upkeep.serving = Serving(claims, keeper, await start(taking_requests(world, entry, unused_gpus)))
             if gateway is not None:
-                serving = gateway.serving(world, drain, lambda: claims.live, entry.text, entry.max_length)
-                generations = await start(serving)
-                upkeep.finish_http = generations.finish
+                await start(gateway.serving(world, drain, lambda: claims.live, entry.text, entry.max_length))
+                upkeep.finish_http = gateway.finish
 
             blocks, invite = keeper.blocks if keeper else None, Invite(key, world.contact)
             log.info("serving", peer=node.peer, blocks=str(blocks or "none"), address=str(node.addresses[0]))

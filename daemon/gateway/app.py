@@ -31,6 +31,7 @@ from peerd.daemon.gateway.server import Place, Server
 from peerd.daemon.gateway.service import Service
 from peerd.daemon.gateway.survey import Survey
 from peerd.daemon.settings.peer_settings import Settings
+from peerd.protocol import limits
 from peerd.protocol.engine import Text
 from peerd.protocol.errors import InvalidRequest, SetupError
 from peerd.protocol.lifetime import running
@@ -52,18 +53,34 @@ class Gateway:
         self.metrics = Metrics()
         self._files = file_routes()
         self._embeddings: Embeddings | None = None
+        self._answering: set[trio.Event] = set()
         self._app = _unavailable("this peer is still loading; try again shortly", self._files)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app(scope, receive, send)
+        answered = trio.Event()
+        if scope["method"] == "POST":
+            self._answering.add(answered)
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._answering.discard(answered)
+            answered.set()
 
-    def embed_with(self, name: str, encoder: "Encoder", thread: Offload) -> None:
-        self._embeddings = Embeddings(name, encoder, thread)
+    async def finish(self, deadline: float) -> bool:
+        """False if some of the requests that are running now were not answered by the deadline."""
+        waited = list(self._answering)
+        with trio.move_on_at(deadline):
+            for answered in waited:
+                await answered.wait()
+        return self._answering.isdisjoint(waited)
+
+    def embed_with(self, name: str, encoder: "Encoder", thread: Offload, draining: trio.Event) -> None:
+        self._embeddings = Embeddings(name, encoder, thread, draining)
 
     @asynccontextmanager
     async def serving(
         self, world: World, draining: trio.Event, live: Live, text: Text, max_length: int
-    ) -> AsyncIterator[Generations]:
+    ) -> AsyncIterator[None]:
         thinking = await trio.to_thread.run_sync(text.thinking)
         generations = Generations(world, draining)
         models = Models(world.model, live, self._aliases, max_length)
@@ -80,12 +97,14 @@ class Gateway:
         self._app = Starlette(routes=routes, exception_handlers=handlers)
         async with running(survey.run):
             try:
-                yield generations
+                yield
             finally:
                 self._app = _unavailable("this peer is stopping", self._files)
                 await generations.stop()
                 if self._embeddings:
                     await self._embeddings.stop()
+                    with trio.CancelScope(shield=True):
+                        await self.finish(trio.current_time() + limits.FLUSH_SECONDS)
 
 
 @asynccontextmanager

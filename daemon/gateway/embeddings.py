@@ -31,7 +31,7 @@ class Embedded(NamedTuple):
 
 
 class Embeddings:
-    def __init__(self, name: str, encoder: "Encoder", thread: Offload) -> None:
+    def __init__(self, name: str, encoder: "Encoder", thread: Offload, draining: trio.Event) -> None:
         self.name = name  # as the owner gave it
         self.width = encoder.width
         self.max_tokens = encoder.inputs.max_tokens
@@ -39,6 +39,7 @@ class Embeddings:
         self._thread = thread
         self._turn = trio.StrictFIFOLock()
         self._requests = 0
+        self._draining = draining
         self._stopped = False
 
     async def embed(
@@ -50,6 +51,8 @@ class Embeddings:
             raise invalid("input", f"input has {len(inputs):,} items; send at most {most} in a request")
         if dimensions is not None and not 1 <= dimensions <= self.width:
             raise invalid("dimensions", f"dimensions must be from 1 to {self.width} for {self.name}")
+        if self._draining.is_set():
+            raise _stopping()
         if self._requests >= limits.EMBEDDING_REQUESTS:
             raise busy(f"this gateway is embedding for {limits.EMBEDDING_REQUESTS} requests")
         self._requests += 1
@@ -118,10 +121,14 @@ class Embeddings:
                 nursery.cancel_scope.cancel()
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._stopped:
-            raise ApiError(503, "unreachable", "this peer is stopping")
+            raise _stopping()
         return result
 
 
+def _stopping() -> ApiError:
+    return ApiError(503, "unreachable", "this peer is stopping")
+
+
 def _unit(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
-    lengths: NDArray[np.float32] = np.linalg.norm(vectors, axis=1, keepdims=True)
-    return vectors / lengths.clip(min=1e-12)
+    unit: NDArray[np.float32] = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+    return unit

@@ -6,9 +6,15 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from numpy.typing import NDArray
 from torch import nn
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING, AutoConfig
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_TEXT_ENCODING_MAPPING,
+    AutoModel,
+    AutoModelForTextEncoding,
+)
+from transformers.models.auto.tokenization_auto import AutoTokenizer
 
 from peerd.engine.embedding import onednn
 from peerd.engine.embedding.files import EncoderFiles
@@ -104,8 +110,8 @@ def _refusing(model: str) -> Iterator[None]:
 def _architecture(files: EncoderFiles) -> tuple[Any, Any]:
     """The config, and the class of transformers that loads the model without any head or decoder."""
     stated = files.read(CONFIG, dict[str, Any])
-    family = stated.get("model_type")
-    if family not in transformers.CONFIG_MAPPING:
+    family = str(stated.get("model_type"))
+    if family not in CONFIG_MAPPING:
         raise SetupError(
             f"transformers does not know the family {family} of {files.name}, and peerd never runs a model's "
             "own code. Give --embedding another model."
@@ -114,17 +120,17 @@ def _architecture(files: EncoderFiles) -> tuple[Any, Any]:
         raise SetupError(f"{files.name} is quantised. Give --embedding the model that it was made from.")
     if stated.get("auto_map"):
         notices().warning(f"{files.name} comes with its own code; transformers' {family} is run instead")
-    config = transformers.AutoConfig.from_pretrained(files.folder, **_LOCAL)
+    config = AutoConfig.from_pretrained(files.folder, **_LOCAL)
     config.use_cache = False
-    if type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
-        return config, transformers.AutoModelForTextEncoding
+    if type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING:
+        return config, AutoModelForTextEncoding
     if config.is_encoder_decoder:
         raise SetupError(f"{files.name} is an encoder-decoder model. Give --embedding an encoder.")
-    return config, transformers.AutoModel
+    return config, AutoModel
 
 
 def _inputs(files: EncoderFiles, recipe: Recipe, outline: Any) -> Inputs:
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(files.folder, **_LOCAL)
+    tokenizer: Any = AutoTokenizer.from_pretrained(files.folder, **_LOCAL)
     positions = getattr(outline.config, "max_position_embeddings", -1)
     bounds = [recipe.max_tokens or tokenizer.model_max_length, limits.EMBEDDING_TOKENS]
     table = getattr(getattr(outline, "embeddings", None), "position_embeddings", None)

@@ -1,5 +1,7 @@
 """Multiplies with oneDNN on AMD's processors, where torch's usual library, MKL, can be half as fast."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -8,8 +10,9 @@ _SIZE_BITS = 4
 
 
 def is_faster() -> bool:
-    describe = getattr(torch.cpu, "get_capabilities", dict)  # older releases of torch lack it
-    return "AMD" in describe().get("cpu_name", "") and bool(torch.backends.mkldnn.is_available())
+    describe: Any = getattr(torch.cpu, "get_capabilities", dict)  # older releases of torch lack it
+    backend: Any = torch.backends.mkldnn
+    return "AMD" in describe().get("cpu_name", "") and bool(backend.is_available())
 
 
 def use_onednn(model: nn.Module) -> None:

@@ -1,6 +1,9 @@
 """`/v1/embeddings`, and how requests share the encoder."""
 
+import subprocess
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
@@ -9,10 +12,12 @@ import trio
 from langchain_openai import OpenAIEmbeddings
 from trio.testing import wait_all_tasks_blocked
 
+from bench.swarm import program
 from peerd.daemon import run_peer
 from peerd.daemon.compute import open_compute_thread
 from peerd.daemon.gateway.embeddings import Embeddings
 from peerd.daemon.gateway.error_bodies import ApiError
+from peerd.daemon.gateway.openai.embeddings import EmbeddingRequest
 from peerd.engine.embedding.encoder import load_encoder
 from peerd.protocol import limits
 from peerd.protocol.errors import SetupError
@@ -133,7 +138,7 @@ def held(encoder, monkeypatch):
 
     monkeypatch.setattr(encoder, "encode", slowly)
     with open_compute_thread() as thread:
-        yield Embeddings("tiny", encoder, thread), begun, released, sizes
+        yield Embeddings("tiny", encoder, thread, trio.Event()), begun, released, sizes
 
 
 async def embed(embeddings, count):
@@ -162,6 +167,27 @@ async def test_a_full_queue_refuses_until_a_client_leaves_and_its_work_ends(enco
             nursery.cancel_scope.cancel()
         await embed(embeddings, 1)
     assert (refusal.value.status, sizes) == (429, [21, 1])
+
+
+def test_a_draining_peer_answers_what_it_began_and_takes_no_more(tiny_model, folder, tmp_path, monkeypatch):
+    begun, released, reply = threading.Event(), threading.Event(), EmbeddingRequest.reply
+
+    def slowly(*arguments):
+        begun.set()
+        released.wait(60)
+        return reply(*arguments)
+
+    monkeypatch.setattr(EmbeddingRequest, "reply", slowly)
+    with gateway(tiny_model, tmp_path, embedding=folder) as peer, ThreadPoolExecutor(1) as pool:
+        running = pool.submit(vectors_of, peer, input=TEXTS * 150)
+        begun.wait(60)
+        with subprocess.Popen([program("swarmctl"), "drain", f"--state-dir={tmp_path}"]) as drain:
+            while (refusal := peer.http.post(PATH, json={"input": FULL * 2})).status_code == 400:
+                time.sleep(0.02)
+            with pytest.raises(subprocess.TimeoutExpired):
+                drain.wait(0.5)
+            released.set()
+        assert (refusal.status_code, running.result().shape) == (503, (600, WIDTH))
 
 
 async def test_a_stopping_peer_ends_running_and_waiting_requests(encoder, monkeypatch):

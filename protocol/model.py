@@ -112,7 +112,8 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
 
     def for_any_wire(self) -> "Sampling":
         """Without what a peer before `SCORING_WIRE` would refuse."""
-        return msgspec.structs.replace(self, typical_p=1.0, repetition_window=None, bans=())
+        # A float is left out of a message only if it is the default itself, not just equal to it.
+        return msgspec.structs.replace(self, typical_p=Sampling().typical_p, repetition_window=None, bans=())
 
 
 class Scoring(msgspec.Struct, frozen=True, array_like=True):

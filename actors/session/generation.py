@@ -109,13 +109,14 @@ class Generation(Call[Generate]):
         options, live, model = self.request.options, self._entry.live, self._entry.world.model
         sampling = options.sampling(model.sampling, grammar, answer.start)
         sampling = msgspec.structs.replace(sampling, bans=sampling.bans + answer.bans)
+        common = sampling.for_any_wire()
         if asked := newer_options(options, penalizes=sampling.repetition_penalty != 1):
             check_last_holders(live, model.blocks, asked)
-        elif sampling != sampling.for_any_wire() and (older := older_last_holders(live, model.blocks)):
+        elif sampling != common and (older := older_last_holders(live, model.blocks)):
             # A swarm that served this request before must not stop serving it because its entry was upgraded.
             self._log.warning("some of the checkpoint's sampling defaults wait for an upgrade", of=older)
-            return sampling.for_any_wire()
-        return sampling
+            return common
+        return common if sampling == common else sampling
 
     def _ending_on_newer(self, holders: list[Holder]) -> list[Holder]:
         return ending_on_newer(holders, self._entry.live, self._entry.world.model.blocks)

@@ -186,9 +186,9 @@ class TextStream:
 
 
 def _partial_match(text: str, stops: Sequence[str]) -> int:
-    """Where the longest tail of `text` that begins a stop starts, or the length of `text`."""
+    """Where the longest tail of `text` that is an unfinished stop starts, or the length of `text`."""
     for start in range(max(0, len(text) - max(map(len, stops), default=0)), len(text)):
         tail = text[start:]
-        if any(stop.startswith(tail) for stop in stops):
+        if any(stop.startswith(tail) and stop != tail for stop in stops):
             return start
     return len(text)

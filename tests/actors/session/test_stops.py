@@ -53,3 +53,25 @@ async def test_a_stop_token_ends_the_answer_without_its_text_even_if_end_tokens_
     assert (request.ending.finish_reason, request.ending.stop_string) == ("stop", None)
     refused = await client.generate([2], stop_token_ids=(len(PIECES),)).end()
     assert "stop_token_ids holds token id" in refused.ending.message
+
+
+@pytest.mark.usefixtures("reasoner")
+def test_a_fill_ends_at_its_own_end_token_also_at_another_entry(monkeypatch):
+    def encode_gap(text, prefix, suffix, *, first):
+        return text.encode(prefix + suffix, first=first)
+
+    monkeypatch.setattr(FakeText, "encode_gap", encode_gap, raising=False)
+    monkeypatch.setattr(FakeText, "gap_ends", lambda _: frozenset([4]), raising=False)
+
+    @simulated
+    async def story(swarm):
+        entry, _ = await swarm.add_peers(None, (0, BLOCKS))
+        request = (await swarm.add_client(entry)).generate(
+            "", suffix="d", ignore_eos=False, max_new_tokens=60
+        )
+        await request.until(tokens=5)
+        entry.kill()
+        await request.end()
+        assert (request.ending.text, request.ending.finish_reason) == ("ab" * 20, "stop")
+
+    story()

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from structlog.testing import capture_logs
 
 from peerd.protocol.errors import SetupError
 from peerd.protocol.model import Ban, Sampling
@@ -47,11 +46,11 @@ def test_bans_stops_and_penalties_are_taken(tmp_path):
     assert (info.stops, info.min_new_tokens) == (("Q:",), 3)
 
 
-def test_what_changes_tokens_and_is_not_applied_is_named_in_one_warning(tmp_path):
-    with capture_logs() as logs:
-        info_with(tmp_path, {"num_beams": 1, "min_length": 0, "forced_eos_token_id": None, "max_length": 20})
-        info_with(tmp_path, {"num_beams": 4, "no_repeat_ngram_size": 3, "forced_eos_token_id": 0})
-    assert [log["settings"] for log in logs] == ["num_beams, no_repeat_ngram_size, forced_eos_token_id"]
+def test_what_changes_tokens_and_is_not_applied_is_named_in_one_warning(tmp_path, capsys):
+    info_with(tmp_path, {"num_beams": 1, "min_length": 0, "forced_eos_token_id": None, "max_length": 20})
+    info_with(tmp_path, {"num_beams": 4, "no_repeat_ngram_size": 3, "forced_eos_token_id": 0})
+    [warning] = "".join(capsys.readouterr()).splitlines()
+    assert "num_beams, no_repeat_ngram_size, forced_eos_token_id" in warning
 
 
 def test_a_bad_setting_is_named_with_its_file(tmp_path):

@@ -11,6 +11,7 @@ from peerd.engine.choice import EngineOptions
 from peerd.engine.engines import footprint
 from peerd.engine.files import hub_requests
 from peerd.engine.files.checkpoint import open_checkpoint
+from peerd.engine.files.sources import NAMED_TEMPLATES
 from peerd.protocol.errors import SetupError
 from tests.engine.driving import PATHS, checkpoint_of, load, quiet
 from tests.engine.mock_hub import NAME, serve_proxy
@@ -30,6 +31,15 @@ def test_a_hub_model_has_its_folders_digest_without_downloading_weights(hub, hub
     sizes = {path.name: path.stat().st_size for path in hub_folder.glob("*.safetensors")}
     assert checkpoint_of(NAME).source.sizes(checkpoint.weight_files, quiet) == sizes
     assert hub.downloaded_weights() == []
+
+
+def test_a_named_template_reaches_later_starts_and_joiners(hub, hub_folder):
+    template = hub_folder / NAMED_TEMPLATES["tool_use"]
+    template.parent.mkdir()
+    template.write_text("{{ tools }}")
+    first = checkpoint_of(NAME)
+    for checkpoint in first, checkpoint_of(NAME), checkpoint_of(NAME, first.info.manifest):
+        assert checkpoint.files[NAMED_TEMPLATES["tool_use"]].read_text() == "{{ tools }}"
 
 
 @pytest.mark.parametrize("path", PATHS)

@@ -184,12 +184,13 @@ def test_a_chat_has_the_start_token_once_if_texts_do(adds, template, expected):
 
 def test_the_template_for_tools_is_used_only_with_tools():
     for_tools = (
-        "{{ tools[0].function.name }}{% for message in messages if message.tool_calls %}"
-        "<tool_call>{{ message.tool_calls[0].function | tojson }}{% endfor %}"
+        "{{ tools[0].function.name }} {{ messages[0].content }}"
+        "{% for message in messages if message.tool_calls %}"
+        "<tool_call>{{ message.tool_calls[0].function | tojson }}</tool_call>{% endfor %}"
     )
     _, text = opened(byte_level() | {TEMPLATE: "{{ 'plain' }}", f"{TEMPLATE}.tool_use": for_tools})
     assert greeting(text) == "plain"
-    assert greeting(text, check_options({"tools": [WEATHER]})) == "weather"
+    assert greeting(text, check_options({"tools": [WEATHER]})) == "weather Hi"
 
 
 @pytest.mark.parametrize("keys", [{}, {TEMPLATE: ""}, {TEMPLATE: "chatml"}])

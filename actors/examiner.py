@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import trio
 
+from peerd.actors.session.catalogue import Catalogue
 from peerd.actors.world import World
 from peerd.protocol import limits
 from peerd.protocol.doctor.examination import (
@@ -19,6 +20,7 @@ from peerd.protocol.doctor.examination import (
 )
 from peerd.protocol.errors import Busy, SwarmError
 from peerd.protocol.membership.contact import Contact
+from peerd.protocol.membership.models import seen_from
 from peerd.protocol.requests.events import Error
 from peerd.protocol.wire.dialling import dial_all
 from peerd.protocol.wire.links import Link, Mailbox, ask
@@ -26,8 +28,9 @@ from peerd.protocol.wire.messages import DHT_SERVICE, GetStatus, LinkLost, Statu
 
 
 class Examiner:
-    def __init__(self, world: World, unused_gpus: Sequence[UnusedGpu]) -> None:
+    def __init__(self, world: World, catalogue: Catalogue, unused_gpus: Sequence[UnusedGpu]) -> None:
         self._world = world
+        self._catalogue = catalogue
         self._unused_gpus = list(unused_gpus)
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
@@ -77,4 +80,4 @@ class Examiner:
             async with trio.open_nursery() as nursery:
                 for record in live:
                     nursery.start_soon(consult, record.contact)
-        return Examination(status, live, reports)
+        return Examination(status, seen_from(self._catalogue.served[0], live), reports)

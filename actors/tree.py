@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 from peerd.actors.examiner import Examiner
 from peerd.actors.session.actor import SessionActor
-from peerd.actors.session.entry import EntrySettings
+from peerd.actors.session.catalogue import Catalogue
 from peerd.actors.world import World
 from peerd.protocol.doctor.examination import UnusedGpu
 from peerd.protocol.lifetime import running
@@ -15,10 +15,10 @@ from peerd.protocol.wire.messages import DHT_SERVICE, Announce, Confirmed
 
 @asynccontextmanager
 async def taking_requests(
-    world: World, settings: EntrySettings, unused_gpus: Sequence[UnusedGpu] = ()
+    world: World, catalogue: Catalogue, unused_gpus: Sequence[UnusedGpu] = ()
 ) -> AsyncIterator[SessionActor]:
     """Starts the session actor, the last of the actors, then tells the swarm that this peer serves."""
-    actor = SessionActor(world, settings)
-    async with running(Examiner(world, unused_gpus).run), running(actor.run):
+    actor = SessionActor(world, catalogue)
+    async with running(Examiner(world, catalogue, unused_gpus).run), running(actor.run):
         await ask(world.network, world.contact, DHT_SERVICE, Announce(), Confirmed)
         yield actor

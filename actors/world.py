@@ -31,6 +31,7 @@ class World:
     model: ModelInfo
     random: random.Random
     log: FilteringBoundLogger
+    name: str | None = None
 
     @property
     def contact(self) -> Contact:

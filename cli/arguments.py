@@ -22,6 +22,9 @@ from peerd.protocol.requests.options import OptionArguments, check_options
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, one value a line.")
+model_option = click.option(
+    "--model", metavar="NAME", help="One of the swarm's models, as `status` lists them. Default: its first."
+)
 
 
 def _all_of(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 
-def with_swarm(invites: list[str], use: Callable[["Swarm"], Awaitable[Result]]) -> Result:
+def with_swarm(
+    invites: list[str], use: Callable[["Swarm"], Awaitable[Result]], model: str | None = None
+) -> Result:
     import trio
 
     from peerd.cli.signals import interruptible
@@ -19,7 +21,7 @@ def with_swarm(invites: list[str], use: Callable[["Swarm"], Awaitable[Result]]) 
 
     async def run() -> Result:
         with interruptible():
-            async with connect(invites) as swarm:
+            async with connect(invites, model=model) as swarm:
                 return await use(swarm)
         raise Interrupted
 

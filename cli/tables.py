@@ -100,9 +100,18 @@ def _remarks(status: Status) -> Iterator[str]:
         yield f"Reachable only outbound: {named(outbound)}."
 
 
-def draw_status(status: Status) -> Text:
+def _other_models(status: Status) -> Iterator[str]:
+    for name in status.models:
+        if name != status.model:
+            peers = [peer.id for peer in status.peers if peer.model == name]
+            role = "The default is" if name == status.models[0] else "Also served:"
+            yield f"{role} {name}, on {named(peers) if peers else 'no peer'}. Pick it with --model."
+
+
+def draw_status(whole: Status) -> Text:
     """The table comes last, so that a screen too short for it still shows what matters."""
-    remarks = [Text(harmless(remark)) for remark in _remarks(status)]
+    status = whole.without_other_models()
+    remarks = [Text(harmless(remark)) for remark in (*_remarks(status), *_other_models(whole))]
     return Text("\n").join([headline(status), *remarks, Text(), *_table(status), Text(_LEGEND, "dim")])
 
 

@@ -163,6 +163,7 @@ class Dialogue:
     """Makes one call at a time. A link, and with it any reservation, is kept until `close`."""
 
     def __init__(self, entries: Entries) -> None:
+        self.model = entries.model  # None stands for the default, until an entry has said which that is
         self._entries = entries
         self._mailbox = Mailbox()
         self._link: Link | None = None
@@ -196,7 +197,7 @@ class Dialogue:
                 self._link = self._entries.network.open(contact, SESSION_SERVICE, self._mailbox)
             entry = self._link.remote
             lost = sorted(tried - {entry})[: limits.ENTRIES_OFFERED]
-            self._link.send(msgspec.structs.replace(call.remaining(), lost=lost))
+            self._link.send(msgspec.structs.replace(call.remaining(), lost=lost, model=self.model))
             ending = await self._listen(call)
             if not isinstance(ending, LinkLost):
                 return ending
@@ -227,6 +228,7 @@ class Dialogue:
                 case SwarmInfo():
                     self._entries.learn(message.entries)
                 case Accepted():
+                    self.model = message.model or self.model
                     self._entries.learn(message.entries)
                     call.receive(message)
                 case _ if (reply := call.receive(message)) is not None:

@@ -17,6 +17,7 @@ Reply = TypeVar("Reply")
 class Entries:
     def __init__(self, network: Network, invited: Sequence[Contact]) -> None:
         self.network = network
+        self.model: str | None = None  # the digest that dialogues ask for, unless they are told another
         self._invited = {contact.peer: contact for contact in invited}
         self._learned: dict[str, Contact] = {}
         self._lost_at: dict[str, float] = {}

@@ -22,6 +22,7 @@ from peerd.protocol.doctor.rehearsal import RehearsedFailure
 from peerd.protocol.doctor.status import Status
 from peerd.protocol.errors import InvalidRequest, Unreachable
 from peerd.protocol.membership.invite import Invite, explain_unreachable, parse_invites
+from peerd.protocol.membership.models import by_name, choose_model
 from peerd.protocol.model import Manifest
 from peerd.protocol.requests.chat import ChatMessage
 from peerd.protocol.requests.options import (
@@ -132,12 +133,14 @@ class Session:
 class Swarm:
     """Any number of tasks may use it at once."""
 
-    def __init__(self, loop: Loop, entries: Entries, manifest: Manifest) -> None:
+    def __init__(self, loop: Loop, entries: Entries, manifest: Manifest, *, follows: bool = False) -> None:
+        """One that `follows` sends requests that name no model to the default of the moment."""
         self.model = manifest.name
         self.manifest = manifest
         self.blocks = RemoteBlocks(loop, entries)
         self._loop = loop
         self._entries = entries
+        self._follows = follows
 
     @asynccontextmanager
     async def generate(
@@ -145,6 +148,7 @@ class Swarm:
         prompt: Prompt | None = None,
         *,
         messages: Messages | None = None,
+        model: str | None = None,
         on_waiting: OnWaiting | None = None,
         **options: Unpack[OptionArguments],
     ) -> AsyncIterator[Stream]:
@@ -155,7 +159,7 @@ class Swarm:
         request = _request(_new_id(), prompt, messages, options, _new_seed())
         if prompt is None and messages is None:
             raise InvalidRequest("prompt is missing; give some text, token ids or messages")
-        async with self._answer(request, on_waiting) as stream:
+        async with self._answer(request, on_waiting, model) as stream:
             yield stream
 
     def rehearse(
@@ -169,9 +173,30 @@ class Swarm:
         request = _request(_new_id(), prompt, None, options, _new_seed())
         return self._answer(msgspec.structs.replace(request, cut=cut), on_waiting)
 
-    @asynccontextmanager
-    async def _answer(self, request: Generate, on_waiting: OnWaiting | None = None) -> AsyncIterator[Stream]:
+    async def models(self) -> list[str]:
+        """The names of the models that the swarm serves now, its default first."""
+        return list(by_name(await self._manifests()))
+
+    async def _manifests(self) -> list[Manifest]:
+        return (
+            await self._loop.call(lambda: self._entries.ask(DHT_SERVICE, GetSwarm(), SwarmInfo))
+        ).manifests
+
+    async def _digest(self, model: str | None) -> str | None:
+        if model is not None:
+            return choose_model(model, await self._manifests()).digest
+        return None if self._follows else self._entries.model
+
+    async def _dialogue(self, model: str | None) -> Dialogue:
         dialogue = Dialogue(self._entries)
+        dialogue.model = await self._digest(model)
+        return dialogue
+
+    @asynccontextmanager
+    async def _answer(
+        self, request: Generate, on_waiting: OnWaiting | None = None, model: str | None = None
+    ) -> AsyncIterator[Stream]:
+        dialogue = await self._dialogue(model)
         try:
             async with open_stream(
                 self._loop, dialogue, request, Transcript(), Reply(request.options), on_waiting
@@ -185,13 +210,15 @@ class Swarm:
         self,
         max_length: int,
         *,
+        model: str | None = None,
         seed: int | None = None,
         timeout: float | None = None,
         on_waiting: OnWaiting | None = None,
     ) -> AsyncIterator[Session]:
         """Reserves room for `max_length` tokens, prompts included. `timeout` bounds the wait for it."""
         seed = _new_seed() if seed is None else check_number("seed", seed)
-        session = Session(self._loop, Dialogue(self._entries), check_number("max_length", max_length), seed)
+        max_length = check_number("max_length", max_length)
+        session = Session(self._loop, await self._dialogue(model), max_length, seed)
         try:
             async with session.generate(
                 max_new_tokens=0, timeout=timeout, on_waiting=on_waiting
@@ -201,8 +228,9 @@ class Swarm:
         finally:
             await session._close()
 
-    async def status(self) -> Status:
-        report = await self._loop.call(lambda: self._entries.ask(DHT_SERVICE, GetStatus(), StatusReport))
+    async def status(self, model: str | None = None) -> Status:
+        question = GetStatus(await self._digest(model))
+        report = await self._loop.call(lambda: self._entries.ask(DHT_SERVICE, question, StatusReport))
         return report.status
 
     async def sessions(self) -> list[SessionInfo]:
@@ -221,7 +249,9 @@ async def open_network(key: bytes) -> AsyncIterator[Network]:
         yield network
 
 
-async def _stay_connected(loop: Loop, invites: Sequence[Invite], ready: Callable[[Swarm], None]) -> None:
+async def _stay_connected(
+    loop: Loop, invites: Sequence[Invite], model: str | None, ready: Callable[[Swarm], None]
+) -> None:
     async with open_network(invites[0].key) as network:
         entries = Entries(network, [invite.contact for invite in invites])
         entries.learn(recall_entries(invites[0].key))
@@ -231,13 +261,18 @@ async def _stay_connected(loop: Loop, invites: Sequence[Invite], ready: Callable
             raise Unreachable(explain_unreachable(invites[0], error.message)) from None
         entries.learn(swarm.entries)
         remember_entries(invites[0].key, swarm.entries)
-        ready(Swarm(loop, entries, swarm.manifest))
+        manifest = swarm.manifest if model is None else choose_model(model, swarm.manifests)
+        entries.model = manifest.digest
+        ready(Swarm(loop, entries, manifest, follows=model is None))
         await trio.sleep_forever()
 
 
 @asynccontextmanager
-async def connect(invite: str | Sequence[str]) -> AsyncIterator[Swarm]:
-    """Reaches a swarm through an invite, or through the first of several that answers."""
+async def connect(invite: str | Sequence[str], *, model: str | None = None) -> AsyncIterator[Swarm]:
+    """Reaches a swarm through an invite, or through the first of several that answers.
+
+    With `model`, calls that name none go to that one in place of the swarm's default.
+    """
     invites = parse_invites(invite if isinstance(invite, list | tuple) else [invite])
-    async with open_loop() as loop, loop.running(partial(_stay_connected, loop, invites)) as swarm:
+    async with open_loop() as loop, loop.running(partial(_stay_connected, loop, invites, model)) as swarm:
         yield swarm

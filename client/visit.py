@@ -25,7 +25,7 @@ async def visit_swarm(network: Network, contacts: Sequence[Contact]) -> Visit:
         swarm = await entries.ask(DHT_SERVICE, GetSwarm(), SwarmInfo)
         entries.learn(swarm.entries)
         status = (await entries.ask(DHT_SERVICE, GetStatus(), StatusReport)).status
-        visit = replace(visit, manifest=swarm.manifest, status=status)
+        visit = replace(visit, manifest=swarm.manifest, others=swarm.others, status=status)
         examination = await entries.ask(EXAMINER_SERVICE, Examine(), Examination)
     except SwarmError as error:
         return replace(visit, failure=error.message)

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 import trio
 from humanfriendly import format_size
@@ -82,8 +82,20 @@ class Loader:
         checkpoint = await self.off_loop(
             lambda report: open_checkpoint(self._model, expected=expected, progress=report, vet=self._vet)
         )
-        self._check_blocks(checkpoint)
+        self.check_blocks(checkpoint)
         return checkpoint
+
+    async def checkpoint_of(self, manifest: Manifest) -> Checkpoint:
+        """One of the swarm's models, which this peer's owner did not name."""
+        return await self.off_loop(
+            lambda report: open_checkpoint(manifest.name, expected=manifest, progress=report)
+        )
+
+    def for_model(self, model: str) -> "Loader":
+        """Without the settings that belong to the model that the peer started with."""
+        blocks: Literal["auto"] | None = None if self.settings.blocks is None else "auto"
+        settings = dataclasses.replace(self.settings, model=model, revision=None, blocks=blocks, adapter=())
+        return dataclasses.replace(self, settings=settings)
 
     @property
     def _model(self) -> str:
@@ -91,7 +103,7 @@ class Loader:
 
     def _vet(self, outline: Checkpoint) -> None:
         settings = self.settings
-        self._check_blocks(outline)
+        self.check_blocks(outline)
         if settings.blocks is not None:
             quantize = "none" if settings.quantize == "auto" else settings.quantize
             options = EngineOptions(self.threads, settings.engine, quantize, settings.cache_dtype)
@@ -107,11 +119,12 @@ class Loader:
                 "Leave out --blocks."
             )
 
-    def _check_blocks(self, checkpoint: Checkpoint) -> None:
+    def check_blocks(self, checkpoint: Checkpoint) -> None:
         blocks, whole = self.settings.blocks, Blocks(0, checkpoint.info.blocks)
         if isinstance(blocks, Blocks) and not whole.covers(blocks):
             raise SetupError(
-                f"--blocks cannot be {blocks}: {self._model} has {whole.end} blocks. Choose within {whole}."
+                f"--blocks cannot be {blocks}: {self._model or checkpoint.info.manifest.name} has "
+                f"{whole.end} blocks. Choose within {whole}."
             )
 
     def max_length(self, checkpoint: Checkpoint) -> int:
@@ -165,8 +178,8 @@ class Loader:
             _TOKENIZER_PROBE, first=False
         ):
             raise SetupError(
-                f"--draft {model} has another tokenizer than {self.settings.model}, so its guesses would "
-                "never be right. Use a small model of the same family."
+                f"--draft {model} has another tokenizer than {self.settings.model or 'the model'}, so its "
+                "guesses would never be right. Use a small model of the same family."
             )
         options = EngineOptions(self.threads)
         if can_quantize(checkpoint):

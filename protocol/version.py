@@ -3,7 +3,8 @@
 RELEASE = "0.1.0"
 
 # Two peers talk if each one's WIRE is at least the other's OLDEST_WIRE.
-WIRE = 3
+WIRE = 4
 OLDEST_WIRE = 1
 CREDIT_WIRE = 2  # from this one on, large messages travel in pieces, against credit
 SCORING_WIRE = 3  # from this one on, a last leg scores prompts and knows all of `Sampling`
+MODELS_WIRE = 4  # from this one on, a swarm may serve several models

@@ -9,10 +9,12 @@ from peerd.actors.dht.dial_back import Reachability
 from peerd.actors.dht.members import Members
 from peerd.actors.dht.visits import Visits
 from peerd.actors.world import World
+from peerd.protocol.doctor.status import status_of
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.lifetime import next_beat
 from peerd.protocol.membership.contact import Contact
 from peerd.protocol.membership.gossip import choose_neighbours, offer_of
+from peerd.protocol.membership.models import choose_model
 from peerd.protocol.membership.records import Intent, PeerRecord, Rumour, SpanLoad, entries_among
 from peerd.protocol.membership.signing import BadRecord
 from peerd.protocol.requests.events import Error
@@ -30,6 +32,7 @@ from peerd.protocol.wire.messages import (
     Hello,
     LinkLost,
     Message,
+    ModelsReport,
     News,
     Ping,
     Probe,
@@ -68,7 +71,7 @@ class DhtActor:
         self._shown: list[PeerRecord] = []
         self._shown_offers: object = None
         self._shown_at = 0.0
-        self._asking_status: dict[Link, None] = {}
+        self._asking_status: dict[Link, GetStatus] = {}
         self._status_wanted = trio.lowlevel.ParkingLot()
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
@@ -123,15 +126,21 @@ class DhtActor:
             case GetRecord():
                 link.send(View([members.own.current()]))
             case GetSwarm():
-                link.send(SwarmInfo(self._world.model.manifest, entries_among(members.live)))
+                default, *others = (model.manifest for model in members.served)
+                serial = members.own.models.default.serial if members.own.models.default else 0
+                link.send(SwarmInfo(default, entries_among(members.live), others, serial))
             case GetStatus():
-                self._asking_status[link] = None
+                self._asking_status[link] = message
                 self._status_wanted.unpark()
             case SpanLoad() | EntryLoad() | Intent() if local:
                 members.own.report(link, message)
                 members.refresh_own()
                 if isinstance(message, Intent):
                     self._show()
+            case ModelsReport() if local:
+                members.models = {model.manifest.digest: model for model in message.open}
+                members.own.report_models(message)
+                members.refresh_own()
             case Watch() if local:
                 self._show()
                 self._watchers.append(link)
@@ -217,9 +226,22 @@ class DhtActor:
                 await self._status_wanted.park()
             askers, self._asking_status = self._asking_status, {}
             self._visits.start(record.contact for record in self._members.directory.gone)
-            report = StatusReport(await self._visits.gather_status())
-            for link in askers:
-                link.send(report)
+            live, gone = await self._visits.gather_records()
+            answers = {question: self._status(question, live, gone) for question in set(askers.values())}
+            for link, question in askers.items():
+                link.send(answers[question])
+
+    def _status(
+        self, question: GetStatus, live: Sequence[PeerRecord], gone: Sequence[PeerRecord]
+    ) -> StatusReport | Error:
+        served = self._members.served
+        try:
+            manifests = [model.manifest for model in served]
+            asked = manifests[0] if question.model is None else choose_model(question.model, manifests)
+        except InvalidRequest as error:
+            return Error.of(error)
+        model = self._members.models[asked.digest]
+        return StatusReport(status_of(model, self._world.network.peer, live, gone, served))
 
     async def _tick(self) -> None:
         members = self._members
@@ -261,7 +283,7 @@ class DhtActor:
         """Kademlia finds the peers whose addresses nobody here has. Each round costs many handshakes."""
         await trio.sleep(self._world.jitter(_COMPARE_SECONDS))
         while True:
-            found = await self._world.network.discover(f"peerd/{self._world.model.manifest.digest}")
+            found = await self._world.network.discover(f"peerd/{self._members.own.model}")
             self._visits.start(c for c in found if not self._members.directory.is_live(c.peer))
             await trio.sleep(self._world.jitter(_DISCOVER_SECONDS))
 

@@ -10,8 +10,10 @@ from peerd.actors.dht.own_record import OwnRecord
 from peerd.actors.world import World
 from peerd.protocol.membership.directory import Directory, digests_of, in_buckets, version_of
 from peerd.protocol.membership.gossip import must_yield
+from peerd.protocol.membership.models import served
 from peerd.protocol.membership.records import Incarnation, PeerRecord, Rumour, SignedRecord
 from peerd.protocol.membership.signing import BadRecord, check_record
+from peerd.protocol.model import ModelInfo
 from peerd.protocol.wire.links import Link, Mailbox
 from peerd.protocol.wire.messages import Hello, News, Swap, Welcome
 
@@ -20,6 +22,7 @@ class Members:
     def __init__(self, world: World, mailbox: Mailbox, changed: Callable[[], None]) -> None:
         self.directory = Directory()
         self.own = OwnRecord(world, self.directory)
+        self.models = {self.own.model: world.model}  # those that are open here
         self.neighbours = Neighbours(world.network, mailbox)
         self.complaints = Complaints(world.log)
         self.was_doubted = False  # since this was last reset
@@ -32,6 +35,11 @@ class Members:
     @property
     def live(self) -> list[PeerRecord]:
         return [self.own.current(), *self.directory.live]
+
+    @property
+    def served(self) -> list[ModelInfo]:
+        default = self.own.models.default
+        return served(self.models, self.live, default.digest if default else self.own.model)
 
     @property
     def within_reach(self) -> list[PeerRecord]:
@@ -155,4 +163,4 @@ class Members:
 
     def _check(self, signed: SignedRecord) -> PeerRecord:
         world = self._world
-        return self.directory.recognise(signed) or check_record(signed, world.model, world.network.verify)
+        return self.directory.recognise(signed) or check_record(signed, self.models, world.network.verify)

@@ -7,10 +7,17 @@ from peerd.actors.world import World
 from peerd.protocol import version
 from peerd.protocol.membership.directory import Directory
 from peerd.protocol.membership.gossip import is_worth_telling, lifetime_among, useful_round_trips
-from peerd.protocol.membership.records import Incarnation, Intent, PeerRecord, SignedRecord, SpanLoad
+from peerd.protocol.membership.records import (
+    Incarnation,
+    Intent,
+    ModelsState,
+    PeerRecord,
+    SignedRecord,
+    SpanLoad,
+)
 from peerd.protocol.membership.signing import sign_record
 from peerd.protocol.wire.links import Link
-from peerd.protocol.wire.messages import EntryLoad
+from peerd.protocol.wire.messages import EntryLoad, ModelsReport
 
 _LONGEST_STRIDE = 2**16
 
@@ -21,7 +28,8 @@ class OwnRecord:
         self.round_trips: dict[str, float] = {}
         self._world = world
         self._directory = directory
-        self._model = world.model.manifest.digest
+        self.model = world.model.manifest.digest
+        self.models = ModelsState()
         self._reports: dict[Link, SpanLoad | EntryLoad | Intent] = {}  # each lasts as long as its link
         self._last_spans: tuple[SpanLoad, ...] = ()
         self._sequence = 0
@@ -38,6 +46,11 @@ class OwnRecord:
         if is_new and isinstance(report, SpanLoad):
             self._last_spans = tuple(SpanLoad(load.span) for load in self._spans())
 
+    def report_models(self, report: ModelsReport) -> None:
+        if report.own != self.model:
+            self._last_spans = ()
+        self.model, self.models = report.own, report.state
+
     def withdraw(self, link: Link) -> bool:
         return self._reports.pop(link, None) is not None
 
@@ -47,7 +60,7 @@ class OwnRecord:
         return PeerRecord(
             contact=self._world.contact,
             sequence=self._sequence,
-            model=self._model,
+            model=self.model,
             release=version.RELEASE,
             lifetime=lifetime_among(len(others) + 1),
             spans=spans,
@@ -57,6 +70,8 @@ class OwnRecord:
             intent=next((report for report in reports if isinstance(report, Intent)), Intent()),
             inbound=self.inbound,
             round_trips=self._useful_round_trips(spans, others),
+            models=self.models,
+            name=self._world.name,
         )
 
     @property

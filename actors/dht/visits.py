@@ -7,7 +7,6 @@ import trio
 from peerd.actors.dht.members import Members
 from peerd.actors.world import World
 from peerd.protocol import limits
-from peerd.protocol.doctor.status import Status, status_of
 from peerd.protocol.errors import SwarmError, Unreachable
 from peerd.protocol.membership.contact import Contact
 from peerd.protocol.membership.gossip import smoothed
@@ -71,16 +70,16 @@ class Visits:
         async with trio.open_nursery() as nursery:
             await visit(None)
 
-    async def gather_status(self) -> Status:
-        """A peer that this one has no way to ask is shown as its last record has it."""
-        members, model = self._members, self._world.model
+    async def gather_records(self) -> tuple[list[PeerRecord], list[PeerRecord]]:
+        """The live and the gone. A peer that this one has no way to ask is shown by its last record."""
+        members = self._members
         fresh: dict[str, PeerRecord] = {}
         asked = {record.peer: record.contact for record in members.within_reach}
 
         async def fetch(contact: Contact) -> None:
             try:
                 for record in (await self._ask(contact, GetRecord(), View)).live:
-                    check_contents(record, model)
+                    check_contents(record, members.models)
                     if record.peer == contact.peer:
                         fresh[record.peer] = record
             except SwarmError as error:
@@ -95,7 +94,7 @@ class Visits:
         silent = asked.keys() - fresh.keys()
         live = [fresh.get(record.peer, record) for record in members.live if record.peer not in silent]
         gone = members.directory.gone + [r for r in members.directory.live if r.peer in silent]
-        return status_of(model, self._world.network.peer, live, gone)
+        return live, gone
 
     async def _exchange(self, contact: Contact) -> None:
         """Afterwards both hold the newer of all that either knew, or the peer is lost."""

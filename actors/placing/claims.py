@@ -12,8 +12,9 @@ from peerd.actors.world import World
 from peerd.protocol.doctor.health import taking_sessions
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.lifetime import running
+from peerd.protocol.membership.models import seen_from
 from peerd.protocol.membership.records import Claim, Intent, PeerRecord
-from peerd.protocol.model import Blocks
+from peerd.protocol.model import Blocks, ModelInfo
 from peerd.protocol.placing.moves import Move, next_move
 from peerd.protocol.routes.routing import missing_blocks
 from peerd.protocol.wire.links import Mailbox, ask
@@ -33,6 +34,7 @@ class Claims:
         self.intent = Intent()
         self.live: list[PeerRecord] = []
         self._world = world
+        self._model = world.model
         self._mailbox = Mailbox()
         self._dht = world.link_to_dht(self._mailbox)
         self._changed = trio.lowlevel.ParkingLot()
@@ -42,13 +44,19 @@ class Claims:
         self._dht.send(Watch())
         task_status.started()
         while isinstance(view := (await self._mailbox.receive())[1], View):
-            self.live = view.live
+            self.live = seen_from(self._model, view.live)
             self._changed.unpark_all()
 
     def state(self, **changes: Any) -> None:
         if (intent := msgspec.structs.replace(self.intent, **changes)) != self.intent:
             self.intent = intent
             self._dht.send(intent)
+
+    def turn_to(self, model: ModelInfo) -> None:
+        """For a peer that holds nothing any more."""
+        self._model, self._still_until = model, -math.inf
+        self.live = seen_from(model, self.live)
+        self.state(offer=None, claim=None)
 
     async def announce(self) -> None:
         """Afterwards every peer within reach knows this one's intent, and `live` has theirs."""
@@ -64,7 +72,7 @@ class Claims:
 
     def held_alone(self) -> list[Blocks]:
         """This peer's blocks that no other could take over."""
-        total = self._world.model.blocks
+        total = self._model.blocks
         not_ours = missing_blocks((load.span.blocks for load in self._own.spans), total)
         return missing_blocks([*not_ours, *self._held_by_others], total)
 
@@ -97,7 +105,7 @@ class Claims:
         """The last look before unloading: the peers that were to cover these blocks may have gone since."""
         await self.announce()
         held = [*(load.span.blocks for load in self._own.spans), *self._held_by_others]
-        mending = move.reason == "gap" and bool(missing_blocks(held, self._world.model.blocks))
+        mending = move.reason == "gap" and bool(missing_blocks(held, self._model.blocks))
         return mending or not self.held_alone()
 
     @asynccontextmanager
@@ -127,10 +135,11 @@ class Claims:
         return [holder.span.blocks for holder in taking_sessions(self.live) if holder.peer != own]
 
     async def _look(self) -> None:
-        self.live = (await ask(self._world.network, self._world.contact, DHT_SERVICE, Watch(), View)).live
+        view = await ask(self._world.network, self._world.contact, DHT_SERVICE, Watch(), View)
+        self.live = seen_from(self._model, view.live)
 
     def _best(self) -> Move | None:
-        return next_move(self.live, self._world.contact.peer, self._world.model.blocks)
+        return next_move(self.live, self._world.contact.peer, self._model.blocks)
 
     def _stands(self, move: Move) -> bool:
         best = self._best()

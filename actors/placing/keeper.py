@@ -50,6 +50,10 @@ class Keeper:
         self._work = trio.CancelScope()
         self._changed = trio.lowlevel.ParkingLot()
 
+    @property
+    def offer(self) -> Offer:
+        return self._host.offer
+
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         """Has started once its first blocks are served. A failure to load those ends it."""
         self._claims.state(offer=self._host.offer)

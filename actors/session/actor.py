@@ -1,16 +1,19 @@
 """The session actor. It takes clients' requests, with one child task for each client link."""
 
+from weakref import WeakValueDictionary
+
 import trio
 
+from peerd.actors.session.catalogue import Catalogue
 from peerd.actors.session.computation import Computation
-from peerd.actors.session.entry import Entry, EntrySettings
+from peerd.actors.session.entry import Entry
 from peerd.actors.session.generation import Generation
 from peerd.actors.session.route import CurrentRoute
 from peerd.actors.world import World
 from peerd.protocol import limits
-from peerd.protocol.errors import Busy, Cancelled, InvalidRequest, Unreachable
+from peerd.protocol.errors import Busy, Cancelled, InvalidRequest, SwarmError, Unreachable
 from peerd.protocol.membership.contact import Contact
-from peerd.protocol.membership.records import entries_among
+from peerd.protocol.membership.records import PeerRecord, entries_among
 from peerd.protocol.requests.events import Error
 from peerd.protocol.requests.hidden_states import Compute, Rows
 from peerd.protocol.wire.links import Link, Mailbox
@@ -32,6 +35,7 @@ from peerd.protocol.wire.messages import (
 
 _BY_OWNER = "the peer's owner cancelled the session"
 _DRAIN_CHECK_SECONDS = 0.1
+_ON_THE_WAY_SECONDS = 1.0  # of a request whose sender has not heard of a new default
 
 AnyCall = Generation | Computation
 
@@ -39,10 +43,12 @@ AnyCall = Generation | Computation
 class _Session:
     """What one client link owns: its latest call, and the reservations kept between calls."""
 
-    def __init__(self, entry: Entry, link: Link) -> None:
+    entry: Entry  # these two from its first call on
+    route: CurrentRoute
+
+    def __init__(self, link: Link) -> None:
         self.link = link
         self.mailbox = Mailbox()
-        self.route = CurrentRoute(entry)
         self.call: AnyCall | None = None
         self.over = trio.Event()
         self.rest = trio.CancelScope()  # of the watch over its reservations between calls
@@ -70,15 +76,23 @@ class _Session:
 
 
 class SessionActor:
-    def __init__(self, world: World, settings: EntrySettings) -> None:
+    def __init__(self, world: World, catalogue: Catalogue) -> None:
         self._world = world
+        self._catalogue = catalogue
         self._mailbox = Mailbox()
         self._dht = world.link_to_dht(self._mailbox)
-        self.entry = Entry(world, settings, self._dht)
+        self._live: list[PeerRecord] = []
+        self._models: WeakValueDictionary[str, Entry] = WeakValueDictionary()  # open, or still in use
+        self._open: list[Entry] = []
         self._sessions: list[_Session] = []  # those that have made a call
         self._nursery: trio.Nursery | None = None
         self._draining = False
         self._entries: list[Contact] = []  # as clients last heard
+
+    @property
+    def entry(self) -> Entry:
+        """That of the default model."""
+        return self._entry_of(self._catalogue.default)
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         with self._world.network.serve(SESSION_SERVICE, self._accept):
@@ -88,6 +102,7 @@ class SessionActor:
                     self._dht.send(Watch())
                     await self._follow_view()
                     self._nursery = nursery
+                    nursery.start_soon(self._finish_earlier_calls)
                     task_status.started()
                     while True:
                         await self._follow_view()
@@ -107,32 +122,54 @@ class SessionActor:
         finally:
             self._draining = False
         for session in self._sessions:
-            session.link.send(SwarmInfo(self._world.model.manifest, others))
+            session.link.send(SwarmInfo(session.entry.world.model.manifest, others))
         return True
 
     def _other_entries(self) -> list[Contact]:
-        return entries_among(
-            [record for record in self.entry.live if record.peer != self._world.contact.peer]
-        )
+        return [contact for contact in entries_among(self._live) if contact.peer != self._world.contact.peer]
+
+    def _entry_of(self, digest: str) -> Entry:
+        if (entry := self._models.get(digest)) is None:
+            if digest not in self._catalogue.models:  # another entry may have opened it
+                raise Unreachable("this peer takes no requests for that model; `swarmctl status` lists them")
+            entry = self._models[digest] = Entry(*self._catalogue.models[digest], self._dht)
+            entry.see(self._live)
+            self._open = [each for each in self._models.values() if each.digest in self._catalogue.models]
+        return entry
+
+    async def _finish_earlier_calls(self) -> None:
+        """Tells the followers when they may leave the models that are no longer the default."""
+        catalogue = self._catalogue
+        while True:
+            await catalogue.until(lambda: catalogue.state.finishing)
+            default = catalogue.state.default
+            await trio.sleep(_ON_THE_WAY_SECONDS)
+            earlier = [s.running for s in self._sessions if s.running and s.entry.digest != catalogue.default]
+            with trio.move_on_after(limits.FINISH_SECONDS):
+                for call in earlier:
+                    await call.ended.wait()
+            catalogue.report(finishing=catalogue.state.default != default)
 
     async def _follow_view(self) -> None:
         _, message = await self._mailbox.receive()
         assert isinstance(message, View), "the DHT actor outlives this one"
-        self.entry.see(message.live)
+        self._live = message.live
+        for entry in list(self._models.values()):
+            entry.see(message.live)
         if (entries := entries_among(message.live)) != self._entries:
             self._entries = entries
             for session in self._sessions:
                 if session.running:  # a long answer may outlive all the entries that it began with
-                    session.link.send(SwarmInfo(self._world.model.manifest, entries))
+                    session.link.send(SwarmInfo(session.entry.world.model.manifest, entries))
 
     def _report(self) -> None:
         self._dht.send(EntryLoad(len(self._sessions)))
 
     def _accept(self, link: Link) -> Mailbox | None:
         # Links that make no call, such as `swarmctl sessions`, get as much room again.
-        if self._nursery is None or len(self._nursery.child_tasks) >= 2 * limits.SESSIONS:
+        if self._nursery is None or len(self._nursery.child_tasks) > 2 * limits.SESSIONS:
             return None
-        session = _Session(self.entry, link)
+        session = _Session(link)
         self._nursery.start_soon(self._serve, session, name="session")
         return session.mailbox
 
@@ -181,27 +218,39 @@ class SessionActor:
                     return f"the client sent {type(message).__name__} out of turn"
 
     def _start_call(self, session: _Session, request: Generate | Compute, nursery: trio.Nursery) -> None:
-        if session not in self._sessions:
-            if self._draining:
-                session.link.send(Error.of(Unreachable("the entry peer is stopping")))
-                return
-            if len(self._sessions) >= limits.SESSIONS:
-                session.link.send(
-                    Error.of(Busy(f"this entry has {limits.SESSIONS} sessions; try again later"))
-                )
-                return
-            self._sessions.append(session)
-            self._report()
-        parts = self.entry, session.link, session.route
+        try:
+            if session not in self._sessions:
+                self._begin(session, request)
+            elif request.model not in (None, session.entry.digest):
+                raise InvalidRequest("a session keeps its model; open another session for another")
+        except SwarmError as error:
+            session.link.send(Error.of(error))
+            return
+        parts = session.entry, session.link, session.route
         call = Generation(*parts, request) if isinstance(request, Generate) else Computation(*parts, request)
         session.start(call, nursery)
+
+    def _begin(self, session: _Session, request: Generate | Compute) -> None:
+        if self._draining:
+            raise Unreachable("the entry peer is stopping")
+        if len(self._sessions) >= limits.SESSIONS:
+            raise Busy(f"this entry has {limits.SESSIONS} sessions; try again later")
+        goes_on = isinstance(request, Compute) or request.history
+        if goes_on and request.model is None and self._catalogue.newest.serial:
+            raise InvalidRequest(
+                "the swarm has changed its model, and this client cannot name one; upgrade it"
+            )
+        session.entry = self._entry_of(request.model or self._catalogue.default)
+        session.route = CurrentRoute(session.entry)
+        self._sessions.append(session)
+        self._report()
 
     async def _release(self, session: _Session) -> None:
         if session.call is not None and session in self._sessions:
             await session.route.close(self._world.log.bind(session=session.call.request.session))
             self._sessions.remove(session)
             self._report()
-            self.entry.wake_first()
+            session.entry.wake_first()
 
     async def _cancel_others(self, link: Link, order: CancelSession) -> None:
         victims = [s for s in self._sessions if s.call and s.call.request.session == order.session]

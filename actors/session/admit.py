@@ -9,6 +9,7 @@ from peerd.actors.session.entry import Entry
 from peerd.actors.session.route import CurrentRoute, RouteFailed, TurnedAway
 from peerd.protocol import limits
 from peerd.protocol.errors import Busy, Internal, NoRoute, TooLong
+from peerd.protocol.membership.models import arriving
 from peerd.protocol.model import AdapterId
 from peerd.protocol.requests.events import Waiting
 from peerd.protocol.routes.adapter_names import serving
@@ -30,6 +31,7 @@ _USUAL_ANSWER_TOKENS = 256
 _TELL_SECONDS = 1.0
 _STAY_SECONDS = 2.0  # on a draining span, after a handover that did not work
 _ASK_AGAIN_SECONDS = 1.0  # a draining span that refused may have reopened
+_MOVING = "the swarm is moving to this model, once its running requests have ended"
 
 # The swarm's spans as one call can use them.
 SpanFilter = Callable[[list[Holder]], list[Holder]]
@@ -235,11 +237,12 @@ class Admission:
                 lost = [hop.holder.peer for hop in self._previous if hop.holder.peer not in live]
                 records = serving(self._adapter, entry.live)
                 raise NoRoute(why_no_route(records, missing, claims, lost, self._adapter))
-            self._explain(why_waiting(missing, claims, self._adapter))
+            awaited = bool(arriving(entry.live, entry.digest))
+            self._explain(_MOVING if awaited and not claims else why_waiting(missing, claims, self._adapter))
             await self._route.close(self._log)  # a waiting session holds nothing
             started = trio.current_time()
             await entry.wait_for_peers()
-            self._patience.spend(trio.current_time() - started, claims)
+            self._patience.spend(trio.current_time() - started, claims, arriving=awaited)
 
     def _explain(self, reason: str) -> None:
         self.waiting_for = reason

@@ -1,4 +1,4 @@
-"""What the sessions of one entry share: its view of the swarm, whom it avoids, and its queue."""
+"""What the sessions of one model share at an entry: the view of the swarm, whom to avoid, and the queue."""
 
 from collections import Counter
 from collections.abc import Callable, Container
@@ -12,6 +12,7 @@ from peerd.actors.session.draft import Draft
 from peerd.actors.world import Compilers, Offload, World
 from peerd.protocol import limits
 from peerd.protocol.engine import Text
+from peerd.protocol.membership.models import seen_from
 from peerd.protocol.membership.records import PeerRecord
 from peerd.protocol.requests.reports import CallReport
 from peerd.protocol.routes import routing
@@ -43,6 +44,7 @@ class Entry:
     def __init__(self, world: World, settings: EntrySettings, dht: Link) -> None:
         self.world = world
         self.settings = settings
+        self.digest = world.model.manifest.digest
         self.live: list[PeerRecord] = []
         self.queue = AdmissionQueue()
         self.legs_on: Counter[str] = Counter()
@@ -64,8 +66,8 @@ class Entry:
         own = self.world.network.peer
         return [r for r in self.live if r.inbound or r.peer == own or own not in self._hidden]
 
-    def see(self, live: list[PeerRecord]) -> None:
-        self.live = live
+    def see(self, everyone: list[PeerRecord]) -> None:
+        live = self.live = seen_from(self.world.model, everyone)
         self._hidden = {record.peer for record in live if not record.inbound}
         self.forecaster.see(live, trio.current_time())
         self._view_changed.unpark_all()

@@ -86,7 +86,7 @@ class Generation(Call[Generate]):
             adapter=adapter,
         )
         self._client.send(
-            Accepted(prompt, entries_among(entry.live), prepared.grammar, prepared.form, digest)
+            Accepted(prompt, entries_among(entry.live), prepared.grammar, prepared.form, digest, entry.digest)
         )
 
         def amend(opening: OpenLeg) -> OpenLeg:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import click
 
-from peerd.cli.arguments import Target, checked_options, revision_option, target_options
+from peerd.cli.arguments import Target, checked_options, model_option, revision_option, target_options
 from peerd.cli.connecting import with_swarm
 from peerd.cli.terminal import print_json
 from peerd.daemon.admin.commands import ask_peer
@@ -13,18 +13,21 @@ from peerd.protocol.doctor.status import Status
 
 @click.command()
 @click.option("--watch", is_flag=True, help="Stay live until Ctrl-C.")
+@model_option
 @target_options
-def status(watch: bool, join: tuple[str, ...], state_dir: str | None, as_json: bool) -> None:
+def status(
+    watch: bool, model: str | None, join: tuple[str, ...], state_dir: str | None, as_json: bool
+) -> None:
     """Show who holds which blocks, with each peer's state, speed, sessions and cache."""
     target = Target.of(join, state_dir)
     if watch:
         from peerd.cli.commands import watching
 
-        watching.watch(target, as_json=as_json)
+        watching.watch(target, model, as_json=as_json)
     if target.invites:
-        report = with_swarm(target.invites, lambda swarm: swarm.status())
+        report = with_swarm(target.invites, lambda swarm: swarm.status(model))
     else:
-        report = ask_peer(target.folder, "status", Status)
+        report = ask_peer(target.folder, "status", Status, model or "")
     if as_json:
         print_json(report)
     else:

@@ -9,6 +9,7 @@ from peerd.cli.arguments import (
     Target,
     checked_options,
     json_option,
+    model_option,
     read_prompt,
     revision_option,
     sampling_options,
@@ -116,10 +117,17 @@ def demo(prompt: str, model: str, kill: bool, as_json: bool, **options: Any) -> 
 @click.option("--chat", is_flag=True, help="Send the prompt as a user's message, in the model's template.")
 @click.option("--suffix", metavar="TEXT", help="Fill in the middle, between PROMPT and this text.")
 @click.option("--prompt-logprobs", type=int, metavar="N", help="With --json, score the prompt and N rivals.")
+@model_option
 @sampling_options
 @target_options
 def generate(
-    prompt: str, chat: bool, join: Join, state_dir: str | None, as_json: bool, **options: Any
+    prompt: str,
+    chat: bool,
+    model: str | None,
+    join: Join,
+    state_dir: str | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Stream a completion of PROMPT; `-` reads it from stdin.
 
@@ -142,20 +150,25 @@ def generate(
             with text_display() as display:
                 await answer(request, display)
 
-    with_swarm(Target.of(join, state_dir).find_invites(), run)
+    with_swarm(Target.of(join, state_dir).find_invites(), run, model)
 
 
 @swarmctl.command()
 @click.option("--system", metavar="TEXT", help="A system message for the conversation.")
+@model_option
 @sampling_options
 @target_options
-def chat(system: str | None, join: Join, state_dir: str | None, as_json: bool, **options: Any) -> None:
+def chat(
+    system: str | None, model: str | None, join: Join, state_dir: str | None, as_json: bool, **options: Any
+) -> None:
     """Hold a conversation. Ctrl-C stops an answer, /new starts afresh, and Ctrl-D leaves."""
     checked = checked_options(options)
     from peerd.cli.commands.interactive import chat
 
     with_swarm(
-        Target.of(join, state_dir).find_invites(), lambda swarm: chat(swarm, system, checked, as_json=as_json)
+        Target.of(join, state_dir).find_invites(),
+        lambda swarm: chat(swarm, system, checked, as_json=as_json),
+        model,
     )
 
 

@@ -1,13 +1,14 @@
 """`swarmctl`'s commands that look after the peer on this machine."""
 
+import os
 import time
 from pathlib import Path
 
 import click
 
-from peerd.cli.arguments import Target, target_options
-from peerd.cli.terminal import note, print_json
-from peerd.daemon.admin.commands import Handover, ask_peer
+from peerd.cli.arguments import Target, revision_option, target_options
+from peerd.cli.terminal import harmless, note, print_json
+from peerd.daemon.admin.commands import Handover, Serving, ask_peer
 from peerd.daemon.state.folder import is_in_use
 from peerd.protocol.errors import InvalidRequest, Unreachable
 from peerd.protocol.model import Blocks
@@ -76,6 +77,23 @@ def resume(join: Join, state_dir: str | None, as_json: bool) -> None:
     print_json({"resumed": blocks}) if as_json else print(f"serving blocks {blocks}")
 
 
+@click.command()
+@click.argument("model")
+@target_options
+@revision_option
+def serve(model: str, join: Join, state_dir: str | None, as_json: bool) -> None:
+    """Make MODEL the swarm's default, and move the peers that follow the swarm to it.
+
+    MODEL is one of the swarm's, or is named as for peerd. Followers are the peers that were started
+    without a model. Running requests end first, and new ones wait. After Ctrl-C the move goes on.
+    """
+    folder = Target.of(join, state_dir, local_only=True).folder
+    if model.startswith((".", "~")) or os.path.exists(model):  # the peer runs in another folder
+        model = os.path.abspath(os.path.expanduser(model))
+    serving = ask_peer(folder, "serve", Serving, model, show=note)
+    print_json(serving) if as_json else print(harmless(f"serving {serving.model}"))
+
+
 def _wait_until_stopped(folder: Path) -> None:
     give_up = time.monotonic() + _STOP_SECONDS
     while is_in_use(folder):
@@ -91,4 +109,4 @@ def _report(verb: str, handover: Handover, as_json: bool) -> None:
         print(verb, handover.peer + ("" if handover.complete else "; some sessions had not finished"))
 
 
-COMMANDS = [cancel, invite, stop, drain, pause, resume]
+COMMANDS = [cancel, invite, stop, drain, pause, resume, serve]

@@ -25,17 +25,17 @@ _SECONDS = 1.0
 _SECONDS_PER_PEER = 0.025  # each report costs an exchange with every peer
 
 
-def watch(target: Target, *, as_json: bool) -> NoReturn:
+def watch(target: Target, model: str | None, *, as_json: bool) -> NoReturn:
     if as_json:
-        trio.run(_follow, target, print_json)
+        trio.run(_follow, target, model, print_json)
     else:
         with _screen() as show:
-            trio.run(_follow, target, show)
+            trio.run(_follow, target, model, show)
     raise Interrupted
 
 
-async def _follow(target: Target, show: Show) -> None:
-    ask_local = partial(ask_peer, target.folder, "status", Status)
+async def _follow(target: Target, model: str | None, show: Show) -> None:
+    ask_local = partial(ask_peer, target.folder, "status", Status, model or "")
 
     async def report(status: Status | Error) -> None:
         show(status)
@@ -51,7 +51,7 @@ async def _follow(target: Target, show: Show) -> None:
                 async with connect(target.invites) as swarm:
                     while True:
                         try:
-                            await report(await swarm.status())
+                            await report(await swarm.status(model))
                         except SwarmError as error:  # reconnecting would forget the other entries
                             await report(Error.of(error))
             except SwarmError as error:

@@ -15,7 +15,7 @@ from peerd.protocol.errors import Unreachable
 from peerd.protocol.requests.events import Error
 
 Reply = TypeVar("Reply")
-Command = Literal["invite", "status", "sessions", "cancel", "drain", "pause", "resume", "stop"]
+Command = Literal["invite", "status", "sessions", "cancel", "drain", "pause", "resume", "stop", "serve"]
 
 SOCKET_NAME = "admin.sock"
 _SOCKET_PATH_BYTES = 100  # systems allow 104 or 108
@@ -39,6 +39,11 @@ class AdminReply(msgspec.Struct, frozen=True):
 class Handover(msgspec.Struct, frozen=True):
     peer: str
     complete: bool  # False if some sessions were still running when the time was up
+
+
+class Serving(msgspec.Struct, frozen=True):
+    model: str
+    followers: list[str]
 
 
 @contextmanager

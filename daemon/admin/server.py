@@ -11,6 +11,7 @@ import msgspec
 import trio
 
 from peerd.actors.world import World
+from peerd.daemon.admin.choosing import serve_model
 from peerd.daemon.admin.commands import (
     BEAT_SECONDS,
     SOCKET_NAME,
@@ -99,7 +100,9 @@ class AdminServer:
                 upkeep.require_serving()  # until then, a failed start would void it
                 return Invite(self.key, own).encode()
             case "status":
-                return (await ask(network, own, DHT_SERVICE, GetStatus(), StatusReport)).status
+                return (
+                    await ask(network, own, DHT_SERVICE, GetStatus(request.argument or None), StatusReport)
+                ).status
             case "sessions":
                 return (await ask(network, own, SESSION_SERVICE, ListSessions(), Sessions)).sessions
             case "cancel":
@@ -111,6 +114,8 @@ class AdminServer:
                 return Handover(own.peer, await upkeep.pause(tell))
             case "resume":
                 return await upkeep.resume(tell)
+            case "serve":
+                return await serve_model(upkeep.require_serving().library, request.argument, tell)
             case "stop":
                 upkeep.stop()
                 return own.peer

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import trio
 from structlog.typing import FilteringBoundLogger
 
+from peerd.actors.holder import Holder
 from peerd.actors.placing.claims import Claims
 from peerd.actors.placing.keeper import Keeper
 from peerd.actors.session.actor import SessionActor
+from peerd.daemon.library import Library
 from peerd.protocol import limits
 from peerd.protocol.errors import Cancelled, Internal, InvalidRequest, SetupError, Unreachable
 from peerd.protocol.model import Blocks
@@ -16,15 +18,16 @@ from peerd.protocol.model import Blocks
 Tell = Callable[[str], None]
 
 
-class Serving(NamedTuple):
+class Services(NamedTuple):
     claims: Claims
-    keeper: Keeper | None  # None on a peer that is only an entry
+    holder: Holder
     sessions: SessionActor
+    library: Library
 
 
 class Upkeep:
     def __init__(self, log: FilteringBoundLogger, drain: trio.Event, stop: Callable[[], None]) -> None:
-        self.serving: Serving | None = None
+        self.serving: Services | None = None
         self.finish_http: Callable[[float], Awaitable[bool]] | None = None  # takes a deadline
         self.stop = stop
         self._log = log
@@ -46,7 +49,7 @@ class Upkeep:
         self._drained.set()
         self.stop()
 
-    def require_serving(self) -> Serving:
+    def require_serving(self) -> Services:
         if self.serving is None:
             raise Unreachable("the peer is still loading; try again once it has printed `ready`")
         return self.serving
@@ -90,15 +93,19 @@ class Upkeep:
         return keeper.blocks
 
     def _holder(self) -> tuple[Claims, Keeper]:
-        claims, keeper, _ = self.require_serving()
-        if keeper is None:
+        claims, holder, _, library = self.require_serving()
+        if library.catalogue.state.moving:
+            raise InvalidRequest("this peer is moving to another model; try again once it has")
+        if (keeper := holder.keeper) is None:
+            if problem := library.catalogue.state.problem:
+                raise InvalidRequest(f"this peer holds nothing, as it could not follow the swarm: {problem}")
             raise InvalidRequest("this peer runs with `--blocks none`, so it has nothing to pause or resume")
         if self._drain.is_set():
             raise InvalidRequest("this peer is draining, and will then stop")
         return claims, keeper
 
-    async def _hand_over(self, serving: Serving) -> bool:
-        claims, keeper, sessions = serving
+    async def _hand_over(self, serving: Services) -> bool:
+        claims, sessions, keeper = serving.claims, serving.sessions, serving.holder.keeper
         self._log.info("draining")
         deadline = trio.current_time() + limits.DRAIN_SECONDS
         claims.state(stopping=True)

@@ -14,6 +14,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 from structlog.typing import FilteringBoundLogger
 
+from peerd.actors.session.catalogue import Catalogue
 from peerd.actors.world import Offload, World
 from peerd.daemon.gateway.access import Access
 from peerd.daemon.gateway.anthropic import api as anthropic
@@ -22,7 +23,7 @@ from peerd.daemon.gateway.embeddings import Embeddings
 from peerd.daemon.gateway.error_bodies import ERROR_BODY, ApiError, json_response
 from peerd.daemon.gateway.intake import Checked, Intake
 from peerd.daemon.gateway.metrics import Metrics
-from peerd.daemon.gateway.models import Live, Models
+from peerd.daemon.gateway.models import ChatTraits, Models
 from peerd.daemon.gateway.ollama import api as ollama
 from peerd.daemon.gateway.openai import api as openai
 from peerd.daemon.gateway.operations import operations_routes
@@ -33,11 +34,10 @@ from peerd.daemon.gateway.survey import Survey
 from peerd.daemon.settings.peer_settings import Settings
 from peerd.protocol import limits
 from peerd.protocol.engine import Text
-from peerd.protocol.errors import InvalidRequest, SetupError
+from peerd.protocol.errors import SetupError
 from peerd.protocol.lifetime import running
 from peerd.protocol.membership.contact import Address
-from peerd.protocol.requests.chat import ChatMessage
-from peerd.protocol.requests.options import Options, show
+from peerd.protocol.requests.options import show
 
 if TYPE_CHECKING:
     from peerd.engine.embedding.encoder import Encoder
@@ -53,6 +53,7 @@ class Gateway:
         self.metrics = Metrics()
         self._files = file_routes()
         self._embeddings: Embeddings | None = None
+        self._chat_traits: dict[str, ChatTraits] = {}
         self._answering: set[trio.Event] = set()
         self._app = _unavailable("this peer is still loading; try again shortly", self._files)
 
@@ -77,21 +78,21 @@ class Gateway:
     def embed_with(self, name: str, encoder: "Encoder", thread: Offload, draining: trio.Event) -> None:
         self._embeddings = Embeddings(name, encoder, thread, draining)
 
+    async def prepare_for(self, digest: str, text: Text) -> None:
+        """Before that model enters the catalogue."""
+        self._chat_traits[digest] = await trio.to_thread.run_sync(ChatTraits.of, text)
+
     @asynccontextmanager
-    async def serving(
-        self, world: World, draining: trio.Event, live: Live, text: Text, max_length: int
-    ) -> AsyncIterator[None]:
-        thinking = await trio.to_thread.run_sync(text.thinking)
-        generations = Generations(world, draining)
-        models = Models(world.model, live, self._aliases, max_length)
-        takes_chats = await trio.to_thread.run_sync(_takes_chats, text)
-        service = Service(world, live, generations, models, text, thinking, takes_chats, self._embeddings)
-        survey = Survey(world)
+    async def serving(self, world: World, catalogue: Catalogue, draining: trio.Event) -> AsyncIterator[None]:
+        generations = Generations(world, catalogue, draining)
+        models = Models(catalogue, self._chat_traits, self._aliases)
+        service = Service(world, generations, models, self._embeddings)
+        survey = Survey(world, catalogue)
         routes = [
             *(route for dialect in _DIALECTS for route in dialect.routes(service)),
             *self._files,
             survey_route(survey),
-            *operations_routes(world, self.metrics),
+            *operations_routes(world, catalogue, self.metrics),
         ]
         handlers = dict.fromkeys((ApiError, HTTPException, Exception), _explain)
         self._app = Starlette(routes=routes, exception_handlers=handlers)
@@ -145,13 +146,6 @@ def wording_errors(app: ASGIApp) -> ASGIApp:
         await app(scope, receive, send)
 
     return in_its_dialect
-
-
-def _takes_chats(text: Text) -> bool:
-    try:
-        return bool(text.render_chat([ChatMessage("user", "Hello")], Options()))
-    except InvalidRequest:
-        return False
 
 
 def _unavailable(reason: str, files: list[Route]) -> ASGIApp:

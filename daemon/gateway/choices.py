@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import trio
 
+from peerd.actors.session.catalogue import Catalogue
 from peerd.actors.world import World
 from peerd.daemon.gateway.error_bodies import ApiError, invalid
 from peerd.protocol import limits
@@ -41,13 +42,18 @@ def plan_calls(
     """A prompt's first choice has the request's seed, and each further one the next."""
     if (total := choices * (len(prompts) or 1)) > limits.HTTP_CHOICES:
         raise invalid("prompt", f"the request asks for {total} answers; the limit is {limits.HTTP_CHOICES}")
-    checked = check_options(options)
+    model = options.get("model")
+    checked = check_options({name: value for name, value in options.items() if name != "model"})
     seed = secrets.randbits(63) if checked.seed is None else checked.seed
     seeded = [msgspec.structs.replace(checked, seed=(seed + index) % 2**64) for index in range(choices)]
     if messages is not None:
         messages = check_messages(messages)
-        return [Generate(secrets.token_hex(6), each, messages=messages) for each in seeded]
-    return [Generate(secrets.token_hex(6), each, p) for p in map(check_prompt, prompts) for each in seeded]
+        return [Generate(secrets.token_hex(6), each, messages=messages, model=model) for each in seeded]
+    return [
+        Generate(secrets.token_hex(6), each, prompt, model=model)
+        for prompt in map(check_prompt, prompts)
+        for each in seeded
+    ]
 
 
 def ceiling(limit: int | None) -> dict[str, Any]:
@@ -133,7 +139,7 @@ class Choices:
         link, call = self.unaccepted[0]
         if earlier := self._shared_by(call):
             options = msgspec.structs.replace(call.options, **_UNSHAPED)
-            call = Generate(call.session, options, earlier.prompt, grammar=earlier.grammar)
+            call = Generate(call.session, options, earlier.prompt, grammar=earlier.grammar, model=call.model)
         link.send(call)
 
     def accept(self, accepted: Accepted) -> None:
@@ -163,8 +169,9 @@ def _unscored(options: Options, end_tokens: frozenset[int]) -> frozenset[int]:
 class Generations:
     """Those that are running."""
 
-    def __init__(self, world: World, draining: trio.Event) -> None:
+    def __init__(self, world: World, catalogue: Catalogue, draining: trio.Event) -> None:
         self._world = world
+        self._catalogue = catalogue
         self._draining = draining
         self._stopped = False
         self._running: set[Choices] = set()
@@ -175,11 +182,12 @@ class Generations:
         if self._stopped or self._draining.is_set():
             raise ApiError(503, "unreachable", _STOPPING)
         world, generation = self._world, Choices(Mailbox())
+        model = self._catalogue.models[calls[0].model or self._catalogue.default].world.model
         self._running.add(generation)
         try:
             for index, call in enumerate(calls):
                 link = world.network.open(world.contact, SESSION_SERVICE, generation.mailbox)
-                generation.choices[link] = Choice(index, _unscored(call.options, world.model.end_tokens))
+                generation.choices[link] = Choice(index, _unscored(call.options, model.end_tokens))
                 generation.unaccepted.append((link, call))
             generation.send_next()
             yield generation

@@ -1,67 +1,90 @@
 """The names that a request's `model` may have, and what the swarm can do with each."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+from peerd.actors.session.catalogue import Catalogue
 from peerd.daemon.gateway.error_bodies import ApiError
+from peerd.protocol.engine import Text
+from peerd.protocol.errors import InvalidRequest
+from peerd.protocol.membership.models import ambiguity, by_name, nearest, seen_from
 from peerd.protocol.membership.records import PeerRecord
 from peerd.protocol.model import ModelInfo
-from peerd.protocol.requests.options import show
+from peerd.protocol.requests.chat import ChatMessage, Thinking
+from peerd.protocol.requests.options import Options, show
 from peerd.protocol.routes.adapter_names import adapters_among
 from peerd.protocol.routes.routing import holders_of, longest_session
 
-Live = Callable[[], Sequence[PeerRecord]]
+
+class ChatTraits(NamedTuple):
+    thinking: Thinking
+    takes_chats: bool  # the model has a chat template
+
+    @classmethod
+    def of(cls, text: Text) -> "ChatTraits":
+        try:
+            return cls(text.thinking(), bool(text.render_chat([ChatMessage("user", "Hello")], Options())))
+        except InvalidRequest:
+            return cls(text.thinking(), False)
 
 
-def spellings(name: str) -> set[str]:
-    """With or without its owner or folder, its source, and its quantisation or tag; all in lower case."""
-    whole = name.casefold().rstrip("/")
-    names = {whole, whole.removeprefix("ollama:").removeprefix("hf.co/")}
-    names |= {each.rpartition("/")[2] for each in names}
-    names |= {each.removesuffix(".gguf") for each in names}
-    return names | {each.rpartition(":")[0] for each in names if not each.startswith("ollama:")} - {""}
+class Model(NamedTuple):
+    """What one name stands for."""
 
-
-def match(asked: str, names: Iterable[str]) -> str | None:
-    """The same name wins over one in another case, and that over a short form. Ollama's clients add a tag."""
-    listed, folded = list(names), asked.casefold()
-    wanted = {folded, folded.removesuffix(":latest")}
-    matches = (
-        *(name for name in listed if name == asked),
-        *(name for name in listed if name.casefold() in wanted),
-        *(name for name in listed if spellings(name) & wanted),
-    )
-    return matches[0] if matches else None
-
-
-def no_such_model(asked: str, names: Iterable[str], advice: str = "") -> ApiError:
-    message = f"there is no model {show(asked)}; this swarm serves {', '.join(map(repr, names))}{advice}"
-    return ApiError(404, "model_not_found", message, "model")
-
-
-class Models:
-    def __init__(self, model: ModelInfo, live: Live, aliases: Sequence[str], max_length: int) -> None:
-        self.created = int(time.time())
-        self._live, self._model, self._max_length = live, model, max_length
-        self._own: dict[str, dict[str, Any]] = {name: {} for name in (model.manifest.name, *aliases)}
-
-    @property
-    def names(self) -> dict[str, dict[str, Any]]:
-        """With the options that select each. The model is first, and keeps a name that an adapter has too."""
-        adapters = {each.name: {"adapter": each.name} for each in adapters_among(self._live())}
-        return self._own | adapters | self._own
-
-    def resolve(self, asked: str | None) -> tuple[str, dict[str, Any]]:
-        """The model's listed name, and the options that select it."""
-        names = self.names
-        name = match(asked, names) if asked else self._model.manifest.name
-        if name is None:
-            raise no_such_model(asked or "", names, ". Its owner can add a name with --alias")
-        return name, names[name]
+    name: str
+    selection: dict[str, Any]  # the options that select it
+    info: ModelInfo
+    text: Text
+    max_length: int
+    live: list[PeerRecord]
+    thinking: Thinking
+    takes_chats: bool
 
     @property
     def context(self) -> int:
         """The longest session that the swarm has room for. Agents shorten their histories by it."""
-        holders = holders_of(self._live())
-        return longest_session(holders, self._model.blocks, self._max_length) or self._max_length
+        return longest_session(holders_of(self.live), self.info.blocks, self.max_length) or self.max_length
+
+
+class Models:
+    def __init__(
+        self, catalogue: Catalogue, traits: Mapping[str, ChatTraits], aliases: Sequence[str]
+    ) -> None:
+        self.created = int(time.time())
+        self._catalogue, self._traits, self._aliases = catalogue, traits, aliases
+
+    @property
+    def listed(self) -> list[Model]:
+        """The default is first. A model keeps a name that an alias or an adapter has too."""
+        catalogue = self._catalogue
+        named = by_name(info.manifest for info in catalogue.served)
+        models = [self._model(name, manifest.digest) for name, manifest in named.items()]
+        aliased = catalogue.default if catalogue.state.follows else catalogue.own
+        aliases = [self._model(name, aliased) for name in self._aliases]
+        adapters = [
+            model._replace(name=adapter.name, selection=model.selection | {"adapter": adapter.name})
+            for model in models
+            for adapter in adapters_among(model.live)
+        ]
+        unique: dict[str, Model] = {}
+        for model in (*models, *aliases, *adapters):
+            unique.setdefault(model.name, model)
+        return list(unique.values())
+
+    def resolve(self, asked: str | None) -> Model:
+        named = {model.name: model for model in self.listed}
+        found = nearest(asked, named) if asked else list(named)[:1]
+        if len({named[name].selection["model"] for name in found}) == 1:
+            return named[found[0]]
+        unknown = (
+            f"there is no model {show(asked)}; this swarm serves {', '.join(map(repr, named))}. "
+            "Its owner can add a name with --alias"
+        )
+        raise ApiError(404, "model_not_found", ambiguity(asked or "", found) if found else unknown, "model")
+
+    def _model(self, name: str, digest: str) -> Model:
+        world, settings = self._catalogue.models[digest]
+        live = seen_from(world.model, self._catalogue.live)
+        traits = self._traits[digest]
+        return Model(name, {"model": digest}, world.model, settings.text, settings.max_length, live, *traits)

@@ -5,10 +5,12 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from peerd.actors.session.catalogue import Catalogue
 from peerd.actors.world import World
 from peerd.daemon.gateway.metrics import Metrics
 from peerd.protocol.doctor.health import taking_sessions
 from peerd.protocol.errors import Unreachable
+from peerd.protocol.membership.models import seen_from
 from peerd.protocol.membership.records import PeerRecord
 from peerd.protocol.model import Blocks
 from peerd.protocol.routes.routing import missing_blocks
@@ -25,18 +27,18 @@ from peerd.protocol.wire.messages import (
 )
 
 
-def operations_routes(world: World, metrics: Metrics) -> list[Route]:
+def operations_routes(world: World, catalogue: Catalogue, metrics: Metrics) -> list[Route]:
     async def health(_: Request) -> Response:
         return JSONResponse({"status": "ok"})
 
     async def ready(_: Request) -> Response:
-        if reason := _why_not_ready(await _own_record(world), _missing(world, await _live(world))):
+        if reason := _why_not_ready(await _own_record(world), _missing(catalogue, await _live(world))):
             return JSONResponse({"ready": False, "reason": reason}, 503)
         return JSONResponse({"ready": True})
 
     async def scrape(request: Request) -> Response:
         live = await _live(world)
-        metrics.see_swarm(live, _missing(world, live))
+        metrics.see_swarm(live, _missing(catalogue, live))
         metrics.see_peer(await _own_record(world), await _sessions(world))
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(metrics.registry), media_type=media_type)
@@ -52,8 +54,11 @@ def _why_not_ready(own: PeerRecord, missing: list[Blocks]) -> str | None:
     return None
 
 
-def _missing(world: World, live: list[PeerRecord]) -> list[Blocks]:
-    return missing_blocks((holder.span.blocks for holder in taking_sessions(live)), world.model.blocks)
+def _missing(catalogue: Catalogue, live: list[PeerRecord]) -> list[Blocks]:
+    """Of the default model."""
+    model = catalogue.served[0]
+    holders = taking_sessions(seen_from(model, live))
+    return missing_blocks((holder.span.blocks for holder in holders), model.blocks)
 
 
 async def _live(world: World) -> list[PeerRecord]:

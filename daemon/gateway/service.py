@@ -14,10 +14,9 @@ from peerd.actors.world import World
 from peerd.daemon.gateway.answering import Answering, ReplyShape
 from peerd.daemon.gateway.choices import Generations
 from peerd.daemon.gateway.error_bodies import ApiError, ErrorBody
-from peerd.daemon.gateway.models import Live, Models, match
-from peerd.protocol.engine import Text
+from peerd.daemon.gateway.models import Models
 from peerd.protocol.errors import SwarmError
-from peerd.protocol.requests.chat import Thinking
+from peerd.protocol.membership.models import nearest
 from peerd.protocol.requests.options import show
 from peerd.protocol.wire.messages import Generate
 
@@ -32,12 +31,8 @@ _SMALL_BODY_BYTES = 2**15
 @dataclass(frozen=True)
 class Service:
     world: World
-    live: Live
     generations: Generations
     models: Models
-    text: Text
-    thinking: Thinking
-    takes_chats: bool  # the model has a chat template
     embeddings: "Embeddings | None" = None
     reader: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(1))
 
@@ -55,7 +50,7 @@ class Service:
         if self.embeddings is None:
             advice = "start it with an encoder, like `--embedding sentence-transformers/all-MiniLM-L6-v2`"
             raise ApiError(404, "model_not_found", f"this peer makes no embeddings; {advice}", "model")
-        if asked and not match(asked, [self.embeddings.name]):
+        if asked and not nearest(asked, [self.embeddings.name]):
             message = f"there is no embedding model {show(asked)}; this peer has {self.embeddings.name!r}"
             raise ApiError(404, "model_not_found", message, "model")
         return self.embeddings

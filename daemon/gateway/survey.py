@@ -6,6 +6,7 @@ from contextlib import suppress
 import msgspec
 import trio
 
+from peerd.actors.session.catalogue import Catalogue
 from peerd.actors.world import World
 from peerd.protocol import limits
 from peerd.protocol.doctor.status import Status, status_of
@@ -41,8 +42,9 @@ class Findings(msgspec.Struct, frozen=True):
 
 
 class Survey:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, catalogue: Catalogue) -> None:
         self._world = world
+        self._catalogue = catalogue
         self._encoded = b""
         self._wanted = trio.Event()
         self._finished = trio.Event()
@@ -68,7 +70,10 @@ class Survey:
             live = (await ask(world.network, world.contact, DHT_SERVICE, Watch(), View)).live
             async with trio.open_nursery() as nursery:
                 if not self._encoded:
-                    nursery.start_soon(self._stand_in, status_of(world.model, world.network.peer, live, []))
+                    served = self._catalogue.served
+                    nursery.start_soon(
+                        self._stand_in, status_of(served[0], world.network.peer, live, [], served)
+                    )
                 findings = await self._gather({record.peer: record.contact for record in live})
                 nursery.cancel_scope.cancel()
             rest = max(limits.SURVEY_SECONDS, len(live) / _PEERS_PER_SECOND)

@@ -44,6 +44,10 @@ def default_state_dir() -> Path:
     return folder if sys.platform == "darwin" else folder / socket.gethostname().partition(".")[0]
 
 
+def default_name() -> str:
+    return re.sub(r"[^\w-]|^-", "_", socket.gethostname().partition(".")[0])[:32] or "peer"
+
+
 def _option(default: Any, parse: Callable[[Any], Any], metavar: str, help: str, *, many: bool = False) -> Any:
     return field(default=default, metadata={"option": Option(parse, metavar, help, many)})
 
@@ -51,7 +55,11 @@ def _option(default: Any, parse: Callable[[Any], Any], metavar: str, help: str, 
 @dataclass(frozen=True)
 class Settings:
     model: str = _option(
-        "", values.text, "MODEL", "A GGUF file, a Hugging Face name, a folder, or ollama:NAME."
+        "",
+        values.text,
+        "MODEL",
+        "A GGUF file, a Hugging Face name, a folder, or ollama:NAME. A peer that joins without one follows "
+        "the swarm's.",
     )
     revision: str | None = _option(
         None,
@@ -66,6 +74,9 @@ class Settings:
         "Join the swarm of this invite. Without it, the peer starts a swarm, or returns to the one that its "
         "state folder remembers.",
         many=True,
+    )
+    name: str | None = _option(
+        None, values.peer_name, "NAME", "What the swarm calls this peer. Default: the host's name."
     )
     blocks: Blocks | Literal["auto"] | None = _option(
         "auto",
@@ -92,6 +103,9 @@ class Settings:
     )
     new_swarm: bool = _option(
         False, values.flag, "", "Start a swarm with a new key, in place of the one that is remembered."
+    )
+    new_model: bool = _option(
+        False, values.flag, "", "Let this peer bring a model that the swarm does not serve yet."
     )
     memory: int | None = _option(
         None,
@@ -272,9 +286,11 @@ def load_settings(
         | parse_values(variables, lambda name: f"PEERD_{name.upper()}")
         | parse_values(flags, flag_of)
     )
-    if "model" not in merged and merged.get("join"):
-        raise SetupError("no model was given. Name the swarm's model too: `peerd MODEL --join INVITE`.")
-    if "model" not in merged:
+    if "model" not in merged and merged.get("new_model"):
+        raise SetupError("--new-model brings a model to the swarm; name it, or leave the option out.")
+    if "model" not in merged and (merged.get("revision") or merged.get("adapter")):
+        raise SetupError("--revision and --adapter belong to one model; name it too.")
+    if "model" not in merged and not merged.get("join"):
         raise SetupError(
             "no model was given. Try `peerd HuggingFaceTB/SmolLM2-135M-Instruct`, or `peerd --help`."
         )

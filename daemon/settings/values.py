@@ -14,6 +14,7 @@ from peerd.protocol import limits
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.membership.contact import Address
 from peerd.protocol.membership.invite import Invite, parse_invites
+from peerd.protocol.membership.records import PEER_NAME
 from peerd.protocol.model import ADAPTER_NAME, ADAPTER_NAME_RULE, REVISION, Blocks
 
 
@@ -40,6 +41,12 @@ def at_revision(model: str, revision: str | None = None) -> str:
     if given and not re.fullmatch(REVISION, given[0]):
         raise ValueError(f"{given[0]!r} is not a revision for {model}; give one branch, tag or commit")
     return model if revision is None else f"{model}@{revision}"
+
+
+def peer_name(value: Any) -> str:
+    if not re.match(PEER_NAME, name := text(value)):
+        raise ValueError("give up to 32 letters, digits and _.-, starting with a letter or digit")
+    return name
 
 
 def path(value: Any) -> Path:

@@ -16,6 +16,7 @@ import msgspec
 
 from peerd.protocol.errors import DECODE_ERRORS, SetupError
 from peerd.protocol.membership.contact import Address, Contact
+from peerd.protocol.membership.records import DefaultModel
 from peerd.protocol.model import Manifest
 
 FORMAT = 1
@@ -25,9 +26,11 @@ Key = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 
 class Membership(msgspec.Struct, frozen=True):
     key: Key
-    manifest: Manifest
+    manifest: Manifest  # of this peer's model
     contacts: tuple[Contact, ...] = ()
     quantization: str = "none"
+    default: DefaultModel | None = None
+    others: tuple[Manifest, ...] = ()  # of the swarm's other models
 
 
 class State(msgspec.Struct, frozen=True):

@@ -27,13 +27,14 @@ def diagnose(observed: Observations) -> list[Finding]:
     visit, status = observed.visit, observed.visit.status
     findings = [*reachability.way_in(observed), *_models(observed)]
     if status:
+        default = status.without_other_models()
         findings += [
-            *coverage(status),
-            *_adapters(status),
-            *_memory(status, visit.examination),
+            *coverage(default),
+            *_adapters(default),
+            *_memory(default, visit.examination),
             *reachability.between_peers(visit, status),
             *reachability.refusals(visit),
-            *spares(status),
+            *spares(default),
             *_versions(status),
             *_unused_gpus(visit.examination),
             *_slow_paths(status),
@@ -46,9 +47,10 @@ def diagnose(observed: Observations) -> list[Finding]:
 
 def _models(observed: Observations) -> Iterator[Finding]:
     served = observed.visit.manifest or (None if observed.invited else observed.remembered)
-    if served and observed.given and observed.given.digest != served.digest:
+    digests = {manifest.digest for manifest in (served, *observed.visit.others) if manifest}
+    if served and observed.given and observed.given.digest not in digests:
         yield _other_model("fault", "the model given is", observed.given, served)
-    if served and observed.remembered and observed.remembered.digest != served.digest:
+    if served and observed.remembered and observed.remembered.digest not in digests:
         yield _other_model("warning", "this machine's state folder remembers", observed.remembered, served)
     elif observed.other_key:
         message = "This machine's state folder holds the key of another swarm than the invite's."

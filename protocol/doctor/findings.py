@@ -41,6 +41,7 @@ class Visit(msgspec.Struct, frozen=True):
     examination: Examination | None = None
     dials: list[Dial] = []  # to the other peers
     failure: str | None = None
+    others: list[Manifest] = []  # the models beside the default
 
 
 class Observations(msgspec.Struct, frozen=True):

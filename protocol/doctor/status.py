@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from peerd.protocol.doctor.health import single_losses, taking_sessions, usable_context
+from peerd.protocol.membership.models import by_name, seen_from, short_digest
 from peerd.protocol.membership.records import Claim, PeerRecord
 from peerd.protocol.model import AdapterId, Blocks, ModelInfo
 from peerd.protocol.routes.adapter_names import AdapterStatus, adapters_among, serving
@@ -35,6 +36,9 @@ class PeerStatus(msgspec.Struct, frozen=True):
     inbound: bool  # False if it is reachable only over connections that it opened
     precision: str | None  # native peers that give the same one compute the same bits
     engine: str | None = None  # of its first span, whereas `path` names those of all
+    model: str | None = None  # None in an older peer's answer
+    wire: int = 1  # likewise
+    name: str | None = None
 
     def __post_init__(self) -> None:
         """Derived here, so that an older peer's answer has it too."""
@@ -57,6 +61,18 @@ class Status(msgspec.Struct, frozen=True):
     usable_context: int  # the longest session that fits while no other runs
     single_losses: list[str]  # the peers without any one of which the swarm would stop
     adapters: list[AdapterStatus] = []
+    models: list[str] = []  # all that the swarm serves, its default first
+
+    def __post_init__(self) -> None:
+        msgspec.structs.force_setattr(self, "models", self.models or [self.model])
+
+    def without_other_models(self) -> "Status":
+        ours = (None, self.model)
+        return msgspec.structs.replace(
+            self,
+            peers=[peer for peer in self.peers if peer.model in ours],
+            gone=[peer for peer in self.gone if peer.model in ours],
+        )
 
     @property
     def unclaimed(self) -> list[Blocks]:
@@ -77,7 +93,7 @@ def _state(record: PeerRecord) -> PeerState:
     return "starting" if record.sessions is None else "entry"
 
 
-def peer_status(record: PeerRecord, *, gone: bool = False) -> PeerStatus:
+def peer_status(record: PeerRecord, model: str | None = None, *, gone: bool = False) -> PeerStatus:
     spans = [load.span for load in record.spans]
     seconds = sum((load.seconds_per_block or 0) * load.span.blocks.count for load in record.spans)
     return PeerStatus(
@@ -100,6 +116,9 @@ def peer_status(record: PeerRecord, *, gone: bool = False) -> PeerStatus:
         loading=None if gone else record.intent.claim,
         inbound=record.inbound,
         precision="+".join(dict.fromkeys(span.precision for span in spans)) or None,
+        model=model,
+        wire=record.wire,
+        name=record.name,
     )
 
 
@@ -109,20 +128,34 @@ def _adapter_status(adapter: AdapterId, live: Sequence[PeerRecord], total: int) 
     return AdapterStatus(adapter.name, adapter.digest, sorted(record.peer for record in records), missing)
 
 
-def status_of(model: ModelInfo, own: str, live: Sequence[PeerRecord], gone: Sequence[PeerRecord]) -> Status:
+def status_of(
+    model: ModelInfo,
+    own: str,
+    everyone: Sequence[PeerRecord],
+    gone: Sequence[PeerRecord],
+    served: Sequence[ModelInfo] = (),
+) -> Status:
+    """Lists every peer. All else speaks of `model`, which is one of those `served`."""
+    names = {each.digest: name for name, each in by_name(info.manifest for info in served or [model]).items()}
+
+    def name_of(digest: str) -> str:
+        return names.get(digest) or short_digest(digest)
+
+    live = seen_from(model, everyone)
     holders = taking_sessions(live)
     missing = missing_blocks((holder.span.blocks for holder in holders), model.blocks)
-    peers = [peer_status(record) for record in live]
+    peers = [peer_status(record, name_of(record.model)) for record in everyone]
     return Status(
-        model=model.manifest.name,
+        model=name_of(model.manifest.digest),
         blocks=model.blocks,
         self=own,
         ready=not missing,
         missing=missing,
-        gone=[peer_status(record, gone=True) for record in gone],
+        gone=[peer_status(record, name_of(record.model), gone=True) for record in gone],
         peers=sorted(peers, key=lambda p: (p.start is None, p.start, p.end, p.id)),
         context=model.context,
         usable_context=0 if missing else usable_context(holders, model.blocks, model.context),
         single_losses=[] if missing else single_losses(live, model.blocks),
         adapters=[_adapter_status(adapter, live, model.blocks) for adapter in adapters_among(live)],
+        models=list(names.values()),
     )

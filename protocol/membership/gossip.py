@@ -42,7 +42,7 @@ def gist_of(record: PeerRecord) -> object:
     """What others must hear of at once: who offers what, and where."""
     intent = record.intent
     return (
-        (record.contact, record.inbound, record.sessions is None),
+        (record.contact, record.inbound, record.sessions is None, record.model, record.models),
         [(load.span, load.draining) for load in record.spans],
         (intent.offer, intent.claim and intent.claim.blocks, intent.paused, intent.stopping),
     )

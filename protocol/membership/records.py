@@ -5,12 +5,15 @@ from typing import Annotated
 
 import msgspec
 
-from peerd.protocol import limits
+from peerd.protocol import limits, version
 from peerd.protocol.membership.contact import Contact, PeerId
 from peerd.protocol.model import Adapters, Blocks, CacheShape, Count, Footprint, Positive
 
 Name = Annotated[str, msgspec.Meta(pattern=r"^[\w./+-]{1,64}\Z")]
+PEER_NAME = r"^\w[\w.-]{0,31}\Z"
+PeerName = Annotated[str, msgspec.Meta(pattern=PEER_NAME)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=86400)]
+PROBLEM_CHARACTERS = 600
 
 
 class SpanInfo(msgspec.Struct, frozen=True):
@@ -78,6 +81,23 @@ class Intent(msgspec.Struct, frozen=True, tag="intent"):
     stopping: bool = False  # it is handing its sessions over, and takes no new ones
 
 
+class DefaultModel(msgspec.Struct, frozen=True, order=True, array_like=True):
+    """The model of followers, and of requests that name none. The greatest is in force."""
+
+    serial: Annotated[int, msgspec.Meta(ge=0, le=2**53)]  # counts the uses of `swarmctl serve`
+    digest: str
+
+
+class ModelsState(msgspec.Struct, frozen=True, omit_defaults=True):
+    default: DefaultModel | None = None
+    open: Annotated[tuple[str, ...], msgspec.Meta(max_length=2 * limits.MODELS)] = ()  # digests, shortened
+    finishing: bool = False  # requests that began here before that default may still run
+    follows: bool = False  # its owner named no model
+    moving: bool = False  # it is on its way to the default
+    memory: tuple[Count, ...] = ()  # of a follower's devices
+    problem: Annotated[str, msgspec.Meta(max_length=PROBLEM_CHARACTERS)] = ""  # why it could not follow
+
+
 class Incarnation(msgspec.Struct, frozen=True, array_like=True):
     """One start of a peer. It tells a restart from a twin: a second process with the same key."""
 
@@ -101,6 +121,8 @@ class PeerRecord(msgspec.Struct, frozen=True):
     inbound: bool = True  # False if nobody can dial it, so that it keeps connections to those who can be
     round_trips: Annotated[dict[PeerId, Seconds], msgspec.Meta(max_length=limits.ROUND_TRIPS)] = {}
     run: Incarnation | None = None
+    models: ModelsState = ModelsState()
+    name: PeerName | None = None  # chosen by its owner, so not always unique
 
     @property
     def peer(self) -> str:
@@ -122,6 +144,25 @@ class Rumour(msgspec.Struct, frozen=True, array_like=True):
     doubted: bool = False  # somebody failed to reach its peer
 
 
+def misfit(record: PeerRecord, total: int | None) -> str | None:
+    """Why it cannot be of a model with so many blocks. Without a number, why it can be of none."""
+    claimed = [load.span.blocks for load in record.spans]
+    if claim := record.intent.claim:
+        claimed.append(claim.blocks)
+    if offer := record.intent.offer:
+        claimed += offer.on_disk
+        for device in offer.devices:
+            if total and (count := len(device.footprint.block_bytes)) != total:
+                return f"{record.peer} gives the sizes of {count} blocks, not {total}"
+    for blocks in claimed:
+        if not blocks.start < blocks.end <= (total or blocks.end):
+            return f"{record.peer} claims blocks {blocks} of {total or 'its model'}"
+    return None
+
+
 def entries_among(records: Sequence[PeerRecord]) -> list[Contact]:
+    """An older peer would answer for its own model whichever was asked for."""
+    if len({record.model for record in records}) > 1:
+        records = [record for record in records if record.wire >= version.MODELS_WIRE]
     entries = [r.contact for r in records if r.sessions is not None and r.inbound and not r.intent.stopping]
     return entries[: limits.ENTRIES_OFFERED]

@@ -48,6 +48,7 @@ class Compute(msgspec.Struct, frozen=True, tag="compute"):
     timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None
     resumed: bool = False
     lost: Annotated[list[PeerId], msgspec.Meta(max_length=limits.ENTRIES_OFFERED)] = []
+    model: Name | None = None  # its digest
 
 
 class Restart(msgspec.Struct, frozen=True, tag="restart"):

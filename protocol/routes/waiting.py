@@ -30,9 +30,13 @@ class Patience:
     def __init__(self) -> None:
         # So that a peer in a crash loop is no advance.
         self._furthest: dict[tuple[str, Blocks, str], int] = {}
-        self._unclaimed = self._stalled = 0.0
+        self._unclaimed = self._stalled = self._awaited = 0.0
 
-    def spend(self, seconds: float, claims: dict[str, Claim]) -> None:
+    def spend(self, seconds: float, claims: dict[str, Claim], *, arriving: bool = False) -> None:
+        """While followers are `arriving` from another model, their claims are still to come."""
+        if arriving and not claims:
+            self._awaited += seconds
+            return
         if not claims:
             self._unclaimed += seconds
             return
@@ -47,6 +51,7 @@ class Patience:
         return (
             self._unclaimed >= limits.MISSING_BLOCKS_SECONDS
             or self._stalled >= limits.STALLED_LOADING_SECONDS
+            or self._awaited >= limits.ARRIVAL_SECONDS
         )
 
 

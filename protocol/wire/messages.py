@@ -12,8 +12,28 @@ from peerd.protocol.doctor.examination import DialPeers, DialReport, Examination
 from peerd.protocol.doctor.rehearsal import RehearsedFailure
 from peerd.protocol.doctor.status import Status
 from peerd.protocol.membership.contact import Contact, PeerId
-from peerd.protocol.membership.records import Intent, Name, PeerRecord, Rumour, SignedRecord, SpanLoad
-from peerd.protocol.model import Blocks, Count, Digest, Manifest, Positive, Sampling, Scores, Scoring, Tensor
+from peerd.protocol.membership.records import (
+    DefaultModel,
+    Intent,
+    ModelsState,
+    Name,
+    PeerRecord,
+    Rumour,
+    SignedRecord,
+    SpanLoad,
+)
+from peerd.protocol.model import (
+    Blocks,
+    Count,
+    Digest,
+    Manifest,
+    ModelInfo,
+    Positive,
+    Sampling,
+    Scores,
+    Scoring,
+    Tensor,
+)
 from peerd.protocol.requests.chat import ChatMessage, ReplyForm
 from peerd.protocol.requests.events import (
     Done,
@@ -64,6 +84,7 @@ class Generate(_Message, frozen=True):
     adapter_digest: Digest | None = None  # likewise
     form: ReplyForm = ReplyForm()  # likewise
     unscored: Count = 0  # how many of the history's last tokens still lack their `PromptScores`
+    model: Name | None = None  # its digest; None for the swarm's default
 
 
 class Accepted(_Message, frozen=True):
@@ -74,6 +95,7 @@ class Accepted(_Message, frozen=True):
     grammar: str | None = None
     form: ReplyForm = ReplyForm()
     adapter_digest: Digest | None = None
+    model: Name | None = None  # the digest that later calls must give, as the default may change
 
 
 class Cancel(_Message, frozen=True):
@@ -251,12 +273,22 @@ class GetSwarm(_Message, frozen=True):
 
 
 class SwarmInfo(_Message, frozen=True):
-    manifest: Manifest
+    manifest: Manifest  # of the default model
     entries: list[Contact]
+    others: Annotated[list[Manifest], msgspec.Meta(max_length=limits.MODELS)] = []
+    serial: Annotated[int, msgspec.Meta(ge=0, le=2**53)] = 0  # of the default
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        return [self.manifest, *self.others]
+
+    @property
+    def default(self) -> DefaultModel:
+        return DefaultModel(self.serial, self.manifest.digest)
 
 
 class GetStatus(_Message, frozen=True):
-    pass
+    model: str | None = None  # a name or a digest
 
 
 class StatusReport(_Message, frozen=True):
@@ -268,6 +300,12 @@ class StatusReport(_Message, frozen=True):
 
 class EntryLoad(_Message, frozen=True):
     sessions: int
+
+
+class ModelsReport(_Message, frozen=True):
+    own: str  # the digest of the model whose blocks this peer holds
+    open: list[ModelInfo]
+    state: ModelsState
 
 
 class Watch(_Message, frozen=True):
@@ -346,6 +384,7 @@ WireMessage = (
     | SpanLoad
     | Intent
     | EntryLoad
+    | ModelsReport
     | Watch
     | View
     | Suspect

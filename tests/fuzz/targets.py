@@ -75,7 +75,9 @@ def read_connection(data):
 
 
 def read_record(payload):
-    return peer_status(check_record(SignedRecord(payload, b""), MODEL, lambda *_: True))
+    return peer_status(
+        check_record(SignedRecord(payload, b""), {MODEL.manifest.digest: MODEL}, lambda *_: True)
+    )
 
 
 def read_invite_body(body):

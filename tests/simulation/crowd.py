@@ -129,10 +129,10 @@ def checking_each_record_once():
     """Every member would come to the same verdict, and hold a copy of its own."""
     checked = {}
 
-    def check(signed, model, verify):
+    def check(signed, models, verify):
         key = signed.payload, signed.signature
         if key not in checked:
-            checked[key] = check_record(signed, model, verify)
+            checked[key] = check_record(signed, models, verify)
         return checked[key]
 
     return mock.patch.object(members_module, "check_record", check)

@@ -8,7 +8,6 @@ from peerd.actors.dht.actor import DhtActor
 from peerd.actors.placing.claims import Claims
 from peerd.actors.placing.keeper import Keeper
 from peerd.actors.session.entry import EntrySettings
-from peerd.actors.tree import taking_requests
 from peerd.actors.world import World
 from peerd.protocol.errors import SetupError
 from peerd.protocol.lifetime import running
@@ -47,9 +46,7 @@ class SelfPlacing(Peer):
         await start(running(self.claims.run))
         self.keeper = Keeper(world, self.claims, self, self._chosen)
         await start(running(self.keeper.run))
-        self.sessions = await start(
-            taking_requests(world, EntrySettings(FakeText(), self._run_briefly, self.max_length))
-        )
+        await self.take_requests(services, EntrySettings(FakeText(), self._run_briefly, self.max_length))
 
     async def load(self, blocks, progress):
         assert self.span is None, "it loads before it has given its memory back"

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import trio
 
 from peerd.actors.dht.actor import DhtActor
+from peerd.actors.session.catalogue import Catalogue, OpenModel
 from peerd.actors.session.draft import Draft
 from peerd.actors.session.entry import EntrySettings
 from peerd.actors.tree import taking_requests
@@ -17,8 +18,10 @@ from peerd.actors.world import World
 from peerd.client.dialogue import Dialogue
 from peerd.client.entries import Entries
 from peerd.network.switchboard import open_switchboard
+from peerd.protocol.errors import SetupError
 from peerd.protocol.lifetime import running, ungrouped
 from peerd.protocol.membership.contact import Contact
+from peerd.protocol.membership.records import DefaultModel
 from peerd.protocol.model import Blocks
 from peerd.protocol.requests.events import Done, Error, Progress, Route, Token
 from peerd.protocol.requests.options import Options
@@ -150,7 +153,16 @@ class Peer(Machine):
                 cache_bytes=SHAPE.size(BLOCKS, 2 * self.max_length),
             )
         settings = EntrySettings(FakeText(), self._run_briefly, self.max_length, self.draft)
-        self.sessions = await services.enter_async_context(taking_requests(world, settings))
+        await self.take_requests(services, settings)
+
+    async def take_requests(self, services, settings):
+        async def opener(manifest):
+            raise SetupError("this peer knows one model")
+
+        own = OpenModel(self.world, settings)
+        self.catalogue = Catalogue(own, opener, DefaultModel(0, MODEL.manifest.digest))
+        await services.enter_async_context(running(self.catalogue.run))
+        self.sessions = await services.enter_async_context(taking_requests(self.world, self.catalogue))
 
     async def _compute(self, function):
         await trio.lowlevel.checkpoint_if_cancelled()

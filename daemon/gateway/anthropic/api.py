@@ -10,6 +10,7 @@ from peerd.daemon.gateway.anthropic.reply import MessageReply
 from peerd.daemon.gateway.anthropic.request import MessagesRequest
 from peerd.daemon.gateway.error_bodies import ApiError, json_response
 from peerd.daemon.gateway.service import Dialect, Exchange, Generating, Service
+from peerd.protocol.engine import Text
 from peerd.protocol.errors import SwarmError
 from peerd.protocol.wire.messages import Generate
 
@@ -20,26 +21,27 @@ _COUNTED_CHARACTERS = 2**18
 def routes(service: Service) -> list[BaseRoute]:
     def translate(body: bytes) -> Exchange:
         request = MessagesRequest.read(body)
-        model, selection = service.models.resolve(request.model)
+        model = service.models.resolve(request.model)
         request.check_ends_in_question()
-        reply = MessageReply(model, request.max_tokens, shows_reasoning=request.thinks)
-        return Exchange(request.calls(selection, service.thinking), reply, request.stream)
+        reply = MessageReply(model.name, request.max_tokens, shows_reasoning=request.thinks)
+        return Exchange(request.calls(model.selection, model.thinking), reply, request.stream)
 
-    def call_of(body: bytes) -> Generate:
+    def call_of(body: bytes) -> tuple[Generate, Text]:
         request = MessagesRequest.read(body)
-        return request.calls(service.models.resolve(request.model)[1], service.thinking)[0]
+        model = service.models.resolve(request.model)
+        return request.calls(model.selection, model.thinking)[0], model.text
 
-    def count(call: Generate) -> int:
-        prompt, total = service.text.render_chat(call.messages or (), call.options)[0], 0
+    def count(call: Generate, text: Text) -> int:
+        prompt, total = text.render_chat(call.messages or (), call.options)[0], 0
         for start in range(0, len(prompt), _COUNTED_CHARACTERS):
             trio.from_thread.check_cancelled()
-            total += len(service.text.encode(prompt[start : start + _COUNTED_CHARACTERS], first=False))
+            total += len(text.encode(prompt[start : start + _COUNTED_CHARACTERS], first=False))
         return total
 
     async def count_tokens(request: Request) -> Response:
-        call = await service.read(request, call_of)
+        call, text = await service.read(request, call_of)
         try:
-            tokens = await trio.to_thread.run_sync(count, call, limiter=service.reader)
+            tokens = await trio.to_thread.run_sync(count, call, text, limiter=service.reader)
         except SwarmError as error:
             raise ApiError.of(error) from None
         return json_response({"input_tokens": tokens})

@@ -51,8 +51,8 @@ def _read(kind: type[Kind], body: bytes) -> Kind:
 def routes(service: Service) -> list[BaseRoute]:
     def translate(kind: type[ChatRequest | GenerateRequest], body: bytes) -> Exchange | Response:
         request = kind.read(body)
-        model, selection = service.models.resolve(request.model)
-        calls, reply = request.calls(selection, service), Reply(request, request.model or model)
+        model = service.models.resolve(request.model)
+        calls, reply = request.calls(model), Reply(request, request.model or model.name)
         return Exchange(calls, reply, request.stream) if calls else json_response(reply.loaded())
 
     async def embed(request: Request) -> Response:
@@ -86,7 +86,9 @@ def routes(service: Service) -> list[BaseRoute]:
         return json_response({"status": "success"})
 
     async def manage(_: Request) -> Response:
-        message = "peerd's models are chosen when its peers start, and cannot be changed through this API"
+        message = (
+            "peerd's models cannot be changed through this API; use `swarmctl serve` on a peer's machine"
+        )
         raise ApiError(501, "unsupported_parameter", message)
 
     def answering(content: Callable[[], Json]) -> Callable[[Request], Any]:

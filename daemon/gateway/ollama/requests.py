@@ -8,9 +8,9 @@ import msgspec
 from peerd.daemon.gateway.choices import plan_calls
 from peerd.daemon.gateway.efforts import effort_variables, switch_variables
 from peerd.daemon.gateway.error_bodies import invalid, unsupported
+from peerd.daemon.gateway.models import Model
 from peerd.daemon.gateway.ollama_options import sampling_options
 from peerd.daemon.gateway.reading import Neutral, convert, known_fields, read_json
-from peerd.daemon.gateway.service import Service
 from peerd.protocol import limits
 from peerd.protocol.requests.chat import ChatMessage, Thinking, Tool, ToolCall
 from peerd.protocol.requests.options import check_prompt
@@ -83,13 +83,13 @@ class ChatRequest(Fields, kw_only=True):
     messages: Annotated[list[_Message], msgspec.Meta(max_length=limits.CHAT_MESSAGES)] = []
     tools: list[_Tool] = []
 
-    def calls(self, selection: dict[str, Any], service: Service) -> list[Generate]:
+    def calls(self, model: Model) -> list[Generate]:
         if not self.messages:
             return []
         functions = (tool.function for tool in self.tools)
         tools = [Tool(each.name, each.description, each.parameters) for each in functions]
-        options = self.common_options() | self.template_options(service.thinking) | {"tools": tools}
-        return plan_calls(options | selection, 1, messages=list(self._chat()))
+        options = self.common_options() | self.template_options(model.thinking) | {"tools": tools}
+        return plan_calls(options | model.selection, 1, messages=list(self._chat()))
 
     def _chat(self) -> Iterator[ChatMessage]:
         """Calls may have no ids, and results only a name or their order, but templates pair them by id."""
@@ -134,19 +134,19 @@ class GenerateRequest(Fields, kw_only=True):
     raw: bool = False
     context: list[int] = []  # from an earlier reply
 
-    def calls(self, selection: dict[str, Any], service: Service) -> list[Generate]:
+    def calls(self, model: Model) -> list[Generate]:
         if not (self.prompt or self.suffix):
             return []
-        options = self.common_options() | selection
+        options = self.common_options() | model.selection
         if self.raw and (self.system or self.context):
             raise invalid("raw", "raw takes neither system nor context; put all text in the prompt")
-        if self.raw or self.suffix or not service.takes_chats:
+        if self.raw or self.suffix or not model.takes_chats:
             prompt = "\n\n".join(filter(None, [self.system, self.prompt]))
             calls = plan_calls(options | {"suffix": self.suffix or None}, 1, [prompt])
         else:
             chat = [ChatMessage("system", self.system)] * bool(self.system) + [
                 ChatMessage("user", self.prompt)
             ]
-            calls = plan_calls(options | self.template_options(service.thinking), 1, messages=chat)
+            calls = plan_calls(options | self.template_options(model.thinking), 1, messages=chat)
         history = check_prompt(self.context) if self.context else []
         return [msgspec.structs.replace(call, history=history) for call in calls]

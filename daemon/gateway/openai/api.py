@@ -7,6 +7,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
 from peerd.daemon.gateway.error_bodies import json_response, unsupported
+from peerd.daemon.gateway.models import Model
 from peerd.daemon.gateway.openai.chat_completions import ChatRequest
 from peerd.daemon.gateway.openai.completions import CompletionRequest
 from peerd.daemon.gateway.openai.embeddings import embeddings_route
@@ -19,27 +20,29 @@ from peerd.daemon.gateway.service import Dialect, Exchange, Generating, Service
 def routes(service: Service) -> list[BaseRoute]:
     models, store = service.models, ResponseStore()
 
-    def describe(name: str) -> dict[str, Any]:
-        head = {"id": name, "object": "model", "created": models.created, "owned_by": "peerd"}
-        return head | {"max_model_len": models.context}
+    def describe(model: Model) -> dict[str, Any]:
+        head = {"id": model.name, "object": "model", "created": models.created, "owned_by": "peerd"}
+        return head | {"max_model_len": model.context}
 
     async def list_models(_: Request) -> Response:
-        return json_response({"object": "list", "data": list(map(describe, models.names))})
+        return json_response({"object": "list", "data": list(map(describe, models.listed))})
 
     async def show_model(request: Request) -> Response:
-        return json_response(describe(models.resolve(request.path_params["name"])[0]))
+        return json_response(describe(models.resolve(request.path_params["name"])))
 
     def generating(kind: type[ChatRequest | CompletionRequest]) -> Generating:
         def translate(body: bytes) -> Exchange:
             request = kind.read(body)
-            model, selection = models.resolve(request.model)
-            return Exchange(request.calls(selection, service.thinking), request.reply(model), request.stream)
+            model = models.resolve(request.model)
+            calls = request.calls(model.selection, model.thinking)
+            return Exchange(calls, request.reply(model.name), request.stream)
 
         return Generating(service, translate, kind.naming_field)
 
     def respond(body: bytes) -> Exchange:
         request = ResponseRequest.read(body)
-        return request.exchange(*models.resolve(request.model), service.thinking, store)
+        model = models.resolve(request.model)
+        return request.exchange(model.name, model.selection, model.thinking, store)
 
     async def stored_response(request: Request) -> Response:
         name = request.path_params["name"]

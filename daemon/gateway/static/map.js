@@ -17,6 +17,8 @@ export function showRoute(legs, change) {
   draw();
 }
 
+const ofShownModel = (peers) => peers.filter((peer) => peer.model === status.model);
+
 function draw() {
   syncChildren(byId("coverage"), coverage(), {
     key: range,
@@ -24,7 +26,7 @@ function draw() {
     update: drawCoverage,
   });
   const first = (peer) => peer.start ?? peer.loading?.blocks[0] ?? status.blocks;
-  const peers = [...status.peers, ...status.gone].sort((a, b) => first(a) - first(b) || a.id.localeCompare(b.id));
+  const peers = ofShownModel([...status.peers, ...status.gone]).sort((a, b) => first(a) - first(b) || a.id.localeCompare(b.id));
   syncChildren(byId("peers"), peers, {
     key: (peer) => peer.id,
     create: () => fromTemplate("peer-row"),
@@ -36,7 +38,7 @@ function draw() {
 
 /** Runs of blocks that have the same number of holders. */
 function coverage() {
-  const holding = status.peers.filter((peer) => peer.start !== null && !["draining", "paused"].includes(peer.state));
+  const holding = ofShownModel(status.peers).filter((peer) => peer.start !== null && !["draining", "paused"].includes(peer.state));
   const runs = [];
   for (let block = 0; block < status.blocks; block++) {
     const missing = status.missing.some(([start, end]) => start <= block && block < end);

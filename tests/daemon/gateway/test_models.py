@@ -5,13 +5,21 @@ from types import SimpleNamespace
 import pytest
 
 from peerd.daemon.gateway.error_bodies import ApiError
-from peerd.daemon.gateway.models import Models, match
+from peerd.daemon.gateway.models import Models
+from peerd.protocol.membership.models import nearest
+from peerd.protocol.model import Manifest
 
 QWEN = "Qwen/Qwen3-30B-A3B-GGUF:Q4_K_M"
 
 
-def models(own, *aliases):
-    return Models(SimpleNamespace(manifest=SimpleNamespace(name=own)), list, aliases, 100)
+def models(own, *aliases, others=()):
+    served = [SimpleNamespace(manifest=Manifest(name, None, {"file": name})) for name in (own, *others)]
+    entry = SimpleNamespace(text=None, max_length=100)
+    opened = {model.manifest.digest: (SimpleNamespace(model=model), entry) for model in served}
+    catalogue = SimpleNamespace(
+        models=opened, served=served, live=[], own=next(iter(opened)), state=SimpleNamespace(follows=False)
+    )
+    return Models(catalogue, dict.fromkeys(opened, (None, True)), aliases)
 
 
 @pytest.mark.parametrize(
@@ -28,7 +36,7 @@ def models(own, *aliases):
     ],
 )
 def test_a_model_answers_to_its_name_in_any_case_with_or_without_its_owner(own, asked):
-    assert models(own).resolve(asked) == (own, {})
+    assert models(own).resolve(asked).name == own
 
 
 @pytest.mark.parametrize("asked", ["Other/Qwen3-30B-A3B-GGUF", "Qwen3-30B-A3B-GGUF:Q8_0", "Qwen", ":latest"])
@@ -38,9 +46,17 @@ def test_another_owners_model_or_quantisation_is_not_found(asked):
 
 
 def test_an_alias_is_listed_and_answers_under_its_own_name():
-    assert list(models(QWEN, "gpt-4o").names) == [QWEN, "gpt-4o"]
-    assert models(QWEN, "gpt-4o").resolve("GPT-4o") == ("gpt-4o", {})
+    assert [model.name for model in models(QWEN, "gpt-4o").listed] == [QWEN, "gpt-4o"]
+    assert models(QWEN, "gpt-4o").resolve("GPT-4o").name == "gpt-4o"
 
 
 def test_the_nearest_spelling_wins():
-    assert [match(asked, ["a/tiny", "Tiny", "tiny"]) for asked in ("tiny", "TINY")] == ["tiny", "Tiny"]
+    assert [nearest(asked, ["a/tiny", "Tiny", "tiny"])[0] for asked in ("tiny", "TINY")] == ["tiny", "Tiny"]
+
+
+def test_a_short_name_that_fits_two_models_is_refused_with_both():
+    both = models(QWEN, others=[other := QWEN.replace("Q4_K_M", "Q8_0")])
+    assert both.resolve("qwen3-30b-a3b-gguf:q8_0").info.manifest.name == other
+    assert both.resolve(None).name == QWEN
+    with pytest.raises(ApiError, match=r"could mean '.*Q4_K_M' or '.*Q8_0'"):
+        both.resolve("qwen3-30b-a3b-gguf")

@@ -25,7 +25,9 @@ class Operator:
     def __init__(self, peer):
         metrics, entry = Metrics(), peer.sessions.entry
         object.__setattr__(entry.settings, "report", metrics.report)
-        self._endpoints = {route.path: route.endpoint for route in operations_routes(peer.world, metrics)}
+        self._endpoints = {
+            route.path: route.endpoint for route in operations_routes(peer.world, peer.catalogue, metrics)
+        }
 
     async def get(self, path):
         response = await self._endpoints[path](Request({"type": "http", "headers": []}))
@@ -117,7 +119,7 @@ async def test_the_page_lists_the_sessions_of_every_entry_on_their_routes(swarm)
     requests = [(await swarm.add_client(peer)).generate([5], max_new_tokens=50) for peer in (tail, head)]
     for request in requests:
         await request.until(tokens=1)
-    async with running((survey := Survey(head.world)).run):
+    async with running((survey := Survey(head.world, head.catalogue)).run):
         shown = (await read(survey)).sessions
     assert [(each.entry, each.session.id) for each in shown] == [
         (head.name, requests[1].message.session),
@@ -138,7 +140,7 @@ async def test_many_viewers_cost_the_swarm_no_more_than_one_and_none_cost_nothin
 
     with monkeypatch.context() as patch:
         patch.setattr(Survey, "_gather", lambda *arguments: rounds.append(1) or gather(*arguments))
-        async with running((survey := Survey(entry.world)).run):
+        async with running((survey := Survey(entry.world, entry.catalogue)).run):
             async with trio.open_nursery() as nursery:
                 for _ in range(5):
                     nursery.start_soon(view)
@@ -150,7 +152,7 @@ async def test_many_viewers_cost_the_swarm_no_more_than_one_and_none_cost_nothin
 async def test_a_frozen_peer_delays_no_viewer_and_is_soon_shown_as_gone(swarm):
     entry, sleeper = await swarm.add_peers(HEAD, TAIL)
     sleeper.freeze()
-    async with running((survey := Survey(entry.world)).run):
+    async with running((survey := Survey(entry.world, entry.catalogue)).run):
         for _ in range(8):
             with trio.fail_after(0.5):
                 status = (await read(survey)).status

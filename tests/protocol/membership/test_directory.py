@@ -9,7 +9,17 @@ from peerd.protocol import limits
 from peerd.protocol.membership.contact import Address, Contact
 from peerd.protocol.membership.directory import Directory, digests_of
 from peerd.protocol.membership.gossip import is_worth_telling
-from peerd.protocol.membership.records import Claim, DeviceOffer, Intent, Offer, PeerRecord, Rumour, SpanLoad
+from peerd.protocol.membership.records import (
+    Claim,
+    DefaultModel,
+    DeviceOffer,
+    Intent,
+    ModelsState,
+    Offer,
+    PeerRecord,
+    Rumour,
+    SpanLoad,
+)
 from peerd.protocol.membership.signing import BadRecord, check_record, sign_record
 from peerd.protocol.model import Blocks, CacheShape, CacheTerm, Footprint, Manifest, ModelInfo, Sampling
 from tests.protocol.seeded import seeded
@@ -27,7 +37,9 @@ def signed(record, by=None):
 
 
 def check(envelope):
-    return check_record(envelope, MODEL, lambda peer, data, given: signature(peer, data) == given)
+    return check_record(
+        envelope, {MODEL.manifest.digest: MODEL}, lambda peer, data, given: signature(peer, data) == given
+    )
 
 
 def record_of(peer="a", sequence=1, **fields):
@@ -60,7 +72,6 @@ def test_a_record_is_refused_if_any_byte_changes():
     ("envelope", "reason"),
     [
         (signed(record_of(), by="b"), "not signed"),
-        (signed(record_of(model="other")), "serves model 'other'"),
         (signed(record_of(spans=(SpanLoad(holder("a", 4, 7).span),))), "4:7"),
         (signed(record_of(spans=(SpanLoad(holder("a", 3, 3).span),))), "3:3"),
         (signed(record_of(lifetime=float("nan"))), "malformed"),
@@ -101,6 +112,10 @@ def test_the_record_of_a_large_machine_fits(blocks, read_bytes):
             Claim(Blocks(0, 126), "s" * 200),
         ),
         round_trips={f"{name}{number}": 0.1 for number in range(limits.ROUND_TRIPS)},
+        name="\N{CJK UNIFIED IDEOGRAPH-4E2D}" * 32,
+        models=ModelsState(
+            DefaultModel(1000, "f" * 64), ("f" * 12,) * limits.MODELS, True, True, True, (large,) * 8
+        ),
     )
     assert len(signed(record).payload) <= limits.RECORD_BYTES
 

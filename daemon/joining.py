@@ -1,0 +1,122 @@
+"""Which swarm a starting peer belongs to, and which of its models it holds."""
+
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+
+import msgspec
+
+from peerd.daemon.preparing import Loader
+from peerd.daemon.settings.peer_settings import Settings
+from peerd.daemon.state.folder import Membership, StateFolder
+from peerd.engine.files.checkpoint import Checkpoint
+from peerd.protocol import limits, version
+from peerd.protocol.errors import OtherModel, SetupError, SwarmError
+from peerd.protocol.membership.contact import Address, Contact, short_id
+from peerd.protocol.membership.invite import Invite, explain_unreachable
+from peerd.protocol.membership.models import nearest
+from peerd.protocol.membership.records import DefaultModel
+from peerd.protocol.model import Manifest
+from peerd.protocol.wire.links import Network, ask
+from peerd.protocol.wire.messages import DHT_SERVICE, GetStatus, GetSwarm, StatusReport, SwarmInfo
+
+
+def choose_swarm(settings: Settings, folder: StateFolder) -> tuple[bytes, Membership | None]:
+    """The swarm's key, and what the folder remembers of that swarm."""
+    remembered = None if settings.new_swarm else folder.state.swarm
+    if settings.join:
+        key = settings.join[0].key
+        return key, remembered if remembered and remembered.key == key else None
+    return remembered.key if remembered else secrets.token_bytes(32), remembered
+
+
+def refuse_own_address(invites: Sequence[Invite], own: Sequence[Address]) -> None:
+    """A loopback invite from another machine often names the very port that this peer has just taken."""
+    if invites and all(set(invite.contact.addresses) <= set(own) for invite in invites):
+        raise SetupError(explain_unreachable(invites[0], f"nothing listens at {own[0]}"))
+
+
+async def enter_swarm(
+    loader: Loader,
+    network: Network,
+    folder: StateFolder,
+    key: bytes,
+    remembered: Membership | None,
+    seeds: Sequence[Contact],
+) -> tuple[Membership, Checkpoint]:
+    """A returning peer needs nobody to answer, so that a whole swarm can restart in any order."""
+    if remembered is None and not loader.settings.join:
+        checkpoint = await loader.checkpoint(None)
+        return Membership(key, checkpoint.info.manifest), checkpoint
+    if (swarm := remembered) is None:
+        told = await _ask_swarm(network, loader.settings.join)
+        swarm = Membership(key, told.manifest, tuple(seeds), default=told.default, others=tuple(told.others))
+    known = [swarm.manifest, *swarm.others]
+    try:
+        checkpoint = await _open_model(loader, known)
+    except OtherModel as error:
+        raise SetupError(f"{error} {_ways_out(folder if remembered else None)}") from None
+    own = checkpoint.info.manifest
+    if all(each.digest != own.digest for each in known):
+        await _check_room(network, seeds)
+    return msgspec.structs.replace(
+        swarm,
+        manifest=next((each for each in known if each.digest == own.digest), own),
+        default=swarm.default or DefaultModel(0, swarm.manifest.digest),
+        others=tuple(each for each in known if each.digest != own.digest),
+    ), checkpoint
+
+
+def check_room(models: int, older: Sequence[str]) -> None:
+    """For a swarm that is to serve so many models, and has those `older` peers."""
+    if models > limits.MODELS:
+        raise SetupError(f"a swarm serves up to {limits.MODELS} models. Stop the peers of one first.")
+    if models > 1 and older:
+        names = ", ".join(map(short_id, older))
+        raise SetupError(f"{names} can be in a swarm of only one model. Upgrade peerd there first.")
+
+
+async def _check_room(network: Network, seeds: Sequence[Contact]) -> None:
+    """Asked before this peer announces a model that older peers would take for a fault."""
+    for seed in seeds:
+        with suppress(SwarmError):
+            status = (await ask(network, seed, DHT_SERVICE, GetStatus(), StatusReport)).status
+            older = [peer.id for peer in status.peers if peer.wire < version.MODELS_WIRE]
+            return check_room(len(status.models) + 1, older)
+
+
+async def _open_model(loader: Loader, known: Sequence[Manifest]) -> Checkpoint:
+    settings = loader.settings
+    if not settings.model:
+        checkpoint = await loader.checkpoint_of(known[0])
+        loader.check_blocks(checkpoint)
+        return checkpoint
+    likeliest = sorted(known, key=lambda manifest: not nearest(settings.model, [manifest.name]))
+    refusals = []
+    for manifest in likeliest:
+        try:
+            return await loader.checkpoint(manifest)
+        except OtherModel as error:
+            refusals.append(error)
+    if settings.new_model:
+        return await loader.checkpoint(None)
+    raise refusals[0]
+
+
+def _ways_out(remembering: StateFolder | None) -> str:
+    if remembering is None:
+        return "Or leave the model out, to get the swarm's; or add --new-model, to serve this one beside it."
+    return (
+        f"The state folder {remembering.path} remembers that swarm. To serve this model in it, add "
+        "--new-model; to start another, add --new-swarm or give another --state-dir."
+    )
+
+
+async def _ask_swarm(network: Network, invites: Sequence[Invite]) -> SwarmInfo:
+    failures = []
+    for invite in invites:
+        try:
+            return await ask(network, invite.contact, DHT_SERVICE, GetSwarm(), SwarmInfo)
+        except SwarmError as error:
+            failures.append(explain_unreachable(invite, error.message))
+    raise SetupError(failures[0])

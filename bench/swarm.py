@@ -76,10 +76,26 @@ class LocalSwarm:
     def invite(self) -> str:
         return self.peers[0].invite
 
-    def launch(self, blocks: str, *options: str, environment: Mapping[str, str] | None = None) -> PeerProcess:
-        """Joins through the first peer that still runs. It does not wait for the new one to be ready."""
+    def launch(
+        self,
+        blocks: str,
+        *options: str,
+        environment: Mapping[str, str] | None = None,
+        model: str | Path | None = None,
+    ) -> PeerProcess:
+        """Joins through the first peer that still runs. It does not wait for the new one to be ready.
+
+        An empty `model` makes a follower.
+        """
         state_dir = self._folder / f"peer-{len(self.peers)}"
-        command = [self._peerd, self.model, "--blocks", blocks, "--state-dir", str(state_dir)]
+        command = [
+            self._peerd,
+            *filter(None, [self.model if model is None else str(model)]),
+            "--blocks",
+            blocks,
+            "--state-dir",
+            str(state_dir),
+        ]
         command += ["--stop-with-stdin", *options]
         if "--listen" not in options:
             command += ["--listen", "127.0.0.1:0"]

@@ -50,6 +50,7 @@ class Catalogue:
         self._world = own.world
         self._opener = opener
         self._manifests = {manifest.digest: manifest for manifest in manifests}
+        self._has_met = False
         self._opening: set[str] = set()
         self._failed: set[str] = set()
         self._mailbox = Mailbox()
@@ -85,7 +86,11 @@ class Catalogue:
             await self._changed.park()
 
     async def until_open(self) -> None:
-        """Until each of the swarm's models is open here, or has failed to open once."""
+        """Until each of the swarm's models is open here, or has failed to open once.
+
+        For a peer that has met the others, since only they may have the files.
+        """
+        self._has_met = True
         self.live = (await ask(self._world.network, self._world.contact, DHT_SERVICE, Watch(), View)).live
         self._follow_change()
         await self.until(lambda: self._opening <= self._failed)
@@ -121,14 +126,14 @@ class Catalogue:
 
     def _follow_change(self) -> None:
         self.newest = max(self.newest, newest_default(self.live) or self.newest)
-        for digest in self._wanted - self.models.keys() - self._opening:
+        for digest in self._wanted - self.models.keys() - self._opening if self._has_met else ():
             self._opening.add(digest)
             self._nursery.start_soon(self._keep_opening, digest)
         if self.newest == self.state.default or self.newest.digest not in self.models:
-            self.report()
+            self.report(stuck=self.newest.digest in self._failed - self.models.keys())
             return
         moving = self.state.follows and (self.state.moving or self.newest.digest != self.own)
-        self.report(default=self.newest, finishing=self.state.default is not None, moving=moving)
+        self.report(default=self.newest, finishing=self.state.default is not None, moving=moving, stuck=False)
 
     def _add(self, model: OpenModel) -> None:
         models, wanted = self.models | {model.world.model.manifest.digest: model}, self._wanted
@@ -150,7 +155,7 @@ class Catalogue:
                         reason=str(error),
                     )
                 self._failed.add(digest)
-                self._changed.unpark_all()
+                self._follow_change()
                 await trio.sleep(self._world.jitter(pause))
                 pause = min(2 * pause, _LAST_RETRY_SECONDS)
         self._opening.remove(digest)

@@ -92,7 +92,7 @@ def arriving(live: Sequence[PeerRecord], digest: str) -> list[PeerRecord]:
     return [
         record
         for record in live
-        if record.models.follows and not record.intent.stopping
+        if record.models.follows and not (record.intent.stopping or record.models.stuck)
         if record.models.default != default or record.models.moving
     ]
 
@@ -102,6 +102,6 @@ def unfinished(live: Sequence[PeerRecord], default: DefaultModel) -> list[PeerRe
     return [
         record
         for record in live
-        if record.sessions is not None and record.wire >= version.MODELS_WIRE
+        if record.sessions is not None and record.wire >= version.MODELS_WIRE and not record.models.stuck
         if record.models.default != default or record.models.finishing
     ]

@@ -92,6 +92,7 @@ class ModelsState(msgspec.Struct, frozen=True, omit_defaults=True):
     default: DefaultModel | None = None
     open: Annotated[tuple[str, ...], msgspec.Meta(max_length=2 * limits.MODELS)] = ()  # digests, shortened
     finishing: bool = False  # requests that began here before that default may still run
+    stuck: bool = False  # it knows of a newer default, and has failed to open it
     follows: bool = False  # its owner named no model
     moving: bool = False  # it is on its way to the default
     memory: tuple[Count, ...] = ()  # of a follower's devices

@@ -15,7 +15,7 @@ from peerd.protocol.membership.contact import Contact
 from peerd.protocol.membership.records import DeviceOffer, Offer
 from peerd.protocol.model import Blocks, Footprint
 from peerd.protocol.placing.placement import cache_budget
-from tests.simulation.fake_model import BLOCKS, MODEL, SHAPE, FakeEngine, FakeText
+from tests.simulation.fake_model import BLOCKS, MODEL, SHAPE, FakeText
 from tests.simulation.observer import RecordingLog, WatchedSpan
 from tests.simulation.swarm import Peer
 
@@ -56,7 +56,7 @@ class SelfPlacing(Peer):
             await trio.sleep(1)
         if self.unreadable & set(range(blocks.start, blocks.end)):
             raise SetupError("a file is damaged")
-        self.blocks, self.engine = blocks, FakeEngine(blocks, **self._engine_options)
+        self.blocks, self.engine = blocks, self._kind(blocks, **self._engine_options)
         self.engine.misuses = self.swarm.observer.violations
         cache = cache_budget(blocks, FOOTPRINT, self.offer.devices[0].memory, None, self.max_length)
         self.span = WatchedSpan(

@@ -114,7 +114,7 @@ def test_the_record_of_a_large_machine_fits(blocks, read_bytes):
         round_trips={f"{name}{number}": 0.1 for number in range(limits.ROUND_TRIPS)},
         name="\N{CJK UNIFIED IDEOGRAPH-4E2D}" * 32,
         models=ModelsState(
-            DefaultModel(1000, "f" * 64), ("f" * 12,) * limits.MODELS, True, True, True, (large,) * 8
+            DefaultModel(1000, "f" * 64), ("f" * 12,) * limits.MODELS, True, True, True, True, (large,) * 8
         ),
     )
     assert len(signed(record).payload) <= limits.RECORD_BYTES

@@ -6,8 +6,9 @@ BACKEND ?= $(if $(filter Darwin,$(shell uname)),metal,$(if $(shell command -v nv
 DEVICE ?= $(if $(filter metal,$(BACKEND)),mps,$(BACKEND):0)
 # The driver of Mesa's software device, for `make vulkan`.
 LAVAPIPE ?= $(firstword $(wildcard $(addprefix /usr/share/vulkan/icd.d/lvp_icd.,json $(shell uname -m).json)))
+PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: demo test gpu vulkan lavapipe lint setup clean
+.PHONY: demo test clients gpu vulkan lavapipe lint setup clean
 
 demo: .venv/installed
 	$(BIN)/swarmctl demo
@@ -15,6 +16,10 @@ demo: .venv/installed
 # The tests start hundreds of processes, each of which would compile the source if Python may not save it.
 test: setup
 	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# Codex, the Vercel AI SDK, LiteLLM and lm-eval, against a swarm on this machine. Needs node 20.
+clients: setup $(foreach name,node litellm lm-eval,.venv/clients/$(name)/installed)
+	$(BIN)/pytest tests/clients
 
 # torch has no Vulkan, so there its tests may be skipped.
 gpu: .venv/installed-for-$(BACKEND)
@@ -60,6 +65,24 @@ setup: .venv/installed-dev
 	QUICK_BUILD=1 scripts/build_llamacpp.sh vulkan .venv/wheels/vulkan
 	rm -rf $@
 	$(BIN)/pip install --quiet --no-deps --target $@ .venv/wheels/vulkan/*.whl
+
+.venv/clients/node/installed: tests/clients/package.json | setup
+	mkdir -p $(@D)
+	cp $< $(@D)
+	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund --no-update-notifier
+	touch $@
+
+.venv/clients/litellm/installed: | setup
+	$(BIN)/python -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile litellm==1.115.1
+	touch $@
+
+# It borrows our packages, torch and transformers among them.
+.venv/clients/lm-eval/installed: constraints.txt | setup
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -c '$(PACKAGES)' > "$$($(@D)/bin/python -c '$(PACKAGES)')/borrowed.pth"
+	$(@D)/bin/python -m pip install --quiet --no-compile -c constraints.txt 'lm-eval[api]==0.4.13'
+	touch $@
 
 clean:
 	rm -rf .venv build dist *.egg-info engine/native/*.so engine/llamacpp/inside/*.so

@@ -1,6 +1,7 @@
 """Anthropic's and Ollama's APIs on a swarm of real processes, through their own packages."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -18,6 +19,8 @@ ASK = {"model": "claude-x", "max_tokens": 30, "messages": HELLO}
 TOOL = {"name": "weather", "description": "Today's weather.", "input_schema": CITY}
 FUNCTION = {"type": "function", "function": WEATHER}
 THINK = {"type": "enabled", "budget_tokens": 1024}
+# Ids, times, and what a cache held. Anthropic's `input_tokens` leave out the cached ones.
+LABELS = re.compile(r"(.*_)?id|created|.*_at|.*_duration|cache.*_tokens|input_tokens")
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +45,12 @@ def claude(swarm):
 @pytest.fixture(scope="module")
 def llama(swarm):
     return ollama.Client(url_of(swarm.peers[0]), headers={"authorization": f"Bearer {KEY}"}, trust_env=False)
+
+
+@pytest.fixture(scope="module")
+def gpt(swarm):
+    with official_client(url_of(swarm.peers[0])) as client:
+        yield client
 
 
 @pytest.fixture(scope="module")
@@ -207,31 +216,47 @@ def test_a_refusal_has_ollamas_shape(llama, call, status, words):
     assert refusal.value.status_code == status and words in refusal.value.error
 
 
-def test_a_peer_killed_in_mid_stream_changes_nothing_in_any_dialect(swarm, claude, llama):
-    def through_openai():
-        with official_client(url_of(swarm.peers[0])) as client:
-            chunks = client.chat.completions.create(
-                model="tiny", messages=HELLO, tools=[FUNCTION], stream=True
-            )
-            deltas = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
-            return [call.function.arguments for call in deltas]
+def without_labels(value):
+    """Leaves out what differs between any two requests."""
+    if isinstance(value, dict):
+        kept = (name for name in value if not LABELS.fullmatch(name))
+        return {name: without_labels(value[name]) for name in kept}
+    return list(map(without_labels, value)) if isinstance(value, list) else value
+
+
+def test_a_peer_killed_in_mid_stream_changes_nothing_in_any_dialect(swarm, claude, llama, gpt):
+    """Each gives all its events, and the length of its prompt."""
+
+    def through_chat():
+        asked = {"messages": HELLO, "tools": [FUNCTION], "stream_options": {"include_usage": True}}
+        chunks = list(gpt.chat.completions.create(model="tiny", **asked, stream=True))
+        return chunks, chunks[-1].usage.prompt_tokens
+
+    def through_responses():
+        tools = [{"type": "function"} | WEATHER]
+        events = list(gpt.responses.create(model="tiny", input=HELLO, tools=tools, stream=True))
+        return events, events[-1].response.usage.input_tokens
 
     def through_anthropic():
-        with claude.messages.stream(**ASK, tools=[TOOL]) as stream:
-            return [(event.type, getattr(event, "partial_json", None)) for event in stream]
+        events = list(claude.messages.create(**ASK, tools=[TOOL], stream=True))
+        return events, events[0].message.usage.input_tokens + events[0].message.usage.cache_read_input_tokens
 
     def through_ollama():
-        return [piece.message for piece in llama.chat("tiny", HELLO, tools=[FUNCTION], stream=True)]
+        pieces = list(llama.chat("tiny", HELLO, tools=[FUNCTION], stream=True))
+        return pieces, pieces[-1].prompt_eval_count
 
-    dialects, tails = (through_openai, through_anthropic, through_ollama), swarm.peers[1:]
-    expected = [dialect() for dialect in dialects]
-    prompt = claude.messages.count_tokens(model="tiny", messages=HELLO, tools=[TOOL]).input_tokens
-    for dialect, undisturbed in zip(dialects, expected, strict=True):
+    def seen(events):
+        return without_labels([event.model_dump() for event in events])
+
+    tails, victim = swarm.peers[1:], None
+    for dialect in (through_chat, through_responses, through_anthropic, through_ollama):
+        if victim:
+            victim.launch()
+            victim.wait_ready()
+        undisturbed, prompt = dialect()
         with ThreadPoolExecutor() as pool:
-            # Ollama's package drops a schema's definitions, so its prompt is shorter.
-            own = llama.chat("tiny", HELLO, tools=[FUNCTION]).prompt_eval_count
             for peer in tails:
-                rig(peer, hold=(own if dialect is through_ollama else prompt) + 3)
+                rig(peer, hold=prompt + 3)
             disturbed = pool.submit(dialect)
             victim = wait_until(
                 lambda: next((p for p in tails if p.state_dir.with_suffix(".held").exists()), 0)
@@ -239,7 +264,5 @@ def test_a_peer_killed_in_mid_stream_changes_nothing_in_any_dialect(swarm, claud
             victim.kill()
             for peer in tails:
                 rig(peer, hold=None)
-            assert disturbed.result() == undisturbed
-        victim.launch()
-        victim.wait_ready()
+            assert seen(disturbed.result()[0]) == seen(undisturbed)
     wait_until(lambda: is_idle(swarm.peers[0]))

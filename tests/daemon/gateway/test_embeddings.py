@@ -1,4 +1,4 @@
-"""`/v1/embeddings`, and how requests share the encoder."""
+"""`/v1/embeddings` and `/api/embed`, and how requests share the encoder."""
 
 import subprocess
 import threading
@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
+import ollama
 import pytest
 import trio
 from langchain_openai import OpenAIEmbeddings
@@ -71,6 +72,28 @@ def test_langchain_works_once_it_sends_text(peer, folder, encoder):
         model=folder, base_url=f"{peer.url}/v1", api_key=KEY, check_embedding_ctx_length=False
     )
     np.testing.assert_allclose(client.embed_documents(TEXTS), alone(encoder, TEXTS), atol=1e-5)
+
+
+def test_the_ollama_package_finds_the_encoder_and_gets_its_vectors(peer, folder, encoder):
+    llama, expected = ollama.Client(peer.url, trust_env=False), alone(encoder, TEXTS)
+    name = llama.list().models[-1].model
+    assert (name, llama.show(name).capabilities, llama.pull(name).status) == (
+        folder,
+        ["embedding"],
+        "success",
+    )
+    reply = llama.embed(f"{name}:latest", TEXTS, keep_alive="5m", options={"num_ctx": 8192})
+    np.testing.assert_allclose(reply.embeddings, expected, atol=1e-5)
+    np.testing.assert_allclose(llama.embeddings(name, TEXTS[0]).embedding, expected[0], atol=1e-5)
+    assert (reply.prompt_eval_count, llama.embed(name).embeddings) == (34, [])
+    assert np.shape(llama.embed(name, "a", dimensions=4).embeddings) == (1, 4)
+
+
+def test_ollamas_route_cuts_a_long_text_unless_told_not_to(peer, folder, encoder):
+    llama = ollama.Client(peer.url, trust_env=False)
+    np.testing.assert_allclose(llama.embed(folder, FULL + "b").embeddings, alone(encoder, [FULL]), atol=1e-5)
+    with pytest.raises(ollama.ResponseError, match=r"input has 25 tokens.*400"):
+        llama.embed(folder, FULL + "b", truncate=False)
 
 
 def test_a_string_and_its_tokens_give_one_vector(peer, encoder):

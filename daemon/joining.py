@@ -17,17 +17,17 @@ from peerd.protocol.membership.invite import Invite, explain_unreachable
 from peerd.protocol.membership.models import nearest
 from peerd.protocol.membership.records import DefaultModel
 from peerd.protocol.model import Manifest
+from peerd.protocol.wire.keyring import Keyring
 from peerd.protocol.wire.links import Network, ask
 from peerd.protocol.wire.messages import DHT_SERVICE, GetStatus, GetSwarm, StatusReport, SwarmInfo
 
 
-def choose_swarm(settings: Settings, folder: StateFolder) -> tuple[bytes, Membership | None]:
-    """The swarm's key, and what the folder remembers of that swarm."""
+def choose_swarm(settings: Settings, folder: StateFolder) -> tuple[Keyring, Membership | None]:
+    """The swarm's key, and what the folder remembers of that swarm. An earlier invite undoes no removal."""
     remembered = None if settings.new_swarm else folder.state.swarm
-    if settings.join:
-        key = settings.join[0].key
-        return key, remembered if remembered and remembered.key == key else None
-    return remembered.key if remembered else secrets.token_bytes(32), remembered
+    if remembered and (not settings.join or settings.join[0].key in remembered.keys.known):
+        return Keyring(remembered.key, remembered.history), remembered
+    return Keyring(settings.join[0].key if settings.join else secrets.token_bytes(32)), None
 
 
 def refuse_own_address(invites: Sequence[Invite], own: Sequence[Address]) -> None:

@@ -15,6 +15,7 @@ from peerd.network.transport import PortInUse
 from peerd.protocol import limits
 from peerd.protocol.errors import SetupError
 from peerd.protocol.membership.contact import Address, Contact
+from peerd.protocol.wire.keyring import Keyring
 
 DEFAULT_PORT = 7433
 _LOOPBACK = "127.0.0.1"
@@ -64,7 +65,7 @@ def _source_towards(target: str) -> str | None:
 
 @asynccontextmanager
 async def listening(
-    settings: Settings, state: State, key: bytes, seeds: Sequence[Contact]
+    settings: Settings, state: State, keyring: Keyring, seeds: Sequence[Contact]
 ) -> AsyncIterator[Node]:
     way = _WayToSwarm(seeds)
     follow = way.hosts if settings.listen is None and way.leaves_the_machine else None
@@ -74,7 +75,7 @@ async def listening(
         async def open_on(number: int) -> Node:
             transport = open_transport(
                 state.secret,
-                key,
+                keyring,
                 listen=Address(host, number),
                 announce=settings.announce,
                 follow=follow,

@@ -24,6 +24,7 @@ from peerd.daemon.preparing import Loader
 from peerd.daemon.remembering import keep_remembering
 from peerd.daemon.settings.peer_settings import Settings, default_name, default_state_dir
 from peerd.daemon.state.folder import open_state_folder
+from peerd.daemon.state.returning import shed_removed_identity
 from peerd.daemon.state.twins import part_from_twin, yield_to_twin
 from peerd.network.switchboard import open_switchboard
 from peerd.protocol.engine import OnProgress
@@ -67,25 +68,28 @@ async def serve_peer(
                 from peerd.daemon.gateway.app import open_gateway  # only those who use it wait for the import
 
                 gateway = await start(open_gateway(settings, log))
-            key, remembered = choose_swarm(settings, folder)
+            keyring, remembered = choose_swarm(settings, folder)
             seeds = [
                 *(invite.contact for invite in settings.join),
                 *(remembered.contacts if remembered else ()),
                 *(await part_from_twin(folder, remembered, log) if remembered else ()),
             ]
-            node = await start(listening(settings, folder.state, key, seeds))
+            if remembered is None:
+                await shed_removed_identity(folder, keyring.key, seeds, log)
+            node = await start(listening(settings, folder.state, keyring, seeds))
             network = await start(open_switchboard(node))
 
             loader = Loader(settings, progress, log)
             refuse_own_address(settings.join if remembered is None else (), node.addresses)
-            swarm, checkpoint = await enter_swarm(loader, network, folder, key, remembered, seeds)
+            swarm, checkpoint = await enter_swarm(loader, network, folder, keyring.key, remembered, seeds)
             if settings.embedding is not None:
                 await loader.import_encoder()
             world = World(network, checkpoint.info, random.Random(), log, settings.name or default_name())
-            dht = DhtActor(world, seeds)
+            dht = DhtActor(world, seeds, partial(trio.to_thread.run_sync, folder.save_keys, swarm))
             await start(running(dht.run))
+            await start(running(dht.keys.stop_when_shut_out))
             await start(running(partial(yield_to_twin, folder, dht.yielded)))
-            await start(running(AdminServer(world, folder.path, key, upkeep).run))
+            await start(running(AdminServer(world, folder, dht.keys, upkeep).run))
             claims = Claims(world)
             await start(running(claims.run))
 
@@ -109,7 +113,8 @@ async def serve_peer(
                 await start(gateway.serving(world, catalogue, drain))
                 upkeep.finish_http = gateway.finish
 
-            blocks, invite = holder.keeper.blocks if holder.keeper else None, Invite(key, world.contact)
+            blocks = holder.keeper.blocks if holder.keeper else None
+            invite = Invite(keyring.key, world.contact)
             log.info("serving", peer=node.peer, blocks=str(blocks or "none"), address=str(node.addresses[0]))
             if invite.is_loopback and all(a.is_loopback for seed in seeds for a in seed.addresses):
                 log.info(f"only this machine can join; to let others, add `--listen 0.0.0.0:{node.port}`")

@@ -25,7 +25,7 @@ async def keep_remembering(
     """Has started once it has saved."""
 
     def now() -> tuple[Membership, tuple[Address, ...]]:
-        return _updated(swarm, library, world.contact.peer), world.contact.addresses
+        return _updated(swarm, library, world), world.contact.addresses
 
     swarm, addresses = now()
     await _save(world, folder, port, swarm)
@@ -36,16 +36,19 @@ async def keep_remembering(
         await _save(world, folder, port, swarm)
 
 
-def _updated(swarm: Membership, library: Library, own: str) -> Membership:
+def _updated(swarm: Membership, library: Library, world: World) -> Membership:
     """Peers that left stay listed until newer ones push them out."""
-    catalogue = library.catalogue
+    catalogue, own, removed = library.catalogue, world.contact.peer, world.network.keyring.keys.removed
     live = {record.peer: record.contact for record in catalogue.live if record.peer != own}
-    contacts = [*live.values(), *(each for each in swarm.contacts if each.peer not in live)][:_CONTACTS]
+    contacts = [*live.values(), *(each for each in swarm.contacts if each.peer not in live)]
+    contacts = [each for each in contacts if each.peer not in removed][:_CONTACTS]
+    names = swarm.names | {record.peer: record.name for record in catalogue.live if record.name}
     manifest = catalogue.models[catalogue.own].world.model.manifest
     return msgspec.structs.replace(
         swarm,
         manifest=swarm.manifest if swarm.manifest.files == manifest.files else manifest,
         contacts=swarm.contacts if set(contacts) == set(swarm.contacts) else tuple(contacts),
+        names={each.peer: names[each.peer] for each in contacts if each.peer in names},
         quantization=library.quantization,
         default=catalogue.newest,
         others=tuple(each for each in catalogue.manifests if each.files != manifest.files),
@@ -58,6 +61,6 @@ async def _save(world: World, folder: StateFolder, port: int, swarm: Membership)
     try:
         await trio.to_thread.run_sync(save)
     except SetupError as error:
-        if folder.state.swarm is None or folder.state.swarm.key != swarm.key:
+        if folder.state.swarm is None or folder.state.swarm.key != world.network.keyring.key:
             raise
         world.log.warning("could not save the list of peers", reason=str(error))

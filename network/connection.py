@@ -9,17 +9,25 @@ from peerd.network.outbox import Outbox
 from peerd.network.transport import Pipe, PipeBroken
 from peerd.protocol import limits, version
 from peerd.protocol.lifetime import next_beat
+from peerd.protocol.membership.keys import OUTDATED, REMOVED
 from peerd.protocol.wire.frames import Frame, FrameReader, Greeting, Kind, Malformed
+from peerd.protocol.wire.keyring import Keyring
+
+_OBJECTIONS = {text.encode(): text for text in (OUTDATED, REMOVED)}
 
 
 class Connection:
-    def __init__(self, remote: str, accept: Accept, *, dialled: bool) -> None:
+    def __init__(self, remote: str, accept: Accept, keyring: Keyring, *, dialled: bool) -> None:
         self.outbox = Outbox(self._note_queued)
         self.table = LinkTable(remote, self.outbox, accept, dialled=dialled)
         self.failure: str | None = None
         self.greeted = False
         self.retiring = False  # this side has promised to open no more links
         self.dialled = dialled
+        self._keyring = keyring
+        self._key: bytes | None = None  # under which it was made
+        self._unwelcome = False  # the other side takes no new links on it
+        self._shut_out = trio.Event()
         self._scope = trio.CancelScope()
         self._writing = False
         self._writer = trio.lowlevel.ParkingLot()
@@ -29,15 +37,33 @@ class Connection:
         self._silent_ticks = 0
         self._idle_ticks = 0
 
+    @property
+    def takes_links(self) -> bool:
+        """One that came in and has not greeted may be a probe, which is closed at once."""
+        ending = self.failure or self.retiring or self.table.objection
+        outdated = self._unwelcome and self._key != self._keyring.key
+        return not (ending or outdated) and (self.greeted or self.dialled)
+
+    def follow_keys(self) -> None:
+        """Shuts the other side out if it is no longer a member. A client leaves that to its entries."""
+        keys = self._keyring.keys
+        if self._key and keys.history.changes and (objection := keys.objection(self.table.remote, self._key)):
+            self.table.shut_out(objection, finish=objection == OUTDATED)
+            self._shut_out.set()
+
     async def run(self, connect: Callable[[], Awaitable[Pipe]]) -> None:
         """Returns when the connection has failed and its links have been told."""
         try:
             with self._scope:
                 pipe = await connect()
-                self._connected = True
+                self._connected, self._key = True, pipe.key
                 try:
+                    self.follow_keys()
+                    if self.dialled and self.table.objection:  # what waits was meant for a member
+                        raise PipeBroken(self.table.objection)
                     async with trio.open_nursery() as nursery:
                         nursery.start_soon(self._tick)
+                        nursery.start_soon(self._see_off)
                         # Sent before reading, so that a peer whom we refuse still learns our version.
                         await pipe.send(Greeting().frame().encode())
                         nursery.start_soon(self._write, pipe)
@@ -100,6 +126,9 @@ class Connection:
             self.table.handle(frame)
         elif frame.kind == Kind.STAY:
             self.retiring = False
+        elif frame.kind == Kind.CLOSE and frame.payload in _OBJECTIONS:
+            self._hear_objection(_OBJECTIONS[frame.payload])
+            self.table.handle(frame)
         elif frame.kind != Kind.RETIRE:
             self.table.handle(frame)
         elif self.table.links:
@@ -108,6 +137,20 @@ class Connection:
             self.fail("the connection was idle")
         else:
             self._retire()
+
+    def _hear_objection(self, objection: str) -> None:
+        """One to a key that we no longer use says nothing about us."""
+        self._unwelcome = True
+        if not self.table.objection and (objection == REMOVED or self._key == self._keyring.key):
+            self._keyring.objection = objection
+
+    async def _see_off(self) -> None:
+        """Leaves one who is shut out the time to hear why."""
+        await self._shut_out.wait()
+        while self.failure is None:
+            await trio.sleep(limits.DIAL_SECONDS)
+            if not (self.table.links or self.outbox.unsent_bytes):
+                self.fail("it is not a member")
 
     def _retire(self) -> None:
         """It closes only once both sides have promised, so that no new link is on its way."""

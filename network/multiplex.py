@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Protocol
 
 from peerd.protocol import limits
+from peerd.protocol.requests.events import Done, Error
+from peerd.protocol.requests.hidden_states import Compute, Rows
 from peerd.protocol.wire.flow import Lane, lane_of
 from peerd.protocol.wire.frames import Frame, Kind, Malformed, PieceReader, decode_message, encode_message
 from peerd.protocol.wire.links import Mailbox
-from peerd.protocol.wire.messages import LinkLost, WireMessage
+from peerd.protocol.wire.messages import SESSION_SERVICE, Cancel, Generate, LinkLost, Release, WireMessage
 
 _REASON_BYTES = 1024
 
@@ -32,6 +34,7 @@ class MultiplexedLink:
         self.mailbox = mailbox
         self.service = service  # set on the side that serves it
         self.pieces = PieceReader()
+        self.answering = False  # it brought a request that has not ended
 
     @property
     def remote(self) -> str:
@@ -45,6 +48,18 @@ class MultiplexedLink:
             self.fail(f"a message of {len(payload):,} bytes is over the limit of {limits.FRAME_BYTES:,}")
         else:
             self._table.sender.queue(Frame(Kind.MESSAGE, self.number, payload), lane_of(message))
+        if self.answering and isinstance(message, Done | Error):
+            self.answering = False
+            if self._table.objection:
+                self.fail(self._table.objection)
+
+    def deliver(self, message: WireMessage) -> None:
+        if self._table.objection and not isinstance(message, Cancel | Release | Rows):
+            self.fail(self._table.objection)
+        elif not self.mailbox.offer(self, message):
+            self.fail("the receiver's mailbox is full")
+        elif self.service == SESSION_SERVICE and isinstance(message, Generate | Compute):
+            self.answering = True
 
     def room(self, lane: Lane) -> int:
         return self._table.sender.room(lane) if self.number in self._table.links else limits.BACKLOG_BYTES
@@ -78,6 +93,7 @@ class LinkTable:
         self.remote = remote
         self.sender = sender
         self.links: dict[int, MultiplexedLink] = {}
+        self.objection: str | None = None  # why the other side may start nothing more
         self._accept = accept
         self._parity = int(dialled)  # each side numbers its own links, so they never collide
         self._numbers = itertools.count(self._parity, 2)
@@ -103,19 +119,30 @@ class LinkTable:
         elif link is not None and frame.kind in (Kind.MESSAGE, Kind.PIECE):  # else it crossed our closing
             try:
                 payload = link.pieces.feed(frame.payload) if frame.kind == Kind.PIECE else frame.payload
-                if payload is not None and not link.mailbox.offer(link, decode_message(payload)):
-                    link.fail("the receiver's mailbox is full")
+                if payload is not None:
+                    link.deliver(decode_message(payload))
             except Malformed as error:
                 link.fail(str(error))
 
     def _take(self, number: int, service: str) -> None:
         link = self.links[number] = MultiplexedLink(self, number, Mailbox(), service)
-        if len(self.links) > limits.LINKS_PER_CONNECTION:
+        if self.objection:
+            link.close(self.objection)
+        elif len(self.links) > limits.LINKS_PER_CONNECTION:
             link.close(f"the connection already carries {limits.LINKS_PER_CONNECTION} links")
         elif (mailbox := self._accept(service, link)) is None:
             link.close("the peer is starting, stopping or full")
         else:
             link.mailbox = mailbox
+
+    def shut_out(self, objection: str, *, finish: bool) -> None:
+        """With `finish`, requests that are being answered go on to their ends."""
+        self.objection = objection
+        for link in list(self.links.values()):
+            if not (finish and link.answering):
+                link.discard()
+                link.mailbox.offer(link, LinkLost(objection, peer_lost=True))
+                link.close(objection)
 
     def lose_all(self, reason: str) -> None:
         links, self.links = self.links, {}

@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 
 import trio
 
 from peerd.network.connection import Connection
 from peerd.network.multiplex import LinkTable, MultiplexedLink
-from peerd.network.transport import Pipe, PipeBroken, Transport
+from peerd.network.transport import OtherKey, Pipe, PipeBroken, Transport
 from peerd.protocol import limits
 from peerd.protocol.doctor.examination import Refusal
 from peerd.protocol.errors import Unreachable
@@ -18,6 +18,8 @@ from peerd.protocol.membership.contact import Contact
 from peerd.protocol.wire.flow import Lane
 from peerd.protocol.wire.frames import Frame
 from peerd.protocol.wire.links import Link, Mailbox
+
+_KEYS_TRIED = 8
 
 
 class _InProcess:
@@ -42,6 +44,7 @@ class _InProcess:
 class Switchboard:
     def __init__(self, transport: Transport, nursery: trio.Nursery) -> None:
         self.peer = transport.peer
+        self.keyring = transport.keyring
         self._transport = transport
         self._nursery = nursery
         self._services: dict[str, Callable[[Link], Mailbox | None]] = {}
@@ -65,7 +68,7 @@ class Switchboard:
     async def probe(self, contact: Contact) -> float:
         started = trio.current_time()
         try:
-            (await self._transport.dial(contact)).close()
+            (await self._dial(contact)).close()
         except PipeBroken as error:
             raise Unreachable(str(error)) from None
         return trio.current_time() - started
@@ -73,14 +76,9 @@ class Switchboard:
     def open(self, contact: Contact, service: str, mailbox: Mailbox) -> Link:
         if contact.peer == self.peer:
             return self._near.open(service, mailbox)
-        # One that came in and has not greeted may be a probe, which is closed at once.
-        working = [
-            c
-            for c in self._connections.get(contact.peer, ())
-            if c.failure is None and not c.retiring and (c.greeted or c.dialled)
-        ]
+        working = [each for each in self._connections.get(contact.peer, ()) if each.takes_links]
         if not working:
-            working.append(self._start(contact.peer, partial(self._transport.dial, contact), dialled=True))
+            working.append(self._start(contact.peer, partial(self._dial, contact), dialled=True))
         return working[-1].table.open(service, mailbox)
 
     @contextmanager
@@ -112,7 +110,27 @@ class Switchboard:
             await connection.flush()
 
     def adopt(self, pipe: Pipe) -> None:
+        if self.keyring.keys.objection(pipe.remote, pipe.key):
+            tables = [connection.table for connection in self._all_connections()]
+            if sum(bool(table.objection and not table.links) for table in tables) >= limits.OUTDATED_CALLERS:
+                pipe.close()
+                return
         self._start(pipe.remote, partial(_already, pipe), dialled=False)
+
+    def follow_keys(self) -> None:
+        for connection in self._all_connections():
+            connection.follow_keys()
+
+    async def _dial(self, contact: Contact) -> Pipe:
+        """An heir may not have heard of the new key yet."""
+        keys = self.keyring.keys
+        if contact.peer in keys.removed:
+            raise PipeBroken("it was removed from the swarm")
+        *others, last = keys.known[: _KEYS_TRIED if contact.peer in keys.heirs else 1]
+        for key in others:
+            with suppress(OtherKey):
+                return await self._transport.dial(contact, key)
+        return await self._transport.dial(contact, last)
 
     def _all_connections(self) -> list[Connection]:
         return [connection for connections in self._connections.values() for connection in connections]
@@ -122,7 +140,7 @@ class Switchboard:
         return None if accept is None else accept(link)
 
     def _start(self, remote: str, connect: Callable[[], Awaitable[Pipe]], *, dialled: bool) -> Connection:
-        connection = Connection(remote, self._accept, dialled=dialled)
+        connection = Connection(remote, self._accept, self.keyring, dialled=dialled)
         self._connections.setdefault(remote, []).append(connection)
 
         async def run() -> None:
@@ -146,9 +164,10 @@ async def open_switchboard(transport: Transport) -> AsyncIterator[Switchboard]:
     async def take_connections(task_status: trio.TaskStatus[Switchboard]) -> None:
         async with trio.open_nursery() as nursery:
             switchboard = Switchboard(transport, nursery)
-            task_status.started(switchboard)
-            while True:
-                switchboard.adopt(await transport.accept())
+            with transport.keyring.watched(switchboard.follow_keys):
+                task_status.started(switchboard)
+                while True:
+                    switchboard.adopt(await transport.accept())
 
     async with running(take_connections) as switchboard:
         try:

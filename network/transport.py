@@ -6,6 +6,7 @@ from typing import Protocol
 from peerd.protocol.doctor.examination import Refusal
 from peerd.protocol.errors import SetupError
 from peerd.protocol.membership.contact import Address, Contact
+from peerd.protocol.wire.keyring import Keyring
 
 
 class PortInUse(SetupError):
@@ -16,11 +17,19 @@ class PipeBroken(Exception):
     """A pipe ended or could not be made. The message says why, in words fit for a user."""
 
 
+class OtherKey(PipeBroken):
+    """What answered a dial does not know the key that was shown."""
+
+
 class Pipe(Protocol):
-    """Ordered bytes to and from one member of the swarm. One task sends and one receives."""
+    """Ordered bytes to and from one who knows a key of the swarm. One task sends and one receives."""
 
     @property
     def remote(self) -> str: ...
+
+    @property
+    def key(self) -> bytes:
+        """The one under which it was made, which may be a former one."""
 
     async def send(self, data: bytes) -> None:
         """Waits while the other side is not reading. After a cancelled call, only `close` is safe."""
@@ -37,6 +46,9 @@ class Transport(Protocol):
     def peer(self) -> str: ...
 
     @property
+    def keyring(self) -> Keyring: ...
+
+    @property
     def addresses(self) -> tuple[Address, ...]:
         """Where others can dial this peer now. A client has none."""
 
@@ -44,7 +56,7 @@ class Transport(Protocol):
     def refusals(self) -> Sequence[Refusal]:
         """The latest few who dialled this peer without the swarm's key."""
 
-    async def dial(self, contact: Contact) -> Pipe:
+    async def dial(self, contact: Contact, key: bytes | None = None) -> Pipe:
         """Tries all the addresses. Gives up after `limits.DIAL_SECONDS` without an answer."""
 
     async def accept(self) -> Pipe: ...

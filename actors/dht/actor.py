@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import trio
 
 from peerd.actors.dht.dial_back import Reachability
+from peerd.actors.dht.key_sharing import KeySharing, Store
 from peerd.actors.dht.members import Members
 from peerd.actors.dht.visits import Visits
 from peerd.actors.world import World
@@ -56,7 +57,7 @@ _DISCOVER_SECONDS = 300.0
 
 
 class DhtActor:
-    def __init__(self, world: World, seeds: Sequence[Contact]) -> None:
+    def __init__(self, world: World, seeds: Sequence[Contact], store: Store | None = None) -> None:
         """`seeds` come from invites and from the last run."""
         self._world = world
         self._seeds = [seed for seed in seeds if seed.peer != world.contact.peer]
@@ -65,6 +66,7 @@ class DhtActor:
         self._mailbox = Mailbox()
         self._members = Members(world, self._mailbox, self._follow_change)
         self.yielded = self._members.yielded
+        self.keys = KeySharing(world, self._members, store)
         self._watchers: list[Link] = []
         self._wanted: list[PeerRecord] = []
         self._wanted_for: object = None
@@ -81,6 +83,7 @@ class DhtActor:
                 async with trio.open_nursery() as self._nursery:
                     self._visits = Visits(self._world, members, self._nursery)
                     self._reachability = Reachability(self._world, members, self._nursery)
+                    await self._nursery.start(self.keys.run)
                     self._visits.start(self._seeds)
                     for task in (
                         self._tick,
@@ -173,6 +176,7 @@ class DhtActor:
     def _follow_change(self) -> None:
         self._choose_neighbours()
         self._show()
+        self.keys.offer()
 
     def _choose_neighbours(self) -> None:
         members, inbound = self._members, self._members.own.inbound
@@ -201,8 +205,9 @@ class DhtActor:
         return offer_of(live[0]), self._members.directory.revision
 
     def _missing(self) -> list[Contact]:
-        directory = self._members.directory
-        unknown = [contact for contact in [*self._seeds, *self._former] if contact.peer not in directory]
+        directory, removed = self._members.directory, self._world.network.keyring.keys.removed
+        earlier = [contact for contact in [*self._seeds, *self._former] if contact.peer not in removed]
+        unknown = [contact for contact in earlier if contact.peer not in directory]
         return list(dict.fromkeys([*(record.contact for record in directory.gone), *unknown]))
 
     def _retry(self) -> None:
@@ -217,6 +222,7 @@ class DhtActor:
         self._members.refresh_own()
         await self._visits.exchange_with_all(also=self._unmet)
         self._unmet = []  # those that did not answer are searched for, and must not delay each claim
+        self.keys.heed_objection(tried_all=True)
         link.send(Confirmed())
 
     async def _report_status(self) -> None:
@@ -252,6 +258,7 @@ class DhtActor:
             self._retry()
             self._follow_change()
             self._reachability.check_if_due()
+            self.keys.heed_objection()
 
     async def _compare(self) -> None:
         """Repairs what rumours missed, and keeps the round trips fresh."""

@@ -71,7 +71,7 @@ def _gather(target: Target, model: str | None) -> Observations:
         local_problem=problem,
         local_starting=starting,
         remembered=remembered.manifest if remembered else None,
-        other_key=remembered is not None and remembered.key != key,
+        other_key=remembered is not None and key not in remembered.keys.known,
         given=given,
     )
 

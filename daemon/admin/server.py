@@ -5,11 +5,11 @@ import math
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
 import trio
 
+from peerd.actors.dht.key_sharing import KeySharing
 from peerd.actors.world import World
 from peerd.daemon.admin.choosing import serve_model
 from peerd.daemon.admin.commands import (
@@ -21,6 +21,7 @@ from peerd.daemon.admin.commands import (
     socket_path,
 )
 from peerd.daemon.admin.upkeep import Upkeep
+from peerd.daemon.state.folder import StateFolder
 from peerd.protocol import limits
 from peerd.protocol.errors import DECODE_ERRORS, InvalidRequest, SetupError, SwarmError
 from peerd.protocol.membership.invite import Invite
@@ -44,16 +45,16 @@ _REQUEST_SECONDS = 20
 @dataclass(frozen=True)
 class AdminServer:
     world: World
-    folder: Path
-    key: bytes
+    folder: StateFolder
+    keys: KeySharing
     upkeep: Upkeep
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
-        file = self.folder / SOCKET_NAME
+        file = self.folder.path / SOCKET_NAME
         with trio.socket.socket(socket.AF_UNIX) as listener:
             try:
                 file.unlink(missing_ok=True)  # a killed peer's: the lock is ours
-                with socket_path(self.folder) as path:
+                with socket_path(self.folder.path) as path:
                     await listener.bind(path)
                 file.chmod(0o600)
             except OSError as error:
@@ -98,7 +99,7 @@ class AdminServer:
         match request.command:
             case "invite":
                 upkeep.require_serving()  # until then, a failed start would void it
-                return Invite(self.key, own).encode()
+                return Invite(network.keyring.key, own).encode()
             case "status":
                 return (
                     await ask(network, own, DHT_SERVICE, GetStatus(request.argument or None), StatusReport)
@@ -116,6 +117,10 @@ class AdminServer:
                 return await upkeep.resume(tell)
             case "serve":
                 return await serve_model(upkeep.require_serving().library, request.argument, tell)
+            case "remove":
+                upkeep.require_serving()  # until then, it may not have met every member
+                swarm = self.folder.state.swarm
+                return await self.keys.remove(request.argument, swarm.names if swarm else {})
             case "stop":
                 upkeep.stop()
                 return own.peer

@@ -16,12 +16,11 @@ import msgspec
 
 from peerd.protocol.errors import DECODE_ERRORS, SetupError
 from peerd.protocol.membership.contact import Address, Contact
+from peerd.protocol.membership.keys import Key, KeyHistory, Keys
 from peerd.protocol.membership.records import DefaultModel
 from peerd.protocol.model import Manifest
 
 FORMAT = 1
-
-Key = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 
 
 class Membership(msgspec.Struct, frozen=True):
@@ -31,6 +30,15 @@ class Membership(msgspec.Struct, frozen=True):
     quantization: str = "none"
     default: DefaultModel | None = None
     others: tuple[Manifest, ...] = ()  # of the swarm's other models
+    history: KeyHistory = KeyHistory()
+    names: dict[str, str] = {}  # of the contacts, by id
+
+    @property
+    def keys(self) -> Keys:
+        return Keys(self.key, self.history)
+
+    def with_keys(self, keys: Keys) -> "Membership":
+        return msgspec.structs.replace(self, key=keys.key, history=keys.history)
 
 
 class State(msgspec.Struct, frozen=True):
@@ -53,7 +61,8 @@ class StateFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file = path / "state.json"
-        self._writing = threading.Lock()
+        self._writing = threading.RLock()
+        self._keys: Keys | None = None  # if they have changed in this run
         self.state = self._read() if self._file.exists() else State(FORMAT, secrets.token_bytes(32))
 
     def _read(self) -> State:
@@ -72,7 +81,18 @@ class StateFolder:
             ) from None
 
     def save(self, *, port: int, swarm: Membership, addresses: tuple[Address, ...]) -> None:
-        self._change(port=port, swarm=swarm, addresses=addresses)
+        with self._writing:
+            swarm = swarm.with_keys(self._keys) if self._keys else swarm
+            self._change(port=port, swarm=swarm, addresses=addresses)
+
+    def save_keys(self, joined: Membership, keys: Keys) -> None:
+        """A peer that is still joining writes only if its invite would no longer let it start again."""
+        with self._writing:
+            if (saved := self.state.swarm) and saved.key in keys.known:
+                self._change(swarm=saved.with_keys(keys))
+            elif keys.key != joined.key:
+                self._change(swarm=joined.with_keys(keys))
+            self._keys = keys
 
     def renew_identity(self) -> None:
         self._change(secret=secrets.token_bytes(32), addresses=())
@@ -80,7 +100,7 @@ class StateFolder:
     def _change(self, **changes: object) -> None:
         with self._writing:
             old, new = self.state, msgspec.structs.replace(self.state, format=FORMAT, **changes)
-            if old.swarm and new.swarm and old.swarm.key != new.swarm.key:
+            if old.swarm and new.swarm and old.swarm.key not in new.swarm.keys.known:
                 self._write(self.path / "state.previous.json", old)  # it may be the only copy of that key
             if new != old:
                 self._write(self._file, new)

@@ -11,11 +11,12 @@ import trio
 from libp2p.peer.id import ID
 from libp2p.security.noise.exceptions import PeerIDMismatchesPubkey
 
-from peerd.network.p2p.handshake import HANDSHAKE_SECONDS, Secured, WrongKey
+from peerd.network.p2p.buffered import WrongKey
+from peerd.network.p2p.handshake import HANDSHAKE_SECONDS, Secured
 from peerd.network.p2p.pipe import YamuxPipe
 from peerd.network.p2p.pool import Pool
 from peerd.network.p2p.tcp import Wire
-from peerd.network.transport import PipeBroken
+from peerd.network.transport import OtherKey, PipeBroken
 from peerd.protocol import limits
 from peerd.protocol.membership.contact import Address, Contact
 
@@ -23,7 +24,7 @@ from peerd.protocol.membership.contact import Address, Contact
 _HEAD_START_SECONDS = 0.05
 
 
-async def dial(pool: Pool, contact: Contact, protocol: str) -> YamuxPipe:
+async def dial(pool: Pool, contact: Contact, protocol: str, key: bytes | None = None) -> YamuxPipe:
     await trio.lowlevel.checkpoint()
     try:
         expected = ID.from_base58(contact.peer)
@@ -31,7 +32,7 @@ async def dial(pool: Pool, contact: Contact, protocol: str) -> YamuxPipe:
         raise PipeBroken(f"{contact.peer!r} is not a peer's id") from None
     if not contact.addresses:
         raise PipeBroken(f"no address is known for peer {contact.peer}")
-    address, secured = await _Race(pool, expected).run(contact.addresses)
+    address, secured = await _Race(pool, expected, key or pool.credentials.keyring.key).run(contact.addresses)
     # Only the winner opens a stream, so the other side sees one pipe however many addresses answered.
     try:
         connection = pool.start(secured)
@@ -47,9 +48,11 @@ async def dial(pool: Pool, contact: Contact, protocol: str) -> YamuxPipe:
 
 
 class _Race:
-    def __init__(self, pool: Pool, expected: ID) -> None:
+    def __init__(self, pool: Pool, expected: ID, key: bytes) -> None:
         self._pool = pool
         self._expected = expected
+        self._key = key
+        self._met_other_key = False
         self._scope = trio.CancelScope()
         self._winner: tuple[Address, Secured] | None = None
         self._failures: dict[Address, list[str]] = {}
@@ -73,7 +76,7 @@ class _Race:
         # What is on this machine's loopback says nothing about a peer on another.
         telling = [address for address in addresses if not address.is_loopback] or addresses
         reasons = dict.fromkeys(reason for address in telling for reason in self._failures[address])
-        raise PipeBroken("; ".join(reasons))
+        raise (OtherKey if self._met_other_key else PipeBroken)("; ".join(reasons))
 
     async def _try_address(self, address: Address, failed: trio.Event) -> None:
         try:
@@ -89,17 +92,17 @@ class _Race:
 
     async def _try_target(self, address: Address, family: int, target: tuple[Any, ...]) -> None:
         wire = None
-        credentials = self._pool.credentials
         try:
             wire = self._pool.add(socket.socket(family, socket.SOCK_STREAM))
             with trio.fail_after(HANDSHAKE_SECONDS):
                 await wire.connect(target)
-                secured = await credentials.secure(wire, credentials.protect(wire), expected=self._expected)
+                secured = await self._pool.credentials.secure_outbound(wire, self._key, self._expected)
             if not self._winner:
                 self._winner, wire = (address, secured), None
                 self._scope.cancel()
         except Exception as error:  # The library's parsers raise all kinds on bytes that they do not expect.
             self._failures[address].append(_explain(error, address, wire))
+            self._met_other_key |= isinstance(error, WrongKey)
         finally:
             if wire:
                 self._pool.drop(wire)

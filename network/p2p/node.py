@@ -10,17 +10,19 @@ import trio
 from libp2p.utils.varint import encode_varint_prefixed, read_varint_prefixed_bytes_limited
 
 from peerd.network.p2p import dialer, interfaces, keys
-from peerd.network.p2p.handshake import HANDSHAKE_SECONDS, Buffered, Credentials, WrongKey
+from peerd.network.p2p.buffered import WrongKey
+from peerd.network.p2p.handshake import HANDSHAKE_SECONDS, Credentials
 from peerd.network.p2p.listeners import ChooseHosts, Listener, bind
+from peerd.network.p2p.opening import Arrival
 from peerd.network.p2p.pipe import YamuxPipe
 from peerd.network.p2p.pool import Pool
 from peerd.network.p2p.refusals import Refusals
-from peerd.network.p2p.tcp import Wire
 from peerd.network.transport import Pipe, PipeBroken
 from peerd.protocol import limits
 from peerd.protocol.doctor.examination import Refusal
 from peerd.protocol.lifetime import next_beat
 from peerd.protocol.membership.contact import Address, Contact
+from peerd.protocol.wire.keyring import Keyring
 
 if TYPE_CHECKING:
     from peerd.network.p2p.discovery import Discovery
@@ -38,6 +40,7 @@ class Node:
         self, identity: keys.Identity, pool: Pool, listener: Listener | None, announce: Address | None
     ) -> None:
         self.peer = identity.peer
+        self.keyring = pool.credentials.keyring
         self.port = listener.port if listener else 0
         self._listener = listener
         self._announced = (Address(announce.host, announce.port or self.port),) if announce else ()
@@ -61,8 +64,8 @@ class Node:
     def refusals(self) -> Sequence[Refusal]:
         return self._refusals.recent()
 
-    async def dial(self, contact: Contact) -> Pipe:
-        connection = await dialer.dial(self._pool, contact, PIPE_PROTOCOL)
+    async def dial(self, contact: Contact, key: bytes | None = None) -> Pipe:
+        connection = await dialer.dial(self._pool, contact, PIPE_PROTOCOL, key)
         introduction = msgspec.msgpack.encode(Contact(self.peer, self.addresses))
         try:
             await connection.send(encode_varint_prefixed(introduction))
@@ -114,31 +117,36 @@ class Node:
             try:
                 await trio.lowlevel.wait_readable(sock.fileno())
                 accepted, (host, *_) = sock.accept()
-                caller = interfaces.plain_host(host)
-                wire, protected = self._pool.add_inbound(accepted, caller)
+                arrival = self._pool.add_inbound(accepted, interfaces.plain_host(host))
             except (BlockingIOError, ConnectionError, PipeBroken, trio.ClosedResourceError):
                 continue
             except OSError:
                 await trio.sleep(_OUT_OF_FILES_SECONDS)
             else:
-                nursery.start_soon(self._welcome, wire, protected, caller)
+                nursery.start_soon(self._welcome, arrival)
 
-    async def _welcome(self, wire: Wire, protected: Buffered, caller: str) -> None:
+    async def _welcome(self, arrival: Arrival) -> None:
         assert self._discovery
+        wire = arrival.wire
         try:
             with trio.fail_after(HANDSHAKE_SECONDS):
-                secured = await self._pool.credentials.secure(wire, protected, expected=None)
+                secured = await self._pool.credentials.secure_inbound(arrival)
                 connection = self._pool.start(secured)
                 protocol = await connection.accept_stream([PIPE_PROTOCOL, self._discovery.protocol])
-                if protocol == PIPE_PROTOCOL:
-                    self._discovery.meet(await _read_introduction(connection))
+                caller = await _read_introduction(connection) if protocol == PIPE_PROTOCOL else None
+            if self.keyring.keys.objection(connection.remote, connection.key):
+                self._refusals.note(arrival.caller)
+                if caller is None:  # only a pipe can carry the reason
+                    raise WrongKey
+            elif caller:
+                self._discovery.meet(caller)
             self._pool.establish(wire)
             if protocol == PIPE_PROTOCOL:
                 self._arrivals.send_nowait(connection)
             else:
                 await self._discovery.answer(connection)
         except WrongKey:
-            self._refusals.note(caller)
+            self._refusals.note(arrival.caller)
             self._pool.drop(wire)
         except Exception:  # Whatever a remote makes the library raise costs it this connection, and no more.
             self._pool.drop(wire)
@@ -157,7 +165,7 @@ async def _read_introduction(connection: YamuxPipe) -> Contact:
 @contextlib.asynccontextmanager
 async def open_transport(
     secret: bytes,
-    swarm_key: bytes,
+    swarm_key: bytes | Keyring,
     *,
     listen: Address | None = None,
     announce: Address | None = None,
@@ -169,7 +177,7 @@ async def open_transport(
     Pipes work until the block is left, even after it was cancelled.
     """
     identity = keys.Identity(secret)
-    credentials = Credentials(identity, swarm_key)
+    credentials = Credentials(identity, swarm_key if isinstance(swarm_key, Keyring) else Keyring(swarm_key))
     failure: BaseException | None = None
     with contextlib.ExitStack() as stack:
         listener = None

@@ -23,6 +23,7 @@ class YamuxPipe:
         self.remote_id = secured.remote
         self.remote = secured.remote.to_base58()
         self.wire = secured.wire
+        self.key = secured.key
         self._round_trip_seconds = secured.round_trip_seconds
         self._muxer = Muxer(secured)
         self._stream: DirectStream | None = None

@@ -3,11 +3,11 @@
 import socket
 from collections import Counter
 from collections.abc import Container
-from typing import NamedTuple
 
 import trio
 
-from peerd.network.p2p.handshake import Buffered, Credentials, Secured
+from peerd.network.p2p.handshake import Credentials, Secured
+from peerd.network.p2p.opening import Arrival
 from peerd.network.p2p.pipe import YamuxPipe
 from peerd.network.p2p.tcp import Wire
 from peerd.network.transport import PipeBroken
@@ -17,18 +17,13 @@ from peerd.protocol import limits
 DIALLING_SHARE = 1 / 8
 
 
-class _Arrival(NamedTuple):
-    caller: str
-    protected: Buffered
-
-
 class Pool:
     def __init__(self, nursery: trio.Nursery, credentials: Credentials, capacity: int) -> None:
         self._capacity = capacity
         self.credentials = credentials
         self._nursery = nursery
         self._wires: dict[Wire, YamuxPipe | None] = {}
-        self._arriving: dict[Wire, _Arrival] = {}  # Inbound handshakes, oldest first.
+        self._arriving: dict[Wire, Arrival] = {}  # Inbound handshakes, oldest first.
         self._closed = False
 
     def add(self, sock: socket.socket, *, spare: int = 0) -> Wire:
@@ -45,22 +40,22 @@ class Pool:
         self._wires[wire] = None
         return wire
 
-    def add_inbound(self, sock: socket.socket, caller: str) -> tuple[Wire, Buffered]:
+    def add_inbound(self, sock: socket.socket, caller: str) -> Arrival:
         if len(self._arriving) >= limits.HANDSHAKES:
             self._evict_a_handshake()
         wire = self.add(sock, spare=int(self._capacity * DIALLING_SHARE))
-        protected = self.credentials.protect(wire)
-        self._arriving[wire] = _Arrival(caller, protected)
-        return wire, protected
+        arrival = self._arriving[wire] = Arrival(wire, caller)
+        return arrival
 
     def _evict_a_handshake(self) -> None:
-        """The oldest of the caller that has most without the key.
+        """Among those that have shown the key least well, the oldest of the caller that has most.
 
         Refusing the newcomer would let idle sockets lock members out.
         """
-        keyless = {wire: each.caller for wire, each in self._arriving.items() if not each.protected.greeted}
-        counts = Counter(keyless.values())
-        self.drop(max(keyless, key=lambda wire: counts[keyless[wire]], default=next(iter(self._arriving))))
+        least = min(each.proof for each in self._arriving.values())
+        doubtful = [each for each in self._arriving.values() if each.proof == least]
+        counts = Counter(each.caller for each in doubtful)
+        self.drop(max(doubtful, key=lambda each: counts[each.caller]).wire)
 
     def start(self, secured: Secured) -> YamuxPipe:
         if secured.wire not in self._wires:

@@ -85,6 +85,7 @@ class Directory:
     def __init__(self) -> None:
         self._known: dict[str, _Known] = {}
         self._by_signature: dict[bytes, _Known] = {}
+        self._expelled: frozenset[str] = frozenset()
         self.revision = 0  # rises whenever the live peers or their offers change
         self._live: list[PeerRecord] | None = None
         # Nothing is due before these, so that an idle tick costs the same in a swarm of any size.
@@ -102,6 +103,11 @@ class Directory:
     @property
     def gone(self) -> list[PeerRecord]:
         return [known.record for known in self._known.values() if not known.live]
+
+    @property
+    def present(self) -> list[PeerRecord]:
+        """The live, and those that only we may have lost."""
+        return [known.record for known in self._known.values() if known.gone_at is None]
 
     @property
     def versions(self) -> dict[str, int]:
@@ -139,7 +145,7 @@ class Directory:
         if version_of(record, doubted=rumour.doubted) <= self.version(record.peer):
             return False
         if known is None:
-            if rumour.signed.age >= record.lifetime or not self._make_room():
+            if record.peer in self._expelled or rumour.signed.age >= record.lifetime or not self._make_room():
                 return False
             known = self._known[record.peer] = _Known(record, rumour.signed, now, gone_at=now)
         else:
@@ -201,6 +207,12 @@ class Directory:
             known.retry_after = min(2 * known.retry_after, _LAST_RETRY_SECONDS)
         self._next_retry = min((known.retry_at for known in self._known.values()), default=math.inf)
         return [known.record for known in due]
+
+    def expel(self, peers: frozenset[str]) -> list[str]:
+        """Their records are never taken again. Returns those that were known."""
+        self._expelled, self._live = peers, None
+        self.revision += 1
+        return [self._forget(peer).peer for peer in sorted(peers) if peer in self._known]
 
     def forget_old(self, now: float) -> list[PeerRecord]:
         return [self._forget(peer) for at, peer in self._departures() if now - at >= limits.FORGET_SECONDS]

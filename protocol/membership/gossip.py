@@ -45,6 +45,7 @@ def gist_of(record: PeerRecord) -> object:
         (record.contact, record.inbound, record.sessions is None, record.model, record.models),
         [(load.span, load.draining) for load in record.spans],
         (intent.offer, intent.claim and intent.claim.blocks, intent.paused, intent.stopping),
+        record.key_mark,
     )
 
 

@@ -10,6 +10,7 @@ import msgspec
 
 from peerd.protocol.errors import DECODE_ERRORS, InvalidRequest
 from peerd.protocol.membership.contact import Contact
+from peerd.protocol.membership.keys import OUTDATED
 
 FORMAT = 1
 _SHAPE = re.compile(r"peerd([1-9][0-9]{0,3})_([a-z2-7]{8,16384})")
@@ -72,6 +73,8 @@ def parse_invites(texts: Sequence[Any]) -> list[Invite]:
 
 
 def explain_unreachable(invite: Invite, reason: str) -> str:
+    if reason == OUTDATED:
+        return f"{reason}."
     message = f"cannot reach the peer that issued the invite: {reason.rstrip('.')}."
     if "swarm's key" in reason:
         return f"{message} Ask that peer's owner for its present invite."

@@ -124,6 +124,7 @@ class PeerRecord(msgspec.Struct, frozen=True):
     run: Incarnation | None = None
     models: ModelsState = ModelsState()
     name: PeerName | None = None  # chosen by its owner, so not always unique
+    key_mark: Annotated[bytes, msgspec.Meta(max_length=32)] = b""  # tells which key it has, after a removal
 
     @property
     def peer(self) -> str:

@@ -13,6 +13,7 @@ from peerd.protocol.errors import Internal, Unreachable
 from peerd.protocol.membership.contact import Contact
 from peerd.protocol.requests.events import Error
 from peerd.protocol.wire.flow import Lane, lane_of
+from peerd.protocol.wire.keyring import Keyring
 from peerd.protocol.wire.messages import LinkLost, Message, WireMessage
 
 Reply = TypeVar("Reply")
@@ -85,6 +86,10 @@ class Network(Protocol):
     @property
     def contact(self) -> Contact:
         """Where others can dial this peer now. Its addresses may change."""
+
+    @property
+    def keyring(self) -> Keyring:
+        """A change takes effect at once: links with those who are no longer members are lost."""
 
     @property
     def refusals(self) -> Sequence[Refusal]: ...

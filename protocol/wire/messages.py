@@ -12,6 +12,7 @@ from peerd.protocol.doctor.examination import DialPeers, DialReport, Examination
 from peerd.protocol.doctor.rehearsal import RehearsedFailure
 from peerd.protocol.doctor.status import Status
 from peerd.protocol.membership.contact import Contact, PeerId
+from peerd.protocol.membership.keys import KeyHistory
 from peerd.protocol.membership.records import (
     DefaultModel,
     Intent,
@@ -50,6 +51,7 @@ from peerd.protocol.requests.options import Options
 
 SESSION_SERVICE = "session"
 DHT_SERVICE = "dht"
+KEYS_SERVICE = "keys"
 
 Tokens = Annotated[list[int], msgspec.Meta(max_length=limits.PROMPT_TOKENS)]
 
@@ -264,6 +266,12 @@ class DialledBack(_Message, frozen=True):
     reached: bool
 
 
+class ShareKeys(_Message, frozen=True):
+    """To the keys service, which answers with its own once it has stored what was news."""
+
+    history: KeyHistory
+
+
 class GetRecord(_Message, frozen=True):
     """Answered by a `View` of the receiver alone, with the figures of this moment."""
 
@@ -372,6 +380,7 @@ WireMessage = (
     | Ping
     | DialBack
     | DialledBack
+    | ShareKeys
     | GetRecord
     | GetSwarm
     | SwarmInfo

@@ -43,7 +43,7 @@ class Member(Machine):
         self.transport.addresses = (self.address,)
         log = RecordingLog(swarm.observer, self.name)
         self.world = World(self.network, MODEL, random.Random(swarm.random.random()), log)
-        self.dht = DhtActor(self.world, self.seeds)
+        self.dht = DhtActor(self.world, self.seeds, self.store)
         await services.enter_async_context(running(self.dht.run))
         self.span_link, self.intent_link = (self.world.link_to_dht(Mailbox()) for _ in range(2))
         services.callback(self.span_link.close)

@@ -6,11 +6,13 @@ from collections import Counter, deque
 
 import trio
 
-from peerd.network.transport import PipeBroken
+from peerd.network.transport import OtherKey, PipeBroken
 from peerd.protocol import limits
 from peerd.protocol.membership.contact import Contact
+from peerd.protocol.wire.keyring import Keyring
 from tests.simulation.virtual_time import Alarm
 
+KEY = bytes(32)
 PACKET_BYTES = 82  # round each write: IP and TCP 52, Noise 18, yamux 12
 HANDSHAKE_BYTES = 2000  # an allowance for each side of a dial
 SEGMENT_BYTES = 65536  # what reaches the reader at once
@@ -59,8 +61,8 @@ class Internet:
 
 
 class FakePipe:
-    def __init__(self, internet, local, remote):
-        self.local, self.remote = local, remote
+    def __init__(self, internet, local, remote, key):
+        self.local, self.remote, self.key = local, remote, key
         self.incoming = deque()  # of (arrival time, bytes or None for the end)
         self.reader, self.writer = Alarm(), Alarm()
         self.unread = 0  # of the bytes that it has sent
@@ -118,8 +120,9 @@ class FakePipe:
 
 
 class FakeTransport:
-    def __init__(self, internet, peer):
+    def __init__(self, internet, peer, keyring=None):
         self.peer = peer
+        self.keyring = keyring or Keyring(KEY)
         self.frozen = False
         self.unplugged = False
         self.topics = set()
@@ -145,7 +148,7 @@ class FakeTransport:
         moved = contact.addresses and not set(contact.addresses) & set(self.addresses)
         return self.frozen or moved or self.peer in self._internet.filtered
 
-    async def dial(self, contact):
+    async def dial(self, contact, key=KEY):
         internet, paths = self._internet, {(self.peer, contact.peer), (contact.peer, self.peer)}
         internet.dials[self.peer] += 1
         internet.traffic[self.peer] += 2 * PACKET_BYTES
@@ -159,7 +162,10 @@ class FakeTransport:
             raise PipeBroken("no answer")
         if self.unplugged or target is None or target.unplugged:
             raise PipeBroken("nothing listens there")
-        near, far = FakePipe(internet, self.peer, contact.peer), FakePipe(internet, contact.peer, self.peer)
+        if key not in target.keyring.keys.known:
+            raise OtherKey("it does not share this swarm's key")
+        near = FakePipe(internet, self.peer, contact.peer, key)
+        far = FakePipe(internet, contact.peer, self.peer, key)
         near.other, far.other = far, near
         internet.traffic.update({self.peer: HANDSHAKE_BYTES, contact.peer: HANDSHAKE_BYTES})
         target._arrivals.send_nowait(far)

@@ -21,10 +21,12 @@ from peerd.network.switchboard import open_switchboard
 from peerd.protocol.errors import SetupError
 from peerd.protocol.lifetime import running, ungrouped
 from peerd.protocol.membership.contact import Contact
+from peerd.protocol.membership.keys import Keys
 from peerd.protocol.membership.records import DefaultModel
 from peerd.protocol.model import Blocks
 from peerd.protocol.requests.events import Done, Error, Progress, Route, Token
 from peerd.protocol.requests.options import Options
+from peerd.protocol.wire.keyring import Keyring
 from peerd.protocol.wire.messages import DHT_SERVICE, Generate, GetStatus, GetSwarm, StatusReport, SwarmInfo
 from tests.simulation.fake_model import (
     BLOCKS,
@@ -36,7 +38,7 @@ from tests.simulation.fake_model import (
     reference,
     shape_of,
 )
-from tests.simulation.fake_network import FakeTransport, Internet
+from tests.simulation.fake_network import KEY, FakeTransport, Internet
 from tests.simulation.observer import Observer, RecordingLog, WatchedSpan
 from tests.simulation.virtual_time import Freezer, current_machine, run_seeded
 
@@ -46,6 +48,7 @@ class Machine:
 
     def __init__(self, swarm, name):
         self.swarm, self.name = swarm, name
+        self.stored = Keys(KEY)  # what it starts with
         self.transport = self.network = self._freezer = None
         self.stopped = trio.Event()
         self.stopped.set()
@@ -61,7 +64,9 @@ class Machine:
     def launch(self):
         assert self.stopped.is_set()
         self.ready, self.stopped, self._scope = trio.Event(), trio.Event(), trio.CancelScope()
-        self.transport = FakeTransport(self.swarm.internet, self.name)
+        self.transport = FakeTransport(
+            self.swarm.internet, self.name, Keyring(self.stored.key, self.stored.history)
+        )
         self.swarm.nursery.start_soon(self._live)
 
     async def start(self):
@@ -81,6 +86,10 @@ class Machine:
         self.transport.unplug()
         self.ready.set()
         self.stopped.set()
+
+    async def store(self, keys):
+        await trio.sleep(0.005)
+        self.stored = keys
 
     def freeze(self):
         if self.alive and not self.frozen:
@@ -135,7 +144,8 @@ class Peer(Machine):
         self.transport.addresses = swarm.addresses
         world = self.world = World(self.network, MODEL, random.Random(swarm.random.random()), log)
         seeds = [Contact(peer.name) for peer in swarm.peers]
-        await services.enter_async_context(running(DhtActor(world, seeds).run))
+        self.dht = DhtActor(world, seeds, self.store)
+        await services.enter_async_context(running(self.dht.run))
         if self.blocks:
             self.engine = self._kind(self.blocks, **self._engine_options)
             self.engine.misuses = swarm.observer.violations

@@ -11,11 +11,11 @@ import trio
 import trio.testing
 from Crypto.Cipher import Salsa20
 from libp2p.protocol_muxer.exceptions import MultiselectClientError
+from libp2p.security.pnet.psk_conn import PskConn
 from libp2p.utils.varint import encode_uvarint
 
-from peerd.network.identity import new_secret
 from peerd.network.p2p import dialer, handshake, node
-from peerd.network.p2p.keys import Identity
+from peerd.network.p2p.buffered import Buffered
 from peerd.network.p2p.muxer import WINDOW_BYTES
 from peerd.network.p2p.pipe import YamuxPipe
 from peerd.network.p2p.tcp import Wire
@@ -38,11 +38,11 @@ from tests.network.p2p.helpers import (
 
 @contextlib.asynccontextmanager
 async def with_the_key(transport):
-    """A connection that has the swarm's key and has said nothing yet."""
+    """A connection that has the swarm's key and has said nothing yet, as an older release makes it."""
     wire = Wire(socket.socket(), 10)
     try:
         await wire.connect(("127.0.0.1", transport.port))
-        yield handshake.Credentials(Identity(new_secret()), KEY).protect(wire)
+        yield Buffered(PskConn(wire, KEY.hex()))
     finally:
         wire.abort()
 
@@ -155,7 +155,7 @@ async def test_a_flood_pushes_out_only_its_own_and_members_are_served_throughout
 async def test_a_stranger_gets_nothing_or_bytes_that_owe_nothing_to_the_key():
     async with server() as listening:
         assert await answer_to(b"", listening) == b""
-        answer = await answer_to(b"GET / HTTP/1.1\r\n\r\n", listening)
+        answer = await answer_to(b"GET / HTTP/1.1\r\nHost: peer\r\n\r\n", listening)
         assert len(answer) == 28
         assert b"multistream" not in answer + Salsa20.new(KEY, answer[:8]).decrypt(answer[8:])
 

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -29,6 +30,14 @@ class GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Kimi K2's templates in GGUF files keep a queue in a list, as llama.cpp lets them."""
+        return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(
+            obj, attr, value
+        )
+
+
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
         self.source = source
@@ -36,7 +45,8 @@ class ChatTemplate:
         self._compiled: jinja2.Template | None = None
 
     def render(self, messages: Sequence[Any], tools: Sequence[Any] | None, extras: Mapping[str, Any]) -> str:
-        given = {**self._special_tokens, "messages": messages, "tools": tools, "add_generation_prompt": True}
+        tokens = deepcopy(dict(self._special_tokens))  # a template may change a list
+        given = {**tokens, "messages": messages, "tools": tools, "add_generation_prompt": True}
         for name in extras:
             if name in given or name in _RESERVED or name.endswith("_token"):
                 raise InvalidRequest(f"chat_template_kwargs cannot set {name[:64]!r}; leave it out")
@@ -58,9 +68,7 @@ def _within_time(pieces: Iterator[str]) -> Iterator[str]:
 
 
 def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols])
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
@@ -68,7 +76,8 @@ def _environment() -> jinja2.Environment:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
+    """Jinja's own filter escapes HTML. llama.cpp's also takes what `map` gives."""
+    value = list(value) if isinstance(value, Iterator) else value
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -8,7 +8,6 @@ THINK, THINK_END = "<think>", "</think>"
 CALL, CALL_END = "<tool_call>", "</tool_call>"  # Qwen and Hermes
 PYTHON_TAG = "<|python_tag|>"  # Llama 3
 CALLS, CALL_ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"  # Mistral
-MARKERS = (THINK, THINK_END, CALL, CALL_END, PYTHON_TAG, CALLS, CALL_ID, ARGUMENTS)
 
 SCHEMA_TOO_COMPLEX = "the request's schema is too complex to follow any further; simplify it"
 

@@ -1,5 +1,6 @@
 """Schemas and tool calls through the Python client, on real peers."""
 
+import itertools
 import json
 
 import jsonschema
@@ -8,6 +9,8 @@ import pytest
 from bench.swarm import local_swarm
 from peerd.client import CallArguments, CallStarted, InvalidRequest, connect
 from tests.dialects import CITY, WEATHER, save_tool_model
+from tests.engine.chat.real_templates import template
+from tests.models import save_tiny_llama
 from tests.product.harness import rig, start_rigged, wait_held
 
 ASK = [{"role": "user", "content": "Weather?"}]
@@ -73,3 +76,28 @@ async def test_a_call_streams_goes_back_into_the_chat_and_may_span_a_sessions_ca
             with pytest.raises(InvalidRequest, match="give messages"):
                 async with client.generate("Hi", tools=[WEATHER]):
                     pass
+
+
+@pytest.mark.parametrize("name", ["Qwen3-Coder", "google-gemma-2-2b-it"], ids=["own", "fallback"])
+async def test_each_turn_of_an_agent_computes_only_what_is_new(tmp_path, name):
+    save_tiny_llama(tmp_path, blocks=1, max_position_embeddings=8192)
+    (tmp_path / "chat_template.jinja").write_text(template(name).source)
+    chat, results = [{"role": "system", "content": "Be brief."}, *ASK], []
+    with local_swarm(tmp_path) as swarm:
+        [peer] = start_rigged(swarm, "0:1")
+        async with connect(peer.invite) as client:
+            for turn in range(10):
+                choice = {"name": "weather"} if turn % 2 else "required"
+                options = {"tool_choice": choice, "parallel_tool_calls": False, "seed": turn}
+                async with client.generate(messages=chat, tools=[WEATHER], **options) as stream:
+                    await stream.text()
+                [call] = stream.message.tool_calls
+                jsonschema.validate(json.loads(call.arguments), CITY)
+                chat += [
+                    stream.message,
+                    {"role": "tool", "tool_call_id": call.id, "content": f"{turn} degrees"},
+                ]
+                results.append(stream.result)
+    # A random model spaces and spells its call as no template does, so that much is computed again.
+    for earlier, later in itertools.pairwise(results):
+        assert earlier.prompt_tokens <= later.cached_tokens < later.prompt_tokens

@@ -45,6 +45,7 @@ class Tags(NamedTuple):
     end: str
     padding: str = ""  # on each side of a value
     json_value: str | None = None  # in place of `value`, where the format says what is not a string
+    wrapper: tuple[str, str] | None = None  # may stand round a string
 
 
 class Literals(NamedTuple):
@@ -81,8 +82,11 @@ class CallFormat(NamedTuple):
 
 THINK = "think"
 THOUGHT_FORMATS = {
-    "granite": ThoughtFormat(chat.THINK, chat.THINK_END, ("<response>", "</response>"), "<response></response>"),
+    "granite": ThoughtFormat(
+        chat.THINK, chat.THINK_END, ("<response>", "</response>"), "<response></response>"
+    ),
     "seed": ThoughtFormat("<seed:think>", "</seed:think>"),
+    "hy": ThoughtFormat("<think:opensource>", "</think:opensource>", sign="</think{}>"),
     "mistral": ThoughtFormat("[THINK]", "[/THINK]"),
     "gemma": ThoughtFormat("<|channel>thought", "<channel|>"),
     "command": ThoughtFormat(
@@ -126,18 +130,18 @@ def _invoked(section: str, prefix: str, value: str = '">', json_value: str | Non
 
 _DSML = ("｜DSML｜", '" string="true">', '" string="false">')
 _PARAMETERS = Tags("\n<parameter=", ">", "</parameter>")
-_MISTRAL_ID = "[a-zA-Z0-9]{9}"
+MISTRAL_ID = "[a-zA-Z0-9]{9}"
 
 # A template gets the first row that reads its calls.
 CALL_FORMATS = {
     "hermes": CallFormat(Envelope(), start=(f"{chat.CALL}\n",), end=f"\n{chat.CALL_END}"),
-    "mistral-list": _listed(chat.CALLS)._replace(id=_MISTRAL_ID),
+    "mistral-list": _listed(chat.CALLS)._replace(id=MISTRAL_ID),
     "mistral-args": CallFormat(
         Json(),
         start=(chat.CALLS,),
         after_name=(chat.ARGUMENTS, f"{chat.CALL_ID}{ID}{chat.ARGUMENTS}"),
         between="",
-        id=_MISTRAL_ID,
+        id=MISTRAL_ID,
     ),
     "seed": CallFormat(
         _PARAMETERS,
@@ -155,6 +159,18 @@ CALL_FORMATS = {
         Tags("\n<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>"),
         start=(chat.CALL,),
         end=f"\n{chat.CALL_END}",
+    ),
+    "hy": CallFormat(
+        Tags(
+            "\n<arg_key:opensource>",
+            "</arg_key:opensource>\n<arg_value:opensource>",
+            "</arg_value:opensource>",
+        ),
+        "<tool_calls:opensource>\n",
+        ("<tool_call:opensource>",),
+        ("<tool_sep:opensource>",),
+        "\n</tool_call:opensource>",
+        closing="\n</tool_calls:opensource>",
     ),
     "minimax": _invoked("minimax:tool_call", ""),
     "deepseek-v3.2": _invoked("function_calls", *_DSML),
@@ -183,17 +199,18 @@ CALL_FORMATS = {
         signs=("List of tools: <|tool_list_start|>", "List of tools: [")
     ),
     "minicpm": CallFormat(
-        Tags('<param name="', '">', "</param>"),
+        Tags('<param name="', '">', "</param>", wrapper=("<![CDATA[", "]]>")),
         start=('<function name="',),
         after_name=('">',),
         end="</function>",
     ),
     "granite": _listed("<|tool_call|>")._replace(signs=("<|tool_call|>",)),
     "nemotron": _listed("<TOOLCALL>", "</TOOLCALL>"),
-    "apriel": _listed("<tool_calls>", "</tool_calls>"),
+    "apriel": _listed("<tool_calls>", "</tool_calls>")._replace(id=MISTRAL_ID),
     "command": _listed(
         "<|START_ACTION|>", "<|END_ACTION|>", Envelope("tool_name", "parameters", "tool_call_id")
     ),
+    "command-plus": _listed("Action: ```json", "```", Envelope("tool_name", "parameters")),
     "gigachat": CallFormat(Envelope(), start=("<|function_call|>",), single=True),
     "llama": CallFormat(Envelope(arguments="parameters"), single=True),
 }

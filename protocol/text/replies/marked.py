@@ -54,11 +54,16 @@ def _bare_calls(reader: Reader, calls: CallFormat) -> Rule[None]:
 def _calls(reader: Reader, calls: CallFormat) -> Rule[None]:
     """What turns out to be no call is left as read."""
     while (yield from _call(reader, calls)):
-        for word in words(calls.end):
-            yield from reader.drop(word)
+        yield from _drop_words(reader, calls.end)
         if not (yield from reader.match(*(f"{calls.between} {start}" for start in calls.start))):
-            yield from reader.drop(calls.closing)
+            yield from _drop_words(reader, calls.closing)
             return
+
+
+def _drop_words(reader: Reader, pattern: str) -> Rule[None]:
+    """A reply may end before the last of them."""
+    for word in words(pattern):
+        yield from reader.drop(word)
 
 
 def _call(reader: Reader, calls: CallFormat) -> Rule[bool]:

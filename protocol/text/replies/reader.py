@@ -136,7 +136,9 @@ class Reader:
     def _spelt(self, pattern: str) -> list[str]:
         if pattern not in self._spellings:
             self._spellings[pattern] = [
-                "".join(self._stand_ins.get(piece, piece) for piece in split_at_markers(word, self._stand_ins))
+                "".join(
+                    self._stand_ins.get(piece, piece) for piece in split_at_markers(word, self._stand_ins)
+                )
                 for word in words(pattern)
             ]
         return self._spellings[pattern]

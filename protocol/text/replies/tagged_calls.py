@@ -45,7 +45,7 @@ def read_tags(reader: Reader, name: str, tags: Tags, end: str) -> Rule[bool]:
 
 
 def _key(reader: Reader, tags: Tags) -> Rule[tuple[str, bool] | None]:
-    letters = []
+    letters: list[str] = []
     while (yield from reader.peek()) and len(letters) <= _KEY_LETTERS:
         for opening in filter(None, (tags.value, tags.json_value)):
             if (yield from reader.match(opening, spaces_first=False)):
@@ -73,9 +73,13 @@ def _value(reader: Reader, tags: Tags, followers: Sequence[str], others: Sequenc
 
 def _text(reader: Reader, tags: Tags, followers: Sequence[str], add: Callable[[str], None]) -> Rule[bool]:
     """Nothing is escaped, so an end tag that leads nowhere belongs to the value."""
+    before_end = tags.padding
+    if tags.wrapper and (yield from reader.literal(tags.wrapper[0])):
+        before_end = tags.wrapper[1]
+        reader.take()
     while (yield from reader.peek()):
         start = reader.at
-        yield from reader.literal(tags.padding)
+        yield from reader.literal(before_end)
         if (yield from reader.match(tags.end, spaces_first=False)):
             yield from reader.skip_spaces()
             if (yield from reader.sees(*followers)) or not (yield from reader.peek()):

@@ -1,4 +1,6 @@
 import itertools
+import json
+import random
 
 import pytest
 from hypothesis import given
@@ -7,7 +9,9 @@ from hypothesis import strategies as st
 from peerd.protocol.requests import chat
 from peerd.protocol.requests.chat import CallArguments, CallStarted, Content, ReplyForm
 from peerd.protocol.requests.events import Token
-from peerd.protocol.text.replies import ReplyParser, message_of
+from peerd.protocol.text.replies import ReplyParser, formats, message_of
+from peerd.protocol.text.replies.formats import CALL_FORMATS
+from peerd.protocol.text.replies.reader import Reader
 from tests.protocol.seeded import seeded
 
 SPECIAL = dict(enumerate([chat.PYTHON_TAG, chat.CALLS, chat.CALL_ID, chat.ARGUMENTS], 1))
@@ -109,7 +113,17 @@ def test_parts_come_as_soon_as_they_are_certain():
     assert parser.push(Token(0, '": 1}}')) == [CallArguments(0, '": 1}')]
 
 
-FRAGMENTS = [*SPECIAL, *chat.MARKERS, *'{}[]",:;\\ \nf<', '{"name": "f", "arguments": {', CALL]
+FRAGMENTS = [
+    *SPECIAL,
+    *SPECIAL.values(),
+    chat.THINK,
+    chat.THINK_END,
+    chat.CALL,
+    chat.CALL_END,
+    *'{}[]",:;\\ \nf<',
+    '{"name": "f", "arguments": {',
+    CALL,
+]
 
 
 @seeded(150)
@@ -118,16 +132,100 @@ FRAGMENTS = [*SPECIAL, *chat.MARKERS, *'{}[]",:;\\ \nf<', '{"name": "f", "argume
     st.lists(st.sampled_from(FRAGMENTS), max_size=6),
     st.randoms(use_true_random=True),
 )
-def test_any_splitting_into_tokens_gives_the_same_parts(case, noise, random):
+def test_any_splitting_into_tokens_gives_the_same_parts(case, noise, chance):
     dialect, reply = case[0], letters(case[1])
     for fragment in noise:
-        at = random.randrange(len(reply) + 1)
+        at = chance.randrange(len(reply) + 1)
         reply[at:at] = letters([fragment])
     split = []
     for is_text, run in itertools.groupby(reply, lambda piece: isinstance(piece, str)):
         for piece in run:
-            if is_text and split and isinstance(split[-1], str) and random.random() < 0.85:
+            if is_text and split and isinstance(split[-1], str) and chance.random() < 0.85:
                 split[-1] += piece
             else:
                 split.append(piece)
     assert message_of(parse(form(dialect), split)) == message_of(parse(form(dialect), reply))
+
+
+TEXTS = {"f": {"text": (), "maybe": ("null",)}}
+NEXT = "<|end|><|start|>assistant"
+
+
+def qwen(**values):
+    members = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function=f>\n{members}</function>\n</tool_call>"
+
+
+def in_format(name):
+    thoughts = "harmony" if name == "harmony" else None
+    return ReplyForm(tools=("f", "g"), call_format=name, thought_format=thoughts, text_arguments=TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "arguments"),
+    [
+        ("qwen-xml", qwen(text=12, n=12, maybe=12), {"text": "12", "n": 12, "maybe": "12"}),
+        ("qwen-xml", qwen(text="null", maybe=None, n="[True]"), {"text": "null", "maybe": None, "n": [True]}),
+        ("qwen-xml", qwen(text='\n"a" </parameter> b\n'), {"text": '\n"a" </parameter> b\n'}),
+        ("qwen-xml", qwen(n="1e999", m="{1, 2}", k="[1j]"), {"n": "1e999", "m": "{1, 2}", "k": "[1j]"}),
+        ("qwen-xml", qwen(text="").removeprefix("<tool_call>"), {"text": ""}),
+        (
+            "gemma",
+            '<|tool_call>call:f{a:[<|"|>,}\\<|"|>,None,-1.5]}<tool_call|>',
+            {"a": [",}\\", None, -1.5]},
+        ),
+        ("lfm", r"""<|tool_call_start|>[f(a='it\'s "\d"', b=(1,),)]""", {"a": 'it\'s "\\d"', "b": [1]}),
+        (
+            "harmony",
+            '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a": 1}<|call|>',
+            {"a": 1},
+        ),
+        ("harmony", "<|channel|>analysis to=functions.f code<|message|>{}", {}),
+    ],
+)
+def test_arguments_become_json_of_the_schemas_types(name, reply, arguments):
+    message = message_of(parse(in_format(name), reply))
+    assert (message.content, message.reasoning) == ("", None)
+    assert [json.loads(call.arguments) for call in message.tool_calls] == [arguments]
+
+
+def test_harmonys_channels_are_apart_and_only_the_turns_end_ends_it():
+    reply = (
+        f"<|channel|>analysis<|message|>Hm{NEXT}<|channel|>commentary<|message|>Wait.{NEXT}"
+        f"<|channel|>analysis to=python<|message|>1+1{NEXT}<|channel|>final<|message|>2 < 3<|return|>"
+    )
+    assert message_of(parse(in_format("harmony"), reply)) == chat.ChatMessage(
+        "assistant", "Wait.\n\nto=python 1+1\n\n2 < 3", reasoning="Hm"
+    )
+    assert message_of(parse(in_format("harmony"), "No header")).content == "No header"
+
+
+def test_a_tagged_string_streams():
+    parser = ReplyParser(in_format("qwen-xml"))
+    assert (
+        parser.push(Token(0, "<tool_call>\n<function=f>\n<parameter=text>\nab\n"))[1].text == '{"text": "ab'
+    )
+    assert parser.push(Token(0, "c")) == [CallArguments(0, r"\nc")]
+
+
+def test_a_format_of_a_later_release_is_content():
+    assert parse(in_format("unheard-of"), [CALL]) == [Content(CALL)]
+
+
+@pytest.mark.parametrize("name", [*CALL_FORMATS, "harmony"])
+def test_any_jumble_of_a_formats_markers_is_read_alike_however_it_is_cut(name):
+    pieces = [text for text in formats._texts(CALL_FORMATS.get(name, formats._HARMONY_MARKERS)) if text]
+    pieces += [*pieces, "f", "f", " to=functions.f", *'{}[]()",: \n<\\', '{"name": "f", "arguments": {']
+    for seed in range(30):
+        reply = "".join(random.Random(seed).choices(pieces, k=25))
+        assert message_of(parse(in_format(name), reply)) == message_of(parse(in_format(name), [reply]))
+
+
+@pytest.mark.parametrize("filler", [" ", "<", "\n</parameter> x", "<tool_call>"])
+@pytest.mark.parametrize("start", ["", "<function=f><parameter=text>", "<function=f><parameter=n>"])
+def test_the_work_is_linear_in_the_replys_length(start, filler, monkeypatch):
+    peeks, peek = [], Reader.peek
+    monkeypatch.setattr(Reader, "peek", lambda *given: peeks.append(1) or peek(*given))
+    reply = start + filler * 300
+    parse(in_format("qwen-xml"), reply)
+    assert len(reply) <= len(peeks) < 20 * len(reply)

@@ -12,6 +12,7 @@ from peerd.client.transcript import Transcript
 from peerd.protocol import limits
 from peerd.protocol.doctor.rehearsal import RehearsedFailure
 from peerd.protocol.errors import Cancelled, ClosedLeg, DeadlineExceeded, SwarmError, Unreachable
+from peerd.protocol.membership.keys import OUTDATED
 from peerd.protocol.requests.events import (
     Done,
     Error,
@@ -167,6 +168,7 @@ class Dialogue:
         self._entries = entries
         self._mailbox = Mailbox()
         self._link: Link | None = None
+        self._key = b""  # under which the link was opened
         self._cancelled = False
         self._reading = trio.Lock()  # the mailbox has one reader at a time
 
@@ -193,15 +195,19 @@ class Dialogue:
         while not self._cancelled:
             if self._link is None:
                 contact = self._entries.in_order()[0]
-                self._mailbox = Mailbox()
+                self._mailbox, self._key = Mailbox(), self._entries.network.keyring.key
                 self._link = self._entries.network.open(contact, SESSION_SERVICE, self._mailbox)
-            entry = self._link.remote
+            entry, key = self._link.remote, self._key
             lost = sorted(tried - {entry})[: limits.ENTRIES_OFFERED]
             self._link.send(msgspec.structs.replace(call.remaining(), lost=lost, model=self.model))
             ending = await self._listen(call)
             if not isinstance(ending, LinkLost):
                 return ending
             self.close()
+            if ending.reason == OUTDATED and not call.finish:
+                if await self._entries.renew(key):
+                    continue
+                return call.without_entry(Unreachable(OUTDATED))
             self._entries.lose(entry)
             now = trio.current_time()
             if call.advance > advance:

@@ -173,6 +173,15 @@ class Swarm:
         request = _request(_new_id(), prompt, None, options, _new_seed())
         return self._answer(msgspec.structs.replace(request, cut=cut), on_waiting)
 
+    def renewing(self, find_invites: Callable[[], Sequence[str]]) -> "Swarm":
+        """From now on it calls `find_invites`, on a thread, whenever the swarm's key has changed."""
+
+        async def new_key() -> bytes:
+            return parse_invites(await trio.to_thread.run_sync(find_invites, abandon_on_cancel=True))[0].key
+
+        self._entries.new_key = new_key
+        return self
+
     async def models(self) -> list[str]:
         """The names of the models that the swarm serves now, its default first."""
         return list(by_name(await self._manifests()))

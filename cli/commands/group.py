@@ -165,9 +165,10 @@ def chat(
     checked = checked_options(options)
     from peerd.cli.commands.interactive import chat
 
+    target = Target.of(join, state_dir)
     with_swarm(
-        Target.of(join, state_dir).find_invites(),
-        lambda swarm: chat(swarm, system, checked, as_json=as_json),
+        target.find_invites(),
+        lambda swarm: chat(swarm.renewing(target.find_invites), system, checked, as_json=as_json),
         model,
     )
 

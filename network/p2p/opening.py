@@ -97,6 +97,7 @@ class Door:
         if found is None or nonce in self._seen or _bears(found[0], _Mark.ANSWER, nonce):
             # To a peer of another swarm this looks like a greeting under another key, so it names the fault.
             await wire.write(os.urandom(_OPENING_BYTES))
+            wire.skip_unread()
             raise WrongKey
         key, reading = found
         if _bears(key, _Mark.CALL, nonce):

@@ -80,6 +80,11 @@ class Wire:
             data += await self._receive(n - len(data))
         return data
 
+    def skip_unread(self) -> None:
+        """Closing over unread bytes sends a reset, which may cost the remote our last ones."""
+        with contextlib.suppress(OSError):
+            self._socket.recv(_RECEIVE_BYTES)
+
     async def _receive(self, most: int) -> bytes:
         while True:
             if self._silence_seconds == math.inf:

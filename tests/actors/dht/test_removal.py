@@ -3,6 +3,7 @@
 import pytest
 import trio
 
+from peerd.client.dialogue import Dialogue
 from peerd.protocol import limits, version
 from peerd.protocol.errors import Internal, InvalidRequest, SetupError, Unreachable
 from peerd.protocol.membership.contact import Contact
@@ -27,7 +28,7 @@ async def assert_united(members, *, without):
     for member in members:
         assert member.stored.key == key
         assert set(await member.view()) == {each.name for each in members}
-        assert not any(each.name in member.dht._members.directory for each in without if each.name in keys_of(member).removed)
+        assert not any(peer in member.dht._members.directory for peer in keys_of(member).removed)
     for outsider in without:
         assert key not in keys_of(outsider).known
 
@@ -39,7 +40,10 @@ async def assert_stops(member, message):
 
 async def assert_refused(outsider, members, reason):
     for member in members:
-        for question in ((DHT_SERVICE, GetSwarm(), SwarmInfo), (KEYS_SERVICE, ShareKeys(Keys(KEY).history), ShareKeys)):
+        for question in (
+            (DHT_SERVICE, GetSwarm(), SwarmInfo),
+            (KEYS_SERVICE, ShareKeys(Keys(KEY).history), ShareKeys),
+        ):
             with pytest.raises(Unreachable) as refusal:
                 await ask(outsider.network, member.world.contact, *question)
             assert refusal.value.message == reason
@@ -53,6 +57,7 @@ async def test_the_key_reaches_all_even_behind_nat_but_no_identity_of_the_remove
     for member in hidden:
         await member.start()
     await trio.sleep(20)
+    swarm.observer.events.clear()
     with trio.fail_after(1):
         removal = await remove(hidden[0], victim)
     assert (len(removal.informed), removal.awaited, removal.away) == (9, {}, {})
@@ -180,8 +185,10 @@ async def test_a_removal_that_is_refused_changes_nothing(swarm, monkeypatch):
 async def test_streams_end_unchanged_and_their_client_starts_nothing_new(swarm):
     entry, *_ = await swarm.add_peers(None, (0, 3), (3, 6), (3, 6), seconds=0.01)
     client = await swarm.add_client(entry)
-    request = client.generate([1, 2, 3], max_new_tokens=200, fields={"max_length": 400})
-    kept = client.generate([4], max_new_tokens=100, fields={"max_length": 200}, dialogue=type(request.dialogue)(client.entries))
+    request = client.generate([2, 3], max_new_tokens=200)
+    kept = client.generate(
+        [4], max_new_tokens=100, fields={"max_length": 200}, dialogue=Dialogue(client.entries)
+    )
     await request.until(tokens=5)
     victim = swarm.holder(request, 4)
     await remove(entry, victim)

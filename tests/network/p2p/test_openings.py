@@ -41,7 +41,10 @@ async def record_a_connection(dialling, listening):
                 await sink.send_all(data)
 
     async def tap(near):
-        async with await trio.open_tcp_stream("127.0.0.1", listening.port) as far, trio.open_nursery() as both:
+        async with (
+            await trio.open_tcp_stream("127.0.0.1", listening.port) as far,
+            trio.open_nursery() as both,
+        ):
             both.start_soon(forward, near, far, said)
             both.start_soon(forward, far, near, heard)
 

@@ -198,8 +198,8 @@ async def test_streams_end_unchanged_and_their_client_starts_nothing_new(swarm):
     with pytest.raises(Unreachable, match="no longer work"):
         await ask(client.network, Contact(entry.name), DHT_SERVICE, GetSwarm(), SwarmInfo)
     assert request.ending is None
-    for each in (request, kept):
-        await each.assert_reference()
+    await request.assert_reference()
+    assert ((await kept.end()).code, kept.ids) == ("done", kept.expected()[0])
     assert swarm.holder(request, 4) is not victim and request.longest_pause < 1
     await swarm.assert_clean(after=1)
     again = await client.generate([6], max_new_tokens=1, dialogue=kept.dialogue).end()

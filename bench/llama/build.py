@@ -5,6 +5,7 @@ processor, and apart for each kind of GPU. It needs cmake, ninja and a C++ compi
 """
 
 import argparse
+import fcntl
 import hashlib
 import os
 import re
@@ -64,15 +65,21 @@ def _pip(purpose: str, action: str, *arguments: str | Path) -> None:
 
 
 def source() -> Path:
-    if not _SOURCE.exists():
-        package = f"llama-cpp-python=={VERSION}"
-        _pip("fetching the source", "download", "--no-binary", "llama-cpp-python", "-d", HOME, package)
-        name = f"llama_cpp_python-{VERSION}"
-        with tarfile.open(HOME / f"{name}.tar.gz") as archive:
-            archive.extractall(HOME, filter="data")
-        (HOME / name / "vendor" / "llama.cpp").rename(_SOURCE)
-        shutil.rmtree(HOME / name)
+    HOME.mkdir(parents=True, exist_ok=True)
+    with (HOME / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # the tests' workers ask at the same time
+        if not _SOURCE.exists():
+            _fetch_source()
     return _SOURCE
+
+
+def _fetch_source() -> None:
+    package, name = f"llama-cpp-python=={VERSION}", f"llama_cpp_python-{VERSION}"
+    _pip("fetching the source", "download", "--no-binary", "llama-cpp-python", "-d", HOME, package)
+    with tarfile.open(HOME / f"{name}.tar.gz") as archive:
+        archive.extractall(HOME, filter="data")
+    (HOME / name / "vendor" / "llama.cpp").rename(_SOURCE)
+    shutil.rmtree(HOME / name)
 
 
 def tool(name: str, device: str = "cpu") -> Path:

@@ -85,7 +85,7 @@ async def serve_peer(
             if settings.embedding is not None:
                 await loader.import_encoder()
             world = World(network, checkpoint.info, random.Random(), log, settings.name or default_name())
-            dht = DhtActor(world, seeds, partial(trio.to_thread.run_sync, folder.save_keys, swarm))
+            dht = DhtActor(world, seeds, lambda keys: trio.to_thread.run_sync(folder.save_keys, swarm, keys))
             await start(running(dht.run))
             await start(running(dht.keys.stop_when_shut_out))
             await start(running(partial(yield_to_twin, folder, dht.yielded)))

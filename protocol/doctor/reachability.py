@@ -7,6 +7,7 @@ from peerd.protocol.doctor.examination import Dial, contact_of
 from peerd.protocol.doctor.findings import Finding, Level, Observations, Visit, listed, named
 from peerd.protocol.doctor.status import PeerStatus, Status
 from peerd.protocol.membership.contact import short_id
+from peerd.protocol.membership.keys import OUTDATED
 
 _HERE = "this machine"
 _NEW_INVITE = "Run `swarmctl invite` on a peer of the swarm, and use that invite with --join."
@@ -43,7 +44,9 @@ def way_in(observed: Observations) -> Iterator[Finding]:
         elif observed.invited or not answered:  # a state folder also remembers peers that left long ago
             fix = f"Start that peer, or use another's invite. If it does run, {_OPEN_THE_PORT}"
             yield Finding(level, "unreachable", message, fix, [knock.peer])
-    if visit.failure and not answered:
+    if visit.failure == OUTDATED:
+        yield Finding("fault", "wrong_key", "The swarm has changed its key since this invite.", _NEW_INVITE)
+    elif visit.failure and not answered:
         fix = "If it names versions, upgrade the older peerd. Otherwise read that peer's log."
         yield Finding("fault", "unreachable", f"The swarm did not answer: {visit.failure}.", fix)
     elif visit.failure:

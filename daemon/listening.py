@@ -10,7 +10,8 @@ import trio
 from peerd.daemon.open_files import affordable
 from peerd.daemon.settings.peer_settings import Settings
 from peerd.daemon.state.folder import State
-from peerd.network.p2p import Node, open_transport
+from peerd.network.lan.neighbourhood import Neighbourhood
+from peerd.network.p2p import Node, interfaces, open_transport
 from peerd.network.transport import PortInUse
 from peerd.protocol import limits
 from peerd.protocol.errors import SetupError
@@ -21,10 +22,14 @@ _LOOPBACK = "127.0.0.1"
 
 
 class _WayToSwarm:
-    """Finds this machine's addresses that lead to the first seed with a route, or else loopback."""
+    """Finds this machine's addresses that lead to the first seed with a route, or else loopback.
 
-    def __init__(self, seeds: Sequence[Contact]) -> None:
+    If the swarm has moved to a network that none of those routes reach, members heard on a LAN show the way.
+    """
+
+    def __init__(self, seeds: Sequence[Contact], nearby: Neighbourhood) -> None:
         self._seeds = [[address for address in seed.addresses if not address.is_loopback] for seed in seeds]
+        self._nearby = nearby
         # Only the way out matters here, so a name is not looked up again at every poll.
         self._resolved: dict[Address, list[str]] = {}
 
@@ -33,14 +38,19 @@ class _WayToSwarm:
         return any(self._seeds)
 
     async def hosts(self) -> list[str]:
-        for addresses in self._seeds:
+        fallback: list[str] = []
+        for addresses in [*self._seeds, *(contact.addresses for contact in self._nearby.contacts)]:
             targets = [target for address in addresses for target in await self._resolve(address)]
             sources = {target: source for target in targets if (source := _source_towards(target))}
             # A seed's container bridge often has the same address as one here.
             outward = [source for target, source in sources.items() if source != target]
-            if found := outward or list(sources.values())[:1]:
+            own = list(sources.values())[:1]
+            if found := outward or [host for host in own if host in interfaces.lan_hosts()]:
+                self._nearby.searching = False
                 return list(dict.fromkeys(found))
-        return [_LOOPBACK]
+            fallback = fallback or own
+        self._nearby.searching = self.leaves_the_machine
+        return fallback or [_LOOPBACK]
 
     async def _resolve(self, address: Address) -> list[str]:
         if address not in self._resolved:
@@ -64,9 +74,9 @@ def _source_towards(target: str) -> str | None:
 
 @asynccontextmanager
 async def listening(
-    settings: Settings, state: State, key: bytes, seeds: Sequence[Contact]
+    settings: Settings, state: State, key: bytes, seeds: Sequence[Contact], nearby: Neighbourhood
 ) -> AsyncIterator[Node]:
-    way = _WayToSwarm(seeds)
+    way = _WayToSwarm(seeds, nearby)
     follow = way.hosts if settings.listen is None and way.leaves_the_machine else None
     host, port = settings.listen or ((await way.hosts())[0], None)
     async with AsyncExitStack() as stack:

@@ -20,11 +20,13 @@ from peerd.daemon.compute import open_compute_thread
 from peerd.daemon.joining import choose_swarm, enter_swarm, refuse_own_address
 from peerd.daemon.library import Library
 from peerd.daemon.listening import listening
+from peerd.daemon.pairing import paired
 from peerd.daemon.preparing import Loader
 from peerd.daemon.remembering import keep_remembering
 from peerd.daemon.settings.peer_settings import Settings, default_name, default_state_dir
 from peerd.daemon.state.folder import open_state_folder
 from peerd.daemon.state.twins import part_from_twin, yield_to_twin
+from peerd.network.lan.neighbourhood import Neighbourhood
 from peerd.network.switchboard import open_switchboard
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.lifetime import running, ungrouped
@@ -67,14 +69,16 @@ async def serve_peer(
                 from peerd.daemon.gateway.app import open_gateway  # only those who use it wait for the import
 
                 gateway = await start(open_gateway(settings, log))
+            settings = await paired(settings, folder, log)
             key, remembered = choose_swarm(settings, folder)
             seeds = [
                 *(invite.contact for invite in settings.join),
                 *(remembered.contacts if remembered else ()),
                 *(await part_from_twin(folder, remembered, log) if remembered else ()),
             ]
-            node = await start(listening(settings, folder.state, key, seeds))
-            network = await start(open_switchboard(node))
+            nearby = Neighbourhood(lambda: key, lambda why: log.warning("cannot use the LAN", reason=why))
+            node = await start(listening(settings, folder.state, key, seeds, nearby))
+            network = await start(open_switchboard(node, nearby))
 
             loader = Loader(settings, progress, log)
             refuse_own_address(settings.join if remembered is None else (), node.addresses)
@@ -85,7 +89,8 @@ async def serve_peer(
             dht = DhtActor(world, seeds)
             await start(running(dht.run))
             await start(running(partial(yield_to_twin, folder, dht.yielded)))
-            await start(running(AdminServer(world, folder.path, key, upkeep).run))
+            board = None if settings.no_lan else await start(running(partial(nearby.run, node)))
+            await start(running(AdminServer(world, folder.path, key, upkeep, board).run))
             claims = Claims(world)
             await start(running(claims.run))
 

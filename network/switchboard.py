@@ -9,7 +9,7 @@ import trio
 
 from peerd.network.connection import Connection
 from peerd.network.multiplex import LinkTable, MultiplexedLink
-from peerd.network.transport import Pipe, PipeBroken, Transport
+from peerd.network.transport import Nearby, Pipe, PipeBroken, Transport
 from peerd.protocol import limits
 from peerd.protocol.doctor.examination import Refusal
 from peerd.protocol.errors import Unreachable
@@ -40,10 +40,11 @@ class _InProcess:
 
 
 class Switchboard:
-    def __init__(self, transport: Transport, nursery: trio.Nursery) -> None:
+    def __init__(self, transport: Transport, nursery: trio.Nursery, nearby: Nearby | None = None) -> None:
         self.peer = transport.peer
         self._transport = transport
         self._nursery = nursery
+        self._nearby = nearby
         self._services: dict[str, Callable[[Link], Mailbox | None]] = {}
         # A pair has two when both dialled at once, or one came back. The newest carries new links.
         self._connections: dict[str, list[Connection]] = {}
@@ -61,6 +62,10 @@ class Switchboard:
     @property
     def refusals(self) -> Sequence[Refusal]:
         return self._transport.refusals
+
+    @property
+    def sighted(self) -> Sequence[Contact]:
+        return self._nearby.sighted if self._nearby else ()
 
     async def probe(self, contact: Contact) -> float:
         started = trio.current_time()
@@ -80,6 +85,7 @@ class Switchboard:
             if c.failure is None and not c.retiring and (c.greeted or c.dialled)
         ]
         if not working:
+            contact = self._nearby.locate(contact) if self._nearby else contact
             working.append(self._start(contact.peer, partial(self._transport.dial, contact), dialled=True))
         return working[-1].table.open(service, mailbox)
 
@@ -140,12 +146,12 @@ async def _already(pipe: Pipe) -> Pipe:
 
 
 @asynccontextmanager
-async def open_switchboard(transport: Transport) -> AsyncIterator[Switchboard]:
+async def open_switchboard(transport: Transport, nearby: Nearby | None = None) -> AsyncIterator[Switchboard]:
     """The links outlive a cancellation of the block, so that its last messages still go out."""
 
     async def take_connections(task_status: trio.TaskStatus[Switchboard]) -> None:
         async with trio.open_nursery() as nursery:
-            switchboard = Switchboard(transport, nursery)
+            switchboard = Switchboard(transport, nursery, nearby)
             task_status.started(switchboard)
             while True:
                 switchboard.adopt(await transport.accept())

@@ -32,6 +32,17 @@ class Pipe(Protocol):
         """Returns at once, and may be repeated. Bytes already sent still reach a live peer."""
 
 
+class Nearby(Protocol):
+    """The members that made themselves known on a LAN."""
+
+    @property
+    def sighted(self) -> Sequence[Contact]:
+        """Those of the last few seconds."""
+
+    def locate(self, contact: Contact) -> Contact:
+        """Adds the addresses that it gave there."""
+
+
 class Transport(Protocol):
     @property
     def peer(self) -> str: ...

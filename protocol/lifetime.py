@@ -40,4 +40,8 @@ async def running(service: Callable[..., Awaitable[None]]) -> AsyncIterator[Any]
 
 async def next_beat(seconds: float) -> None:
     """Sleeps to the clock's next multiple of `seconds`, so that a peer's timers wake it once, together."""
-    await trio.sleep_until((trio.current_time() // seconds + 1) * seconds)
+    await trio.sleep_until(next_beat_at(seconds))
+
+
+def next_beat_at(seconds: float) -> float:
+    return (trio.current_time() // seconds + 1) * seconds

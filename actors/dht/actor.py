@@ -272,6 +272,9 @@ class DhtActor:
         members, random = self._members, self._world.random
         while True:
             await trio.sleep(self._world.jitter(_SEARCH_SECONDS))
+            self._visits.start(
+                c for c in self._world.network.sighted if not members.directory.is_live(c.peer)
+            )
             eager = not (members.directory.live and members.own.inbound)
             if eager or random.random() < _CALM_SEARCH_SHARE:
                 missing = self._missing()

@@ -15,7 +15,9 @@ from peerd.protocol.errors import Unreachable
 from peerd.protocol.requests.events import Error
 
 Reply = TypeVar("Reply")
-Command = Literal["invite", "status", "sessions", "cancel", "drain", "pause", "resume", "stop", "serve"]
+Command = Literal[
+    "invite", "status", "sessions", "cancel", "drain", "pause", "resume", "stop", "serve", "approve"
+]
 
 SOCKET_NAME = "admin.sock"
 _SOCKET_PATH_BYTES = 100  # systems allow 104 or 108

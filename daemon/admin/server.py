@@ -11,6 +11,7 @@ import msgspec
 import trio
 
 from peerd.actors.world import World
+from peerd.daemon.admin.approving import approve_machine
 from peerd.daemon.admin.choosing import serve_model
 from peerd.daemon.admin.commands import (
     BEAT_SECONDS,
@@ -21,6 +22,7 @@ from peerd.daemon.admin.commands import (
     socket_path,
 )
 from peerd.daemon.admin.upkeep import Upkeep
+from peerd.network.lan.board import Board
 from peerd.protocol import limits
 from peerd.protocol.errors import DECODE_ERRORS, InvalidRequest, SetupError, SwarmError
 from peerd.protocol.membership.invite import Invite
@@ -47,6 +49,7 @@ class AdminServer:
     folder: Path
     key: bytes
     upkeep: Upkeep
+    board: Board | None
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         file = self.folder / SOCKET_NAME
@@ -99,6 +102,9 @@ class AdminServer:
             case "invite":
                 upkeep.require_serving()  # until then, a failed start would void it
                 return Invite(self.key, own).encode()
+            case "approve":
+                upkeep.require_serving()
+                return await approve_machine(self.world, self.board, request.argument, Invite(self.key, own))
             case "status":
                 return (
                     await ask(network, own, DHT_SERVICE, GetStatus(request.argument or None), StatusReport)

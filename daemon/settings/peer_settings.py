@@ -75,6 +75,13 @@ class Settings:
         "state folder remembers.",
         many=True,
     )
+    pair: bool = _option(
+        False,
+        values.flag,
+        "",
+        "Join a swarm on this LAN without an invite: show a code, and wait for `swarmctl approve CODE` on a "
+        "member. A peer that is in a swarm already returns to it, unless --new-swarm is given too.",
+    )
     name: str | None = _option(
         None, values.peer_name, "NAME", "What the swarm calls this peer. Default: the host's name."
     )
@@ -97,6 +104,9 @@ class Settings:
         values.announce,
         "HOST:PORT",
         "The address that others are told to dial, behind port forwarding.",
+    )
+    no_lan: bool = _option(
+        False, values.flag, "", "Do not announce this peer on the LAN, or look for members there."
     )
     state_dir: Path | None = _option(
         None, values.path, "DIR", "Keeps the peer's identity and swarm. Each peer on a machine needs its own."
@@ -290,7 +300,7 @@ def load_settings(
         raise SetupError("--new-model brings a model to the swarm; name it, or leave the option out.")
     if "model" not in merged and (merged.get("revision") or merged.get("adapter")):
         raise SetupError("--revision and --adapter belong to one model; name it too.")
-    if "model" not in merged and not merged.get("join"):
+    if "model" not in merged and not merged.get("join") and not merged.get("pair"):
         raise SetupError(
             "no model was given. Try `peerd HuggingFaceTB/SmolLM2-135M-Instruct`, or `peerd --help`."
         )

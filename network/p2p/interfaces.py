@@ -2,6 +2,7 @@
 
 import ipaddress
 import socket
+from contextlib import suppress
 
 import psutil
 
@@ -28,6 +29,15 @@ def dialable_hosts(*, ipv6: bool) -> list[str]:
         if name not in down and not ip.is_link_local and (ipv6 or ip.version == 4):
             ranks[host] = (ip.is_loopback, name.startswith(_INTERNAL), ip.version)
     return sorted(ranks, key=ranks.__getitem__)
+
+
+def lan_hosts() -> list[str]:
+    """Those that other machines may share a network with."""
+    with suppress(OSError):  # Listing interfaces needs a spare file.
+        inner = {host for host, name in own_hosts().items() if name.startswith(_INTERNAL)}
+        hosts = [host for host in dialable_hosts(ipv6=True) if host not in inner]
+        return [host for host in hosts if not ipaddress.ip_address(host).is_loopback]
+    return []
 
 
 def plain_host(host: str) -> str:

@@ -58,6 +58,11 @@ class Node:
         return self._announced or self._listener.addresses if self._listener else ()
 
     @property
+    def listening(self) -> tuple[Address, ...]:
+        """Where its sockets are, whatever it announces."""
+        return self._listener.addresses if self._listener else ()
+
+    @property
     def refusals(self) -> Sequence[Refusal]:
         return self._refusals.recent()
 

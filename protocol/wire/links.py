@@ -89,6 +89,10 @@ class Network(Protocol):
     @property
     def refusals(self) -> Sequence[Refusal]: ...
 
+    @property
+    def sighted(self) -> Sequence[Contact]:
+        """The members that have just made themselves known on a LAN."""
+
     async def probe(self, contact: Contact) -> float:
         """Dials afresh, whatever connections exist, and returns the seconds taken or raises `Unreachable`."""
 

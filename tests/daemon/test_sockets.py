@@ -25,7 +25,7 @@ def get(url):
 
 @pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="this machine has no IPv6")
 async def test_the_ipv6_wildcard_serves_both_families(tiny_model, tmp_path):
-    options = ["--listen=[::]:0", "--http=[::]:0", "--api-key=a-key-for-this-test"]
+    options = ["--listen=[::]:0", "--no-lan", "--http=[::]:0", "--api-key=a-key-for-this-test"]
     with peer_after("", tiny_model, tmp_path / "state", *options) as peer:
         state = StateFolder(peer.state_dir).state
         for host in ("127.0.0.1", "::1"):

@@ -75,13 +75,14 @@ class Lan:
         machine.ip("link set lo up", "link set eth0 up", *(f"address add {a} dev eth0" for a in addresses))
         return machine
 
-    def launch(self, machine, blocks, *options):
+    def launch(self, machine, blocks, *options, follows=False, **variables):
         """A rigged peer with no options but those given. It does not wait for it to be ready."""
         self._peers += 1
         state_dir = self._folder / f"peer-{self._peers}"
-        command = [*machine.prefix, program("peerd"), str(self._model), "--blocks", blocks, "--threads", "1"]
+        model = [] if follows else [str(self._model)]
+        command = [*machine.prefix, program("peerd"), *model, "--blocks", blocks, "--threads", "1"]
         command += ["--state-dir", str(state_dir), "--stop-with-stdin", *options]
-        peer = PeerProcess(command, state_dir, clean_environment() | {"PYTHONPATH": _RIGGED_PATH})
+        peer = PeerProcess(command, state_dir, clean_environment() | {"PYTHONPATH": _RIGGED_PATH} | variables)
         self._stack.callback(lambda: peer.process.stdout.closed or peer.kill())
         return peer
 

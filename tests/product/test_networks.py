@@ -1,5 +1,7 @@
 """Real peers on machines of their own, with firewalls, partitions and addresses that change."""
 
+import re
+import signal
 import socket
 import struct
 import subprocess
@@ -12,7 +14,7 @@ import pytest
 from bench.swarm import program
 from peerd.daemon.listening import DEFAULT_PORT
 from peerd.protocol.membership.invite import parse_invite
-from tests.product.harness import events_of, is_idle, rig, status_at, wait_held, wait_until
+from tests.product.harness import events_of, is_idle, rig, status_at, swarmctl, wait_held, wait_until
 from tests.product.namespaces import open_lan
 
 REQUEST = ["generate", "Once", "--max-new-tokens=30", "--temperature=1", "--seed=3", "--ignore-eos", "--json"]
@@ -175,3 +177,57 @@ def test_a_failed_dial_tells_a_firewall_from_a_closed_port_and_a_missing_route(l
         "no route to 10.1.0.1:7 (this machine is on no network that leads there)",
         "no route to 10.2.0.1:7 (no machine has that address now, or a firewall rejects the call)",
     ]
+
+
+def approve(member, *code):
+    return swarmctl("approve", *code, "--state-dir", member.state_dir)
+
+
+def test_a_new_peer_pairs_and_the_swarm_heals_when_every_address_changes(lan, reference):
+    home, laptop = machines = lan.machine("10.0.0.1/24"), lan.machine("10.0.0.2/24")
+    laptop.firewall("udp dport 5353 accept", *NO_INBOUND)
+    founder = lan.launch(home, "0:3", "--listen", "0.0.0.0")
+    joiner = lan.launch(laptop, "3:6", "--pair", "--name", "laptop", follows=True)
+    code = wait_until(lambda: re.search(r"swarmctl approve (\S+)\n", joiner.log))[1]
+    wrong = approve(founder.wait_ready(), code[:-1] + ("2" if code[-1] == "3" else "3"))
+    assert (wrong.returncode, "not the code" in wrong.stderr) == (2, True)
+    assert approve(founder, *code.lower().split("-")).stdout == "approved laptop\n"
+    assert tokens(laptop, joiner.wait_ready().invite) == reference
+    laptop.firewall()
+
+    def renumber(network):
+        """With no route to the old one."""
+        for machine in machines:
+            machine.ip("address flush dev eth0")
+        for number, machine in enumerate(machines, 1):
+            machine.ip(f"address add {network}.{number}/24 dev eth0")
+
+    def wait_healed(network):
+        wait_until(lambda: hosts_of(joiner, seen_by=founder) == [f"{network}.2"])
+        wait_until(lambda: hosts_of(founder, seen_by=joiner) == [f"{network}.1", "127.0.0.1"])
+
+    renumber("10.1.0")
+    wait_healed("10.1.0")
+
+    founder.kill(), joiner.kill()
+    renumber("10.2.0")
+    founder.launch(), joiner.launch()
+    founder.wait_ready(), joiner.wait_ready()
+    wait_healed("10.2.0")
+    assert tokens(laptop, founder.invite) == reference
+    assert joiner.log.count("swarmctl approve") == 1
+
+
+def test_peers_on_loopback_or_told_so_stay_off_the_lan_and_one_that_waits_says_so(lan):
+    member = lan.launch(lan.machine("10.0.0.1/24"), "none")
+    quiet = lan.launch(lan.machine("10.0.0.3/24"), "none", "--listen", "0.0.0.0", "--no-lan")
+    waiting = lan.launch(lan.machine("10.0.0.2/24"), "none", "--pair", RIG_LIMITS='{"PAIRING_SECONDS": 1}')
+    refused = approve(member.wait_ready(), "K7QM-4XPD")
+    assert (refused.returncode, f"--listen 0.0.0.0:{DEFAULT_PORT}" in refused.stderr) == (2, True)
+    assert "runs with --no-lan" in approve(quiet.wait_ready(), "K7QM-4XPD").stderr
+    for peer in (member, quiet):
+        assert "zeroconf" not in Path(f"/proc/{peer.process.pid}/maps").read_text()
+    wait_until(lambda: re.search("no swarm has been heard.*--join", waiting.log))
+    waiting.process.send_signal(signal.SIGINT)
+    assert (waiting.process.wait(), waiting.process.stdout.read()) == (0, b"")
+    assert "Traceback" not in waiting.log and not waiting.state_dir.exists()

@@ -272,9 +272,7 @@ class DhtActor:
         members, random = self._members, self._world.random
         while True:
             await trio.sleep(self._world.jitter(_SEARCH_SECONDS))
-            self._visits.start(
-                c for c in self._world.network.sighted if not members.directory.is_live(c.peer)
-            )
+            self._visit_unless_live(self._world.network.sighted)
             eager = not (members.directory.live and members.own.inbound)
             if eager or random.random() < _CALM_SEARCH_SHARE:
                 missing = self._missing()
@@ -286,9 +284,11 @@ class DhtActor:
         """Kademlia finds the peers whose addresses nobody here has. Each round costs many handshakes."""
         await trio.sleep(self._world.jitter(_COMPARE_SECONDS))
         while True:
-            found = await self._world.network.discover(f"peerd/{self._members.own.model}")
-            self._visits.start(c for c in found if not self._members.directory.is_live(c.peer))
+            self._visit_unless_live(await self._world.network.discover(f"peerd/{self._members.own.model}"))
             await trio.sleep(self._world.jitter(_DISCOVER_SECONDS))
+
+    def _visit_unless_live(self, found: Sequence[Contact]) -> None:
+        self._visits.start(contact for contact in found if not self._members.directory.is_live(contact.peer))
 
 
 def _figures(records: Sequence[PeerRecord]) -> object:

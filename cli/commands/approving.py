@@ -4,7 +4,9 @@ import click
 
 from peerd.cli.arguments import Target, target_options
 from peerd.cli.terminal import harmless, print_json
-from peerd.daemon.admin.commands import ask_peer
+from peerd.daemon.admin.commands import SOCKET_NAME, ask_peer
+from peerd.daemon.state.folder import is_in_use
+from peerd.protocol.errors import Unreachable
 from peerd.protocol.membership.pairing_code import parse_code
 
 
@@ -17,5 +19,11 @@ def approve(words: tuple[str, ...], join: tuple[str, ...], state_dir: str | None
     It gets the swarm's key, so approve only a code that you have read on a machine that you trust.
     """
     code = parse_code(" ".join(words))
-    name = ask_peer(Target.of(join, state_dir, local_only=True).folder, "approve", str, code)
+    folder = Target.of(join, state_dir, local_only=True).folder
+    if is_in_use(folder) and not (folder / SOCKET_NAME).exists():
+        raise Unreachable(
+            "this machine's peer is not serving yet. Approve on a member of the swarm, not on the machine "
+            "that shows the code."
+        )
+    name = ask_peer(folder, "approve", str, code)
     print_json({"approved": name}) if as_json else print(harmless(f"approved {name}"))

@@ -61,26 +61,24 @@ async def approve(board: Board, code: str, invite: Invite) -> str:
     refused: set[bytes] = set()
     board.ask()
     with ExitStack() as posts, trio.move_on_after(limits.PAIRING_SECONDS):
-        while not refused or refused != keys.keys():
-            knocks = [knock for knock in board.read(Knock) if knock.label == label_of(code)]
+        while True:
             for receipt in board.read(Receipt):
                 if (key := keys.get(receipt.to)) and (name := unseal(receipt.name, key, b"receipt", str)):
                     return name
-            if news := {knock.refused for knock in knocks} & keys.keys() - refused:
-                refused |= news
-                continue
-            waiting = [
-                knock for knock in knocks if knock.message not in answered and knock.refused not in keys
-            ]
-            if not waiting or len(answered) >= limits.PAIRING_GUESSES:
+            knocks = [knock for knock in board.read(Knock) if knock.label == label_of(code)]
+            refused |= {knock.refused for knock in knocks} & keys.keys()
+            waiting = {knock.message for knock in knocks if knock.refused not in keys} - answered
+            if waiting and len(answered) < limits.PAIRING_GUESSES:
+                answered.add(theirs := waiting.pop())
+                exchange = await trio.to_thread.run_sync(_Exchange, SPAKE2_B, code)
+                if key := await trio.to_thread.run_sync(exchange.finish, theirs):
+                    keys[exchange.message] = key
+                    answer = Answer(theirs, exchange.message, seal(invite, key, b"invite"))
+                    posts.enter_context(board.posting(answer))
+            elif refused and refused == keys.keys():
+                break
+            else:
                 await board.wait()
-                continue
-            answered.add(theirs := waiting[0].message)
-            exchange = await trio.to_thread.run_sync(_Exchange, SPAKE2_B, code)
-            if key := await trio.to_thread.run_sync(exchange.finish, theirs):
-                keys[exchange.message] = key
-                answer = Answer(theirs, exchange.message, seal(invite, key, b"invite"))
-                posts.enter_context(board.posting(answer))
     if refused:
         raise InvalidRequest("that is not the code that the new machine shows. Compare them, and try again.")
     way_out = "Or give it the invite from `swarmctl invite`, with --join."

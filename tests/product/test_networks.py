@@ -228,6 +228,7 @@ def test_peers_on_loopback_or_told_so_stay_off_the_lan_and_one_that_waits_says_s
     for peer in (member, quiet):
         assert "zeroconf" not in Path(f"/proc/{peer.process.pid}/maps").read_text()
     wait_until(lambda: re.search("no swarm has been heard.*--join", waiting.log))
+    assert "not on the machine that shows the code" in approve(waiting, "K7QM-4XPD").stderr
     waiting.process.send_signal(signal.SIGINT)
     assert (waiting.process.wait(), waiting.process.stdout.read()) == (0, b"")
     assert "Traceback" not in waiting.log and not waiting.state_dir.exists()

@@ -1,8 +1,11 @@
 """Peers learn of each other's comings and goings from signed records."""
 
+from types import SimpleNamespace
+
 import trio
 
 from peerd.protocol import limits
+from peerd.protocol.membership.contact import Address
 from peerd.protocol.model import Blocks
 from tests.simulation.swarm import simulated
 
@@ -53,4 +56,19 @@ async def test_peers_find_each_other_after_a_partition_that_outlasts_their_recor
     assert list(seen_by(first)) == [first.name]
     swarm.internet.heal()
     await trio.sleep(35)
+    assert len(seen_by(first)) == len(seen_by(second)) == 2
+
+
+@simulated
+async def test_peers_that_all_moved_meet_again_once_one_sights_another(swarm):
+    first, second = await swarm.add_peers((0, 3), (3, 6))
+    swarm.internet.partition(first.name, second.name)
+    await trio.sleep(10)
+    for port, peer in enumerate((first, second), 2):
+        peer.transport.move(Address("elsewhere", port))
+    swarm.internet.heal()
+    await trio.sleep(60)
+    assert list(seen_by(first)) == [first.name]
+    first.network._nearby = SimpleNamespace(sighted=[second.network.contact], locate=lambda contact: contact)
+    await trio.sleep(8)
     assert len(seen_by(first)) == len(seen_by(second)) == 2

@@ -35,7 +35,6 @@ async def test_each_waiting_machine_gets_the_invite_of_the_swarm_that_approved_i
     home, office = await start_board(nursery), await start_board(nursery)
     await until(lambda: len(home.read(Knock)) == 3)
     assert await approve(home, codes["b"], HOME) == "b"
-    await until(lambda: any(knock.refused for knock in office.read(Knock)))
     assert await approve(office, codes["a"], OFFICE) == "a"
     await until(lambda: got["a"] and got["b"])
     assert got == {"a": [OFFICE], "b": [HOME], "c": []}

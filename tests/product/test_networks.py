@@ -205,6 +205,7 @@ def test_a_new_peer_pairs_and_the_swarm_heals_when_every_address_changes(lan, re
     def wait_healed(network):
         wait_until(lambda: hosts_of(joiner, seen_by=founder) == [f"{network}.2"])
         wait_until(lambda: hosts_of(founder, seen_by=joiner) == [f"{network}.1", "127.0.0.1"])
+        wait_until(lambda: [peer.inbound for peer in status_at(founder).peers] == [True, True])
 
     renumber("10.1.0")
     wait_healed("10.1.0")

@@ -61,6 +61,7 @@ async def test_peers_find_each_other_after_a_partition_that_outlasts_their_recor
 
 @simulated
 async def test_peers_that_all_moved_meet_again_once_one_sights_another(swarm):
+    swarm.addresses = (Address("home", 1),)
     first, second = await swarm.add_peers((0, 3), (3, 6))
     swarm.internet.partition(first.name, second.name)
     await trio.sleep(10)

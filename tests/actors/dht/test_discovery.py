@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import trio
 
 from peerd.protocol import limits
-from peerd.protocol.membership.contact import Address
 from peerd.protocol.model import Blocks
 from tests.simulation.swarm import simulated
 
@@ -60,14 +59,10 @@ async def test_peers_find_each_other_after_a_partition_that_outlasts_their_recor
 
 
 @simulated
-async def test_peers_that_all_moved_meet_again_once_one_sights_another(swarm):
-    swarm.addresses = (Address("home", 1),)
-    first, second = await swarm.add_peers((0, 3), (3, 6))
-    swarm.internet.partition(first.name, second.name)
-    await trio.sleep(10)
-    for port, peer in enumerate((first, second), 2):
-        peer.transport.move(Address("elsewhere", port))
-    swarm.internet.heal()
+async def test_a_peer_that_nobody_can_dial_meets_the_one_that_it_sights(swarm):
+    [first] = await swarm.add_peers((0, 3))
+    swarm.internet.filtered.add(first.name)
+    [second] = await swarm.add_peers((3, 6))
     await trio.sleep(60)
     assert list(seen_by(first)) == [first.name]
     first.network._nearby = SimpleNamespace(sighted=[second.network.contact], locate=lambda contact: contact)

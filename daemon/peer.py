@@ -20,12 +20,14 @@ from peerd.daemon.compute import open_compute_thread
 from peerd.daemon.joining import choose_swarm, enter_swarm, refuse_own_address
 from peerd.daemon.library import Library
 from peerd.daemon.listening import listening
+from peerd.daemon.pairing import paired
 from peerd.daemon.preparing import Loader
 from peerd.daemon.remembering import keep_remembering
 from peerd.daemon.settings.peer_settings import Settings, default_name, default_state_dir
 from peerd.daemon.state.folder import open_state_folder
 from peerd.daemon.state.returning import shed_removed_identity
 from peerd.daemon.state.twins import part_from_twin, yield_to_twin
+from peerd.network.lan.neighbourhood import Neighbourhood
 from peerd.network.switchboard import open_switchboard
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.lifetime import running, ungrouped
@@ -68,6 +70,7 @@ async def serve_peer(
                 from peerd.daemon.gateway.app import open_gateway  # only those who use it wait for the import
 
                 gateway = await start(open_gateway(settings, log))
+            settings = await paired(settings, folder, log)
             keyring, remembered = choose_swarm(settings, folder)
             seeds = [
                 *(invite.contact for invite in settings.join),
@@ -76,8 +79,11 @@ async def serve_peer(
             ]
             if remembered is None:
                 await shed_removed_identity(folder, keyring.key, seeds, log)
-            node = await start(listening(settings, folder.state, keyring, seeds))
-            network = await start(open_switchboard(node))
+            nearby = Neighbourhood(
+                lambda: keyring.key, lambda why: log.warning("cannot use the LAN", reason=why)
+            )
+            node = await start(listening(settings, folder.state, keyring, seeds, nearby))
+            network = await start(open_switchboard(node, nearby))
 
             loader = Loader(settings, progress, log)
             refuse_own_address(settings.join if remembered is None else (), node.addresses)
@@ -89,7 +95,8 @@ async def serve_peer(
             await start(running(dht.run))
             await start(running(dht.keys.stop_when_shut_out))
             await start(running(partial(yield_to_twin, folder, dht.yielded)))
-            await start(running(AdminServer(world, folder, dht.keys, upkeep).run))
+            board = None if settings.no_lan else await start(running(partial(nearby.run, node)))
+            await start(running(AdminServer(world, folder, dht.keys, upkeep, board).run))
             claims = Claims(world)
             await start(running(claims.run))
 

@@ -16,7 +16,7 @@ from peerd.protocol.requests.events import Error
 
 Reply = TypeVar("Reply")
 Command = Literal[
-    "invite", "status", "sessions", "cancel", "drain", "pause", "resume", "stop", "serve", "remove"
+    "invite", "status", "sessions", "cancel", "drain", "pause", "resume", "stop", "serve", "remove", "approve"
 ]
 
 SOCKET_NAME = "admin.sock"

@@ -11,6 +11,7 @@ import trio
 
 from peerd.actors.dht.key_sharing import KeySharing
 from peerd.actors.world import World
+from peerd.daemon.admin.approving import approve_machine
 from peerd.daemon.admin.choosing import serve_model
 from peerd.daemon.admin.commands import (
     BEAT_SECONDS,
@@ -22,6 +23,7 @@ from peerd.daemon.admin.commands import (
 )
 from peerd.daemon.admin.upkeep import Upkeep
 from peerd.daemon.state.folder import StateFolder
+from peerd.network.lan.board import Board
 from peerd.protocol import limits
 from peerd.protocol.errors import DECODE_ERRORS, InvalidRequest, SetupError, SwarmError
 from peerd.protocol.membership.invite import Invite
@@ -48,6 +50,7 @@ class AdminServer:
     folder: StateFolder
     keys: KeySharing
     upkeep: Upkeep
+    board: Board | None
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         file = self.folder.path / SOCKET_NAME
@@ -100,6 +103,11 @@ class AdminServer:
             case "invite":
                 upkeep.require_serving()  # until then, a failed start would void it
                 return Invite(network.keyring.key, own).encode()
+            case "approve":
+                upkeep.require_serving()
+                return await approve_machine(
+                    self.world, self.board, request.argument, Invite(network.keyring.key, own)
+                )
             case "status":
                 return (
                     await ask(network, own, DHT_SERVICE, GetStatus(request.argument or None), StatusReport)

@@ -187,6 +187,28 @@ def test_a_response_that_is_not_held_gets_openais_errors(peer, store):
     assert error_of(referred) == (404, "not_found", "input")
 
 
+def test_a_tools_result_gives_one_answer_as_litellm_and_vercels_two_providers_send_it(peer):
+    function = {
+        "name": "weather",
+        "parameters": {"$schema": "http://json-schema.org/draft-07/schema#"} | CITY,
+    }
+    called, asked = {"name": "weather", "arguments": '{"city":"Köln"}'}, {"tool_choice": "auto"} | ENDLESS
+    items = [
+        {"role": "user", "content": [{"type": "input_text", "text": HELLO[0]["content"]}]},
+        {"type": "function_call", "call_id": "call_1"} | called,
+        {"type": "function_call_output", "call_id": "call_1", "output": "Rain"},
+    ]
+    response = post(peer, "responses", input=items, tools=[{"type": "function"} | function], **asked | SHORT)
+    expected = response["usage"]["input_tokens"], response["output"][0]["content"][0]["text"]
+    asked |= {"tools": [{"type": "function", "function": function}], "seed": 1, "max_tokens": 12}
+    calls = [{"id": "call_1", "type": "function", "function": called}]
+    result = {"role": "tool", "tool_call_id": "call_1", "content": "Rain"}
+    for nothing in ("", None):
+        chat = [*HELLO, {"role": "assistant", "content": nothing, "tool_calls": calls}, result]
+        reply = post(peer, "chat/completions", messages=chat, **asked)
+        assert (reply["usage"]["prompt_tokens"], reply["choices"][0]["message"]["content"]) == expected
+
+
 def test_a_schema_as_zod_writes_a_record_is_enforced(peer):
     record = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"enum": [1]}}
     schema = {"$schema": "http://json-schema.org/draft-07/schema#"} | record

@@ -13,13 +13,16 @@ import click
 
 from peerd.daemon.admin.commands import ask_peer
 from peerd.daemon.settings.decoding import decode_text
-from peerd.daemon.settings.peer_settings import default_state_dir
+from peerd.daemon.settings.peer_settings import config_file, default_state_dir, read_config
 from peerd.daemon.settings.values import at_revision, split_invites
+from peerd.daemon.state.folder import is_in_use
 from peerd.protocol import limits
-from peerd.protocol.errors import InvalidRequest, TooLong
+from peerd.protocol.errors import InvalidRequest, SetupError, TooLong
 from peerd.protocol.requests.options import OptionArguments, check_options
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+_CONFIG = "peerd.config"  # in click's context, so that no command has to pass it on
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, one value a line.")
 model_option = click.option(
@@ -42,7 +45,7 @@ def revision_option(command: Command) -> Command:
     @functools.wraps(command)
     def pinned(model: str | None, revision: str | None, **others: Any) -> Any:
         if model is None and revision is not None:
-            raise InvalidRequest("--revision needs a MODEL")
+            raise InvalidRequest("--revision belongs to a model; name it too")
         try:
             model = model and at_revision(model, revision)
         except ValueError as error:
@@ -59,8 +62,25 @@ def target_options(command: Command) -> Command:
         click.option(
             "--state-dir", metavar="DIR", help="Use the peer of this folder. Default: the usual one."
         ),
+        click.option(
+            "--config",
+            metavar="FILE",
+            expose_value=False,
+            callback=lambda context, _, file: context.meta.update({_CONFIG: file}),
+            help="peerd's config file, for its state_dir and join.",
+        ),
         json_option,
     )(command)
+
+
+def configured() -> dict[str, Any]:
+    """The settings in the file of --config or PEERD_CONFIG."""
+    context = click.get_current_context(silent=True)
+    file = config_file(context.meta.get(_CONFIG) if context else None, os.environ)
+    try:
+        return read_config(file) if file else {}
+    except SetupError as error:
+        raise InvalidRequest(str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -80,8 +100,13 @@ class Target:
             raise InvalidRequest("give either --join or --state-dir, not both")
         if not (join or state_dir or local_only or os.environ.get("PEERD_STATE_DIR")):
             join = tuple(split_invites(os.environ.get("PEERD_JOIN", "")))
-        folder = state_dir or os.environ.get("PEERD_STATE_DIR")
-        return cls(list(join), Path(os.path.expanduser(folder)) if folder else default_state_dir())
+        if named := state_dir or os.environ.get("PEERD_STATE_DIR"):
+            return cls(list(join), Path(os.path.expanduser(named)))
+        settings = configured()
+        folder = settings.get("state_dir") or default_state_dir()
+        if settings.get("join") and not (join or local_only or is_in_use(folder)):
+            join = tuple(invite.encode() for invite in settings["join"])
+        return cls(list(join), folder)
 
     def find_invites(self) -> list[str]:
         return self.invites or [ask_peer(self.folder, "invite", str)]

@@ -13,7 +13,8 @@ import trio
 from peerd.cli.signals import at_first_signal, soon
 from peerd.cli.terminal import complain, progress_bars
 from peerd.daemon.open_files import raise_file_limit
-from peerd.daemon.settings.peer_settings import OPTIONS, Settings, flag_of, load_settings
+from peerd.daemon.recalling import Start, plan_start
+from peerd.daemon.settings.peer_settings import OPTIONS, flag_of
 from peerd.daemon.spool import Spool
 from peerd.protocol import limits
 from peerd.protocol.errors import SetupError
@@ -32,13 +33,16 @@ treat it as a password. SIGTERM hands its sessions over and stops it; Ctrl-C sto
 \b
 On the first machine:
   peerd HuggingFaceTB/SmolLM2-135M-Instruct --listen 0.0.0.0
-On each other, which chooses its blocks by itself:
-  peerd HuggingFaceTB/SmolLM2-135M-Instruct --join INVITE
+On each other, which gets the swarm's model and chooses its blocks by itself:
+  peerd --join INVITE
 On any of them:
   swarmctl chat
+To come back later as it last ran, options included:
+  peerd
 """
 _EPILOG = """Each option can also be a variable (PEERD_MAX_LENGTH=4096) or a line of the config file
-(max_length = 4096). Flags beat variables, which beat the file."""
+(max_length = 4096). Flags beat variables, which beat the file. Without a model or an invite, the
+last run's options fill in the rest."""
 
 
 def _command() -> click.Command:
@@ -51,6 +55,7 @@ def _command() -> click.Command:
             )
     parameters += [
         click.Option(["--config"], metavar="FILE", help="A TOML file of these options."),
+        click.Option(["--forget"], is_flag=True, help="Return to the swarm without the last run's options."),
         click.Option(
             ["--stop-with-stdin"], is_flag=True, help="Stop when stdin, a pipe from a parent, closes."
         ),
@@ -71,9 +76,10 @@ def run_command(arguments: list[str]) -> int:
         return 2
 
 
-def _serve(config: str | None, stop_with_stdin: bool, **flags: Any) -> None:
+def _serve(config: str | None, forget: bool, stop_with_stdin: bool, **flags: Any) -> None:
     given = {name: value for name, value in flags.items() if value not in (None, (), False)}
-    settings = load_settings(given, os.environ, config)
+    start = plan_start(given, os.environ, config, forget=forget)
+    settings = start.settings
     # Imported late, so that `--help` and mistakes in the settings need not wait for them.
     from peerd.daemon.logs import configure_logging, make_logger, spool_for
 
@@ -88,8 +94,9 @@ def _serve(config: str | None, stop_with_stdin: bool, **flags: Any) -> None:
         redirect_stdout(cast(TextIO, output)),
     ):
         try:
+            start.log_recalled(log)
             with ungrouped():
-                return trio.run(_run, settings, stop_with_stdin, log, errors)
+                return trio.run(_run, start, stop_with_stdin, log, errors)
         except SetupError as error:
             if settings.log_format == "text":
                 complain("peerd", str(error))
@@ -100,9 +107,10 @@ def _serve(config: str | None, stop_with_stdin: bool, **flags: Any) -> None:
     raise click.exceptions.Exit(1)
 
 
-async def _run(settings: Settings, stop_with_stdin: bool, log: "FilteringBoundLogger", errors: Spool) -> None:
+async def _run(start: Start, stop_with_stdin: bool, log: "FilteringBoundLogger", errors: Spool) -> None:
     from peerd.daemon.peer import Ready, serve_peer
 
+    settings = start.settings
     serving, stop, drain = trio.CancelScope(), trio.Event(), trio.Event()
 
     async def on_end_of_input() -> None:
@@ -119,6 +127,7 @@ async def _run(settings: Settings, stop_with_stdin: bool, log: "FilteringBoundLo
         os._exit(1)
 
     async def announce(ready: Ready) -> None:
+        await trio.to_thread.run_sync(start.remember, log)
         await trio.to_thread.run_sync(errors.wait_written)  # the start's log comes first
         print("ready", ready.invite)
 

@@ -11,7 +11,7 @@ from peerd.cli.terminal import console, harmless
 from peerd.protocol.doctor.diagnosis import coverage, spares
 from peerd.protocol.doctor.findings import named
 from peerd.protocol.doctor.status import PeerStatus, Status
-from peerd.protocol.membership.contact import short_id
+from peerd.protocol.membership.naming import label_of
 from peerd.protocol.model import Blocks
 from peerd.protocol.wire.messages import SessionInfo
 
@@ -19,6 +19,7 @@ _HEADINGS = ("peer", "blocks", "state", "engine", "tok/s", "load", "cache", "ver
 _LEGEND = "* answered. load: sessions entered/legs run. cache: share reserved, of its size."
 _STYLES = {"serving": "green", "loading": "cyan", "entry": "", "left": "dim"}  # the rest are yellow
 _NARROWEST_BAR = 6
+_SHORTEST_NAME = 6
 
 
 def _bar(spans: Sequence[Blocks], total: int, width: int, style: str, mark: str) -> Text:
@@ -36,8 +37,8 @@ def _span(peer: PeerStatus) -> Blocks | None:
     return peer.blocks or (peer.loading.blocks if peer.loading else None)
 
 
-def _cells(peer: PeerStatus, status: Status) -> list[str]:
-    name = short_id(peer.id) + ("*" if peer.id == status.self else "")
+def _cells(peer: PeerStatus, status: Status, name_width: int | None = None) -> list[str]:
+    name = label_of(peer.id, peer.name and peer.name[:name_width]) + ("*" if peer.id == status.self else "")
     if peer.state in ("silent", "left"):
         return [name, str(peer.blocks or "none"), peer.state, "", "", "", "", peer.version]
     reserved = peer.cache_reserved_bytes / max(peer.cache_total_bytes, 1)
@@ -53,11 +54,30 @@ def _cells(peer: PeerStatus, status: Status) -> list[str]:
     ]
 
 
+def _widths(rows: Sequence[Sequence[str]]) -> list[int]:
+    return [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+
+def _fitted(peers: Sequence[PeerStatus], status: Status) -> list[list[str]]:
+    """Headings and rows. A narrow screen loses the versions if they are alike, then the ends of names."""
+
+    def excess() -> int:
+        return sum(_widths(rows)) + len(rows[0]) + _NARROWEST_BAR - console().width
+
+    rows = [list(_HEADINGS), *(_cells(peer, status) for peer in peers)]
+    if excess() > 0 and len({peer.version for peer in peers}) == 1:
+        rows = [row[:-1] for row in rows]
+    if (over := excess()) > 0:
+        room = max(_SHORTEST_NAME, max((len(peer.name or "") for peer in peers), default=0) - over)
+        rows[1:] = [_cells(peer, status, room)[: len(rows[0])] for peer in peers]
+    return rows
+
+
 def _table(status: Status) -> list[Text]:
     """Laid out here, because the bars take whatever width the other columns leave."""
     peers = [*status.peers, *status.gone]
-    rows = [_cells(peer, status) for peer in peers]
-    widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
+    headings, *rows = _fitted(peers, status)
+    widths = _widths([headings, *rows])
     width = min(status.blocks, max(_NARROWEST_BAR, console().width - sum(widths) - len(widths)))
     gap = "  " if sum(widths) + 2 * len(widths) + width <= console().width else " "
 
@@ -68,7 +88,7 @@ def _table(status: Status) -> list[Text]:
         joined.rstrip()
         return joined
 
-    lines = [line(_HEADINGS, Text(" " * width))]
+    lines = [line(headings, Text(" " * width))]
     lines[0].stylize("bold")
     if status.missing:
         lines.append(line(["missing", "", ""], _bar(status.missing, status.blocks, width, "red", "x")))
@@ -95,9 +115,9 @@ def _remarks(status: Status) -> Iterator[str]:
         state = f"lacks blocks {' and '.join(map(str, adapter.missing))}" if adapter.missing else "is ready"
         if sum(other.name == adapter.name for other in status.adapters) > 1:
             state = "is refused while other files have its name"
-        yield f"Adapter {adapter.name} ({adapter.digest[:12]}) {state}, on {named(adapter.peers)}."
+        yield f"Adapter {adapter.name} ({adapter.digest[:12]}) {state}, on {named(status, adapter.peers)}."
     if outbound := [peer.id for peer in status.peers if not peer.inbound]:
-        yield f"Reachable only outbound: {named(outbound)}."
+        yield f"Reachable only outbound: {named(status, outbound)}."
 
 
 def _other_models(status: Status) -> Iterator[str]:
@@ -105,7 +125,7 @@ def _other_models(status: Status) -> Iterator[str]:
         if name != status.model:
             peers = [peer.id for peer in status.peers if peer.model == name]
             role = "The default is" if name == status.models[0] else "Also served:"
-            yield f"{role} {name}, on {named(peers) if peers else 'no peer'}. Pick it with --model."
+            yield f"{role} {name}, on {named(status, peers) if peers else 'no peer'}. Pick it with --model."
 
 
 def draw_status(whole: Status) -> Text:
@@ -127,7 +147,7 @@ def print_sessions(sessions: Sequence[SessionInfo]) -> None:
     for heading in ("id", "state", "age", "prompt", "new", "reserved", "route"):
         table.add_column(heading, no_wrap=heading == "id")
     for session in sessions:
-        route = "\n".join(f"{leg.start}:{leg.end} {short_id(leg.peer)}" for leg in session.legs)
+        route = "\n".join(f"{leg.start}:{leg.end} {label_of(leg.peer, leg.name)}" for leg in session.legs)
         counts = (session.prompt_tokens, session.completion_tokens, session.reserved_tokens)
         table.add_row(
             *map(harmless, (session.id, session.state, f"{session.seconds:.0f} s", *map(str, counts), route))

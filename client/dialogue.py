@@ -12,6 +12,7 @@ from peerd.client.transcript import Transcript
 from peerd.protocol import limits
 from peerd.protocol.doctor.rehearsal import RehearsedFailure
 from peerd.protocol.errors import Cancelled, ClosedLeg, DeadlineExceeded, SwarmError, Unreachable
+from peerd.protocol.membership.contact import short_id
 from peerd.protocol.requests.events import (
     Done,
     Error,
@@ -211,7 +212,8 @@ class Dialogue:
                 return call.without_entry(DeadlineExceeded("the request was not done within its timeout"))
             if self._entries.in_order()[0].peer in tried:
                 if now >= give_up:
-                    return call.without_entry(Unreachable(f"no entry answers; {entry}: {ending.reason}"))
+                    last = f"{short_id(entry)}: {ending.reason}"
+                    return call.without_entry(Unreachable(f"no entry answers; {last}"))
                 await trio.sleep(_RETRY_SECONDS)
         return call.without_entry(Cancelled("the caller cancelled the request"))
 

@@ -12,7 +12,7 @@ import platformdirs
 
 from peerd.protocol.membership.contact import Contact
 
-# Each one that does not answer costs a dial.
+# Each one costs a dial while the issuer is away.
 _KEPT = 4
 
 

@@ -21,7 +21,7 @@ from peerd.network.switchboard import open_switchboard
 from peerd.protocol.doctor.rehearsal import RehearsedFailure
 from peerd.protocol.doctor.status import Status
 from peerd.protocol.errors import InvalidRequest, Unreachable
-from peerd.protocol.membership.invite import Invite, explain_unreachable, parse_invites
+from peerd.protocol.membership.invite import Invite, contacts_in, explain_unreachable, parse_invites
 from peerd.protocol.membership.models import by_name, choose_model
 from peerd.protocol.model import Manifest
 from peerd.protocol.requests.chat import ChatMessage
@@ -33,6 +33,7 @@ from peerd.protocol.requests.options import (
     check_options,
     check_prompt,
 )
+from peerd.protocol.wire.dialling import ask_for_swarm
 from peerd.protocol.wire.links import Network
 from peerd.protocol.wire.messages import (
     DHT_SERVICE,
@@ -253,10 +254,10 @@ async def _stay_connected(
     loop: Loop, invites: Sequence[Invite], model: str | None, ready: Callable[[Swarm], None]
 ) -> None:
     async with open_network(invites[0].key) as network:
-        entries = Entries(network, [invite.contact for invite in invites])
+        entries = Entries(network, contacts_in(invites))
         entries.learn(recall_entries(invites[0].key))
         try:
-            swarm = await entries.ask(DHT_SERVICE, GetSwarm(), SwarmInfo)
+            swarm = await ask_for_swarm(network, entries.in_order(), entries.lose)
         except Unreachable as error:
             raise Unreachable(explain_unreachable(invites[0], error.message)) from None
         entries.learn(swarm.entries)
@@ -269,7 +270,7 @@ async def _stay_connected(
 
 @asynccontextmanager
 async def connect(invite: str | Sequence[str], *, model: str | None = None) -> AsyncIterator[Swarm]:
-    """Reaches a swarm through an invite, or through the first of several that answers.
+    """Reaches a swarm through one invite or several, at the first of their peers that answers.
 
     With `model`, calls that name none go to that one in place of the swarm's default.
     """

@@ -1,20 +1,19 @@
 """A peer inside a Python program."""
 
-import dataclasses
 import os
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, asynccontextmanager
-from pathlib import Path
 from typing import Any
 
+import anyio.to_thread
 import trio
 
 from peerd.daemon.logs import make_logger, spool_for
 from peerd.daemon.peer import Ready, serve_peer
-from peerd.daemon.settings.peer_settings import load_settings
+from peerd.daemon.recalling import plan_start
 from peerd.network.loop import open_loop, wait_for
 from peerd.protocol.errors import SetupError
 
@@ -33,31 +32,35 @@ class Peer:
 
 
 @asynccontextmanager
-async def run_peer(model: str | os.PathLike[str], **options: Any) -> AsyncIterator[Peer]:
+async def run_peer(model: str | os.PathLike[str] | None = None, **options: Any) -> AsyncIterator[Peer]:
     """Serves for as long as the block lasts, under asyncio or trio. Raises `SetupError` if it cannot start.
 
-    `options` are those of `peerd`, as in its config file. Without `state_dir`, nothing is kept.
+    `options` are those of `peerd`, as in its config file. With `join` and no model, the peer follows the
+    swarm. With neither, it comes back as it last ran in `state_dir`; without that, nothing is kept.
     """
-    given = {name: value for name, value in options.items() if value is not None}
-    settings = load_settings({"model": model, "log_level": "warning"} | given, {})
+    given = {name: value for name, value in ({"model": model} | options).items() if value is not None}
     stopped: Future[None] = Future()
 
     async def serve(ready: Callable[[Ready], None]) -> None:
         try:
-            log = make_logger(settings.log_level, settings.log_format, spool)
             await serve_peer(settings, lambda *_: None, log, ready, trio.Event())
         finally:
             stopped.set_result(None)
 
     with ExitStack() as stack:
-        spool = stack.enter_context(spool_for(sys.stderr, settings.log_format))
-        if settings.state_dir is None:
+        if "state_dir" not in given:
             try:
-                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="peerd-"))
+                given["state_dir"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="peerd-"))
             except OSError as error:
                 raise SetupError(
                     f"cannot make a temporary state folder: {error}. Give a state_dir."
                 ) from None
-            settings = dataclasses.replace(settings, state_dir=Path(folder))
+        start = plan_start(given, {})
+        settings = start.settings
+        spool = stack.enter_context(spool_for(sys.stderr, settings.log_format))
+        level = settings.log_level if "log_level" in start.options else "warning"
+        log = make_logger(level, settings.log_format, spool)
+        start.log_recalled(log)
         async with open_loop() as loop, loop.running(serve) as ready:
+            await anyio.to_thread.run_sync(start.remember, log)
             yield Peer(ready, stopped)

@@ -12,13 +12,14 @@ from peerd.daemon.state.folder import Membership, StateFolder
 from peerd.engine.files.checkpoint import Checkpoint
 from peerd.protocol import limits, version
 from peerd.protocol.errors import OtherModel, SetupError, SwarmError
-from peerd.protocol.membership.contact import Address, Contact, short_id
-from peerd.protocol.membership.invite import Invite, explain_unreachable
+from peerd.protocol.membership.contact import Address, Contact
+from peerd.protocol.membership.invite import Invite, contacts_in, explain_unreachable
 from peerd.protocol.membership.models import nearest
 from peerd.protocol.membership.records import DefaultModel
 from peerd.protocol.model import Manifest
+from peerd.protocol.wire.dialling import ask_for_swarm
 from peerd.protocol.wire.links import Network, ask
-from peerd.protocol.wire.messages import DHT_SERVICE, GetStatus, GetSwarm, StatusReport, SwarmInfo
+from peerd.protocol.wire.messages import DHT_SERVICE, GetStatus, StatusReport, SwarmInfo
 
 
 def choose_swarm(settings: Settings, folder: StateFolder) -> tuple[bytes, Membership | None]:
@@ -32,7 +33,7 @@ def choose_swarm(settings: Settings, folder: StateFolder) -> tuple[bytes, Member
 
 def refuse_own_address(invites: Sequence[Invite], own: Sequence[Address]) -> None:
     """A loopback invite from another machine often names the very port that this peer has just taken."""
-    if invites and all(set(invite.contact.addresses) <= set(own) for invite in invites):
+    if invites and all(set(contact.addresses) <= set(own) for contact in contacts_in(invites)):
         raise SetupError(explain_unreachable(invites[0], f"nothing listens at {own[0]}"))
 
 
@@ -55,7 +56,7 @@ async def enter_swarm(
     try:
         checkpoint = await _open_model(loader, known)
     except OtherModel as error:
-        raise SetupError(f"{error} {_ways_out(folder if remembered else None)}") from None
+        raise SetupError(f"{error} {_ways_out(loader.settings, folder if remembered else None)}") from None
     own = checkpoint.info.manifest
     if all(each.digest != own.digest for each in known):
         await _check_room(network, seeds)
@@ -68,12 +69,13 @@ async def enter_swarm(
 
 
 def check_room(models: int, older: Sequence[str]) -> None:
-    """For a swarm that is to serve so many models, and has those `older` peers."""
+    """For a swarm that is to serve so many models, and has `older` peers with those labels."""
     if models > limits.MODELS:
         raise SetupError(f"a swarm serves up to {limits.MODELS} models. Stop the peers of one first.")
     if models > 1 and older:
-        names = ", ".join(map(short_id, older))
-        raise SetupError(f"{names} can be in a swarm of only one model. Upgrade peerd there first.")
+        raise SetupError(
+            f"{', '.join(older)} can be in a swarm of only one model. Upgrade peerd there first."
+        )
 
 
 async def _check_room(network: Network, seeds: Sequence[Contact]) -> None:
@@ -81,7 +83,7 @@ async def _check_room(network: Network, seeds: Sequence[Contact]) -> None:
     for seed in seeds:
         with suppress(SwarmError):
             status = (await ask(network, seed, DHT_SERVICE, GetStatus(), StatusReport)).status
-            older = [peer.id for peer in status.peers if peer.wire < version.MODELS_WIRE]
+            older = [peer.label for peer in status.peers if peer.wire < version.MODELS_WIRE]
             return check_room(len(status.models) + 1, older)
 
 
@@ -103,20 +105,20 @@ async def _open_model(loader: Loader, known: Sequence[Manifest]) -> Checkpoint:
     raise refusals[0]
 
 
-def _ways_out(remembering: StateFolder | None) -> str:
-    if remembering is None:
-        return "Or leave the model out, to get the swarm's; or add --new-model, to serve this one beside it."
+def _ways_out(settings: Settings, remembering: StateFolder | None) -> str:
+    if not settings.model:
+        return "Other files have that name here. Restore them, or name an exact copy of the swarm's."
+    ways = "Join without a model to get the swarm's, or add --new-model to serve this one beside it."
+    if remembering is None or settings.join:
+        return ways
     return (
-        f"The state folder {remembering.path} remembers that swarm. To serve this model in it, add "
-        "--new-model; to start another, add --new-swarm or give another --state-dir."
+        f"The state folder {remembering.path} remembers that swarm. Start without a model to return to it, "
+        "add --new-model to serve this one beside the swarm's, or add --new-swarm to start another."
     )
 
 
 async def _ask_swarm(network: Network, invites: Sequence[Invite]) -> SwarmInfo:
-    failures = []
-    for invite in invites:
-        try:
-            return await ask(network, invite.contact, DHT_SERVICE, GetSwarm(), SwarmInfo)
-        except SwarmError as error:
-            failures.append(explain_unreachable(invite, error.message))
-    raise SetupError(failures[0])
+    try:
+        return await ask_for_swarm(network, contacts_in(invites))
+    except SwarmError as error:
+        raise SetupError(explain_unreachable(invites[0], error.message)) from None

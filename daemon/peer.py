@@ -17,6 +17,7 @@ from peerd.actors.world import World
 from peerd.daemon.admin.server import AdminServer
 from peerd.daemon.admin.upkeep import Services, Upkeep
 from peerd.daemon.compute import open_compute_thread
+from peerd.daemon.greeting import log_serving
 from peerd.daemon.joining import choose_swarm, enter_swarm, refuse_own_address
 from peerd.daemon.library import Library
 from peerd.daemon.listening import listening
@@ -28,7 +29,7 @@ from peerd.daemon.state.twins import part_from_twin, yield_to_twin
 from peerd.network.switchboard import open_switchboard
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.lifetime import running, ungrouped
-from peerd.protocol.membership.invite import Invite
+from peerd.protocol.membership.invite import contacts_in, issue_invite
 from peerd.protocol.model import Blocks
 
 
@@ -69,7 +70,7 @@ async def serve_peer(
                 gateway = await start(open_gateway(settings, log))
             key, remembered = choose_swarm(settings, folder)
             seeds = [
-                *(invite.contact for invite in settings.join),
+                *contacts_in(settings.join),
                 *(remembered.contacts if remembered else ()),
                 *(await part_from_twin(folder, remembered, log) if remembered else ()),
             ]
@@ -109,8 +110,9 @@ async def serve_peer(
                 await start(gateway.serving(world, catalogue, drain))
                 upkeep.finish_http = gateway.finish
 
-            blocks, invite = holder.keeper.blocks if holder.keeper else None, Invite(key, world.contact)
-            log.info("serving", peer=node.peer, blocks=str(blocks or "none"), address=str(node.addresses[0]))
+            blocks = holder.keeper.blocks if holder.keeper else None
+            invite = issue_invite(key, world.contact, catalogue.live)
+            log_serving(world, catalogue, blocks)
             if invite.is_loopback and all(a.is_loopback for seed in seeds for a in seed.addresses):
                 log.info(f"only this machine can join; to let others, add `--listen 0.0.0.0:{node.port}`")
             ready(Ready(node.peer, invite.encode(), blocks, gateway.url if gateway else None))

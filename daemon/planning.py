@@ -25,6 +25,7 @@ from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import InvalidRequest, SetupError, Unreachable
 from peerd.protocol.model import Blocks, Footprint
 from peerd.protocol.placing import sharing
+from peerd.protocol.placing.placement import LONG_CONTEXT
 from peerd.protocol.weight_formats import WEIGHT_FORMATS
 
 # From `bench.speed` and `bench.transformers_path`: how much of the memory's speed an engine uses on a CPU.
@@ -73,6 +74,7 @@ class Plan(msgspec.Struct, frozen=True):
     unsupported: dict[str, str]  # the reason for each quantisation that has no layout
     notes: list[str]
     bytes_per_second: float | None = None  # at which this machine reads its memory
+    local: bool = False  # the model is on this disk, so the others copy it from the first machine
 
 
 def make_plan(
@@ -92,6 +94,14 @@ def make_plan(
         raise Unreachable(str(error)) from error
     except SetupError as error:
         raise InvalidRequest(str(error)) from error
+
+
+def _placement_notes(layout: SwarmLayout | None) -> Iterator[str]:
+    if layout and sum(bool(machine.command) for machine in layout.machines) > 1:
+        yield (
+            "Keep --blocks for this much room. Peers that choose their own put speed first once "
+            f"{LONG_CONTEXT:,} tokens fit, and may settle for fewer."
+        )
 
 
 class _Planner(NamedTuple):
@@ -129,8 +139,13 @@ class _Planner(NamedTuple):
             best,
             layouts,
             unsupported,
-            [*self._llamacpp_notes(layouts[0]), *self.checkpoint.advice(len(self.memories))],
+            [
+                *self._llamacpp_notes(layouts[0]),
+                *self.checkpoint.advice(len(self.memories)),
+                *_placement_notes(next((layout for layout in layouts if layout.fits), None)),
+            ],
             self.bandwidth,
+            not self.checkpoint.can_download,
         )
 
     def _llamacpp_notes(self, layout: SwarmLayout) -> Iterator[str]:
@@ -165,7 +180,7 @@ class _Planner(NamedTuple):
         flags += ["--max-length", str(self.max_length)] if self.max_length else []
         meeting = {founder: ["--listen", "0.0.0.0"] if joiners else []}
         machines = [
-            self._machine(sizes, blocks, memory, flags + meeting.get(machine, ["--join", "INVITE"]))
+            self._machine(sizes, blocks, memory, flags + meeting.get(machine, ["--pair"]), machine == founder)
             for machine, (blocks, memory) in enumerate(zip(split, self.memories, strict=True))
         ]
         room = min(machine.tokens for machine in machines if machine.tokens)
@@ -179,12 +194,14 @@ class _Planner(NamedTuple):
         return float(f"{1 / (reading + peers * _HOP_SECONDS):.2g}")
 
     def _machine(
-        self, sizes: Footprint, blocks: Blocks | None, memory: MachineMemory, flags: list[str]
+        self, sizes: Footprint, blocks: Blocks | None, memory: MachineMemory, flags: list[str], first: bool
     ) -> MachinePlan:
         if blocks is None:
             return MachinePlan(memory.size)
         share = sharing.share_of(sizes, blocks, memory.size, self.max_length or self.checkpoint.info.context)
         model = f"./{self.model}" if self.model.startswith("-") else self.model
+        download = self.checkpoint.download_bytes(blocks, tied=sizes.shared_bytes > 0, progress=self.progress)
+        peerd = ["peerd", model] if first else ["peerd"]  # the others get the swarm's model
         return MachinePlan(
             memory.size,
             blocks.start,
@@ -192,6 +209,6 @@ class _Planner(NamedTuple):
             share.weights_bytes,
             share.cache_bytes,
             share.tokens,
-            self.checkpoint.download_bytes(blocks, tied=sizes.shared_bytes > 0, progress=self.progress),
-            shlex.join(["peerd", model, "--blocks", str(blocks), "--memory", memory.written, *flags]),
+            0 if first and not self.checkpoint.can_download else download,
+            shlex.join([*peerd, "--blocks", str(blocks), "--memory", memory.written, *flags]),
         )

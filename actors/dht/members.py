@@ -116,7 +116,8 @@ class Members:
         if self.directory.lose(peer, now):
             self.neighbours.tell([self.directory.rumour(peer, now)])
         if was_live:
-            self._world.log.warning("peer lost", remote=peer, reason=reason)
+            name = self.directory.record(peer).name
+            self._world.log.warning("peer lost", remote=peer, name=name, reason=reason)
             self._changed()
 
     def lose_unless_linked(self, peer: str, reason: str) -> None:

@@ -82,7 +82,7 @@ class Admission:
     def try_elsewhere(self, failure: RouteFailed) -> None:
         """An engine raised. Only another holder of those blocks can tell a bad request from a broken peer."""
         if self._raised is not None:
-            raise _unrunnable(failure)
+            raise _unrunnable(failure, self._entry)
         self._raised = failure
 
     @property
@@ -99,7 +99,7 @@ class Admission:
         if self._link_was_full:
             raise Busy(
                 f"the network had no room for this prompt within {limits.QUEUE_SECONDS:g} s, "
-                f"at peer {failure}; try again later, or send fewer long prompts at once"
+                f"at peer {failure.told_by(self._entry)}; try again later, or send fewer long prompts at once"
             )
         self._link_was_full = True
         self._explain("queued until the network between the peers has room")
@@ -230,15 +230,17 @@ class Admission:
             if not missing and (plan := self._fit(holders, busy)):
                 return plan
             if self._raised is not None:
-                raise _unrunnable(self._raised)
+                raise _unrunnable(self._raised, entry)
             claims = loading(serving(self._adapter, entry.usable), missing, model.blocks)
             if self._patience.exhausted:
                 live = {record.peer for record in entry.live}
                 lost = [hop.holder.peer for hop in self._previous if hop.holder.peer not in live]
                 records = serving(self._adapter, entry.live)
-                raise NoRoute(why_no_route(records, missing, claims, lost, self._adapter))
+                way = entry.how_to_join(with_adapter=self._adapter is not None)
+                raise NoRoute(why_no_route(records, missing, claims, lost, self._adapter, entry.label, way))
             awaited = bool(arriving(entry.live, entry.digest))
-            self._explain(_MOVING if awaited and not claims else why_waiting(missing, claims, self._adapter))
+            reason = why_waiting(missing, claims, self._adapter, entry.label)
+            self._explain(_MOVING if awaited and not claims else reason)
             await self._route.close(self._log)  # a waiting session holds nothing
             started = trio.current_time()
             await entry.wait_for_peers()
@@ -272,5 +274,5 @@ class Admission:
         return self._plan_among(holders, room, busy)
 
 
-def _unrunnable(failure: RouteFailed) -> Internal:
-    return Internal(f"this request could not be run by peer {failure}")
+def _unrunnable(failure: RouteFailed, entry: Entry) -> Internal:
+    return Internal(f"this request could not be run by peer {failure.told_by(entry)}")

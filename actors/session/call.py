@@ -177,17 +177,19 @@ class Call(ABC, Generic[Request]):
         legs = self._route.describe()
         self._watch.note_route(trio.current_time())
         self._client.send(events.Route(self.request.session, legs))
-        self._log.info("route opened", legs=[f"{leg.start}:{leg.end} {leg.peer}" for leg in legs])
+        spans = [f"{leg.start}:{leg.end} {leg.peer}" for leg in legs]
+        self._log.info("route opened", legs=spans, names=[leg.name for leg in legs])
         if self._cached_tokens is None:
             self._cached_tokens = self._route.known
 
     async def _recover(self, failure: RouteFailed) -> None:
         """Survivors keep their reservations, so that nothing evicts their caches before the next route."""
-        self._log.warning("route failed", reason=str(failure))
+        self._log.warning("route failed", name=self._entry.names.get(failure.peer), reason=str(failure))
         self._last_closed = await self._route.close(self._log, keep=self._route.hops)
         self._failures += 1
         if self._failures >= limits.FAILURES_WITHOUT_PROGRESS:
-            raise NoRoute(f"{self._failures} routes in a row failed, the last at {failure}")
+            last = failure.told_by(self._entry)
+            raise NoRoute(f"{self._failures} routes in a row failed, the last at {last}")
         await trio.sleep(self._entry.world.jitter(_BACKOFF_SECONDS * (self._failures - 1)))
 
     def _note_progress(self, position: int) -> bool:

@@ -12,7 +12,9 @@ from peerd.actors.session.draft import Draft
 from peerd.actors.world import Compilers, Offload, World
 from peerd.protocol import limits
 from peerd.protocol.engine import Text
-from peerd.protocol.membership.models import seen_from
+from peerd.protocol.membership.hints import adding_a_peer
+from peerd.protocol.membership.models import newest_default, seen_from
+from peerd.protocol.membership.naming import label_of
 from peerd.protocol.membership.records import PeerRecord
 from peerd.protocol.requests.reports import CallReport
 from peerd.protocol.routes import routing
@@ -46,6 +48,7 @@ class Entry:
         self.settings = settings
         self.digest = world.model.manifest.digest
         self.live: list[PeerRecord] = []
+        self.names: dict[str, str] = {}  # also of peers that were lost
         self.queue = AdmissionQueue()
         self.legs_on: Counter[str] = Counter()
         self.forecaster = Forecaster(world.network.peer, world.model.blocks, self.legs_on)
@@ -68,10 +71,22 @@ class Entry:
 
     def see(self, everyone: list[PeerRecord]) -> None:
         live = self.live = seen_from(self.world.model, everyone)
+        earlier = self.names if len(self.names) <= 2 * limits.KNOWN_PEERS else {}
+        self.names = earlier | {record.peer: record.name for record in live if record.name}
         self._hidden = {record.peer for record in live if not record.inbound}
         self.forecaster.see(live, trio.current_time())
         self._view_changed.unpark_all()
         self.wake_first()
+
+    def label(self, peer: str) -> str:
+        return label_of(peer, self.names.get(peer))
+
+    def how_to_join(self, *, with_adapter: bool) -> str:
+        default, own = newest_default(self.live), self.world.contact
+        named = with_adapter or (default is not None and default.digest != self.digest)
+        loopback = all(address.is_loopback for address in own.addresses)
+        model = self.world.model.manifest.name if named else None
+        return adding_a_peer(self.label(own.peer), model=model, loopback=loopback)
 
     async def wait_for_peers(self) -> None:
         """Returns when the view changes, or shortly."""

@@ -51,7 +51,11 @@ class RouteFailed(Exception):
     def __init__(self, peer: str, reason: str, fault: Fault = "peer") -> None:
         super().__init__(f"{peer}: {reason}")
         self.peer = peer
+        self.reason = reason
         self.fault = fault
+
+    def told_by(self, entry: Entry) -> str:
+        return f"{entry.label(self.peer)}: {self.reason}"
 
 
 class TurnedAway(RouteFailed):
@@ -118,9 +122,10 @@ class CurrentRoute:
 
     def describe(self) -> list[RouteLeg]:
         return [
-            RouteLeg(holder.peer, blocks.start, blocks.end, holder.span.quantization, leg.known or 0)
+            RouteLeg(holder.peer, blocks.start, blocks.end, holder.span.quantization, leg.known or 0, name)
             for leg in self._legs
             for holder, blocks in [leg.hop]
+            for name in [self._entry.names.get(holder.peer)]
         ]
 
     async def catch_up(self) -> None:
@@ -340,7 +345,8 @@ class CurrentRoute:
                     return leg, message
                 case LegFailed("link", reason) if after := self._after(leg):
                     self._entry.relay(peer, after.hop.holder.peer)
-                    raise RouteFailed(peer, f"it lost its link to {after.hop.holder.peer}: {reason}")
+                    receiver = self._entry.label(after.hop.holder.peer)
+                    raise RouteFailed(peer, f"it lost its link to {receiver}: {reason}")
                 case LegFailed(_, reason):
                     raise self._blame(leg, reason)
                 case _:

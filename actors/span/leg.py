@@ -72,7 +72,7 @@ class Leg:
         """A request that has not begun is turned away, so that those that have keep moving."""
         self.link_waited += seconds
         if not self.has_sent and self.link_waited > (self.opening.link_wait or math.inf):
-            self.fail("busy", f"its link to {self.outlet.remote} is full of other requests' prompts")
+            self.fail("busy", "its link to the next peer is full of other requests' prompts")
 
     def fail(self, fault: Fault, reason: str) -> None:
         if not self.halted:

@@ -21,9 +21,10 @@ from peerd.client import Route, Token, connect
 from peerd.daemon.preparing import fetch_model
 from peerd.protocol.errors import SetupError
 from peerd.protocol.lifetime import ungrouped
-from peerd.protocol.membership.contact import short_id
 from peerd.protocol.membership.invite import parse_invite
+from peerd.protocol.membership.naming import label_of
 from peerd.protocol.model import Blocks
+from peerd.protocol.requests.events import RouteLeg
 from peerd.protocol.requests.options import OptionArguments
 
 _PEERS = 3
@@ -49,6 +50,7 @@ class _LocalPeers:
             "peerd.cli.peerd",
             f"--blocks={blocks}",
             f"--state-dir={state}",
+            f"--name={state.name}",
         ]
         command += ["--listen=127.0.0.1:0", "--stop-with-stdin", "--", self._model]
         # The user's own PEERD_* settings are for their real peer. The invite stays out of `ps`.
@@ -106,7 +108,7 @@ class _Saboteur:
         self._show = show
         self._routes: list[Route] = []
         self._times: list[float] = []
-        self._victim: str | None = None
+        self._victim: RouteLeg | None = None
 
     def __call__(self, event: Shown) -> None:
         self._show(event)
@@ -116,21 +118,22 @@ class _Saboteur:
             self._times.append(time.monotonic())
             if len(self._times) == _KILL_AFTER_TOKENS and self._blocks:
                 self._victim = self._holder(self._routes[-1])
-                self._peers.by_id[self._victim].kill()
+                self._peers.by_id[self._victim.peer].kill()
 
-    def _holder(self, route: Route) -> str:
+    def _holder(self, route: Route) -> RouteLeg:
         assert self._blocks is not None
-        return next(leg.peer for leg in route.legs if leg.start <= self._blocks.start < leg.end)
+        return next(leg for leg in route.legs if leg.start <= self._blocks.start < leg.end)
 
     def summary(self) -> str:
         gaps = sorted(later - earlier for earlier, later in itertools.pairwise(self._times))
         if not gaps:
             return f"{len(self._times)} tokens."
         text = f"{len(self._times)} tokens, at {1 / statistics.median(gaps):.0f} a second (median)."
-        if self._victim and (heir := self._holder(self._routes[-1])) != self._victim:
+        if self._victim and (heir := self._holder(self._routes[-1])).peer != self._victim.peer:
+            lost, spare = (label_of(leg.peer, leg.name) for leg in (self._victim, heir))
             text += (
-                f"\nAfter token {_KILL_AFTER_TOKENS}, peer {short_id(self._victim)} was killed. The spare "
-                f"{short_id(heir)} took over blocks {self._blocks}; the longest pause was {gaps[-1]:.2f} s."
+                f"\nAfter token {_KILL_AFTER_TOKENS}, {lost} was killed. The spare "
+                f"{spare} took over blocks {self._blocks}; the longest pause was {gaps[-1]:.2f} s."
             )
         return text
 

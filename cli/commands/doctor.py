@@ -22,7 +22,7 @@ from peerd.protocol.doctor.findings import Finding, Observations, Visit
 from peerd.protocol.doctor.status import Status
 from peerd.protocol.errors import InvalidRequest, SetupError, SwarmError
 from peerd.protocol.membership.contact import Contact
-from peerd.protocol.membership.invite import parse_invites
+from peerd.protocol.membership.invite import contacts_in, parse_invites
 
 _STYLES = {"fault": "bold red", "warning": "yellow", "note": "cyan", "fix": "dim"}
 _MARGIN = 8
@@ -57,8 +57,10 @@ def _gather(target: Target, model: str | None) -> Observations:
     except SetupError as error:
         problem = str(error)
     key = invites[0].key if invites else remembered.key if remembered else None
-    contacts = [invite.contact for invite in invites]
-    contacts += remembered.contacts if remembered and not target.invites else ()
+    issuers = [invite.contact for invite in invites]
+    contacts = (
+        contacts_in(invites) if target.invites else [*issuers, *(remembered.contacts if remembered else ())]
+    )
     visit = trio.run(_visit, key, contacts) if key else Visit()
     starting = not invites and is_in_use(target.folder)
     if not target.invites and visit.status is None:
@@ -73,6 +75,7 @@ def _gather(target: Target, model: str | None) -> Observations:
         remembered=remembered.manifest if remembered else None,
         other_key=remembered is not None and remembered.key != key,
         given=given,
+        standbys=frozenset(contact.peer for contact in contacts) - {issuer.peer for issuer in issuers},
     )
 
 

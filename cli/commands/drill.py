@@ -11,8 +11,8 @@ from peerd.cli.terminal import console, harmless, note, print_json
 from peerd.client import Route, Swarm, SwarmError, Token
 from peerd.protocol.doctor.findings import named
 from peerd.protocol.doctor.rehearsal import Drill, Rehearsal, RehearsedFailure, Run, judge
+from peerd.protocol.doctor.status import Status
 from peerd.protocol.errors import NoRoute, error_for
-from peerd.protocol.membership.contact import short_id
 
 _PROMPT = [10, 11, 12, 13]  # ids, so that its length is known whatever the tokenizer
 _TOKENS = 16
@@ -66,10 +66,12 @@ async def drill(swarm: Swarm, seed: int, timeout: float, *, as_json: bool) -> bo
         cut = RehearsedFailure(block, after=tokens // 2)
         rehearsals.append(judge(calm, await run(cut), cut, status))
         if not as_json:
-            _print_rehearsal(rehearsals[-1])
+            _print_rehearsal(rehearsals[-1], status)
     short = sum(rehearsal.shortfall is not None for rehearsal in rehearsals)
     if as_json:
-        print_json(Drill(not short, seed, tokens, pace, rehearsals))
+        print_json(
+            Drill(not short, seed, tokens, pace, rehearsals, {peer.id: peer.name for peer in status.peers})
+        )
     elif short:
         console().print(
             f"The swarm falls short at {short} of {pluralize(len(rehearsals), 'leg')}.", style="bold red"
@@ -79,16 +81,15 @@ async def drill(swarm: Swarm, seed: int, timeout: float, *, as_json: bool) -> bo
     return not short
 
 
-def _print_rehearsal(leg: Rehearsal) -> None:
-    parts = [f"{named(leg.taken_over_by)} took over"] if leg.taken_over_by else []
+def _print_rehearsal(leg: Rehearsal, status: Status) -> None:
+    parts = [f"{named(status, leg.taken_over_by)} took over"] if leg.taken_over_by else []
     if leg.pause_seconds is not None:
         tokens = (
             "same tokens" if leg.matched else f"other tokens{'' if leg.match_owed else ' (no match is owed)'}"
         )
         parts += [f"paused {leg.pause_seconds * 1000:,.0f} ms", tokens]
-    console().print(
-        f"Cut {leg.start}:{leg.end} on {short_id(leg.peer)}: {', '.join(parts) or 'no pause measured'}.",
-        soft_wrap=True,
-    )
+    outcome = ", ".join(parts) or "no pause measured"
+    line = f"Cut {leg.start}:{leg.end} on {status.label(leg.peer)}: {outcome}."
+    console().print(harmless(line), soft_wrap=True)
     if leg.shortfall:
         console().print(Text(f"  But {harmless(leg.shortfall)}", "red"), soft_wrap=True)

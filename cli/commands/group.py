@@ -19,7 +19,7 @@ from peerd.cli.commands import explaining, looking_after
 from peerd.cli.connecting import with_swarm
 from peerd.cli.terminal import Interrupted, complain, print_json
 from peerd.daemon.admin.commands import ask_peer
-from peerd.daemon.settings.peer_settings import OPTIONS, flag_of
+from peerd.daemon.settings.peer_settings import FIRST_MODEL, OPTIONS, flag_of
 from peerd.protocol.errors import Internal, InvalidRequest, SetupError, SwarmError
 from peerd.protocol.requests.events import Error
 from peerd.protocol.requests.options import check_prompt
@@ -31,8 +31,6 @@ if TYPE_CHECKING:
     from peerd.client import Swarm
 
 Join = tuple[str, ...]
-
-DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @click.group(
@@ -92,7 +90,7 @@ def _with_hint(mistake: click.UsageError) -> str:
 
 @swarmctl.command()
 @click.argument("prompt", default="Explain in a few sentences why the sky is blue.")
-@click.option("--model", default=DEMO_MODEL, show_default=True, help="A chat model, named as for peerd.")
+@click.option("--model", default=FIRST_MODEL, show_default=True, help="A chat model, named as for peerd.")
 @click.option("--kill/--no-kill", default=True, help="Whether to start a spare and kill a peer mid-answer.")
 @sampling_options
 @json_option
@@ -161,7 +159,7 @@ def generate(
 def chat(
     system: str | None, model: str | None, join: Join, state_dir: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Hold a conversation. Ctrl-C stops an answer, /new starts afresh, and Ctrl-D leaves."""
+    """Hold a conversation. Ctrl-C stops an answer, /clear starts afresh, and /bye leaves."""
     checked = checked_options(options)
     from peerd.cli.commands.interactive import chat
 

@@ -3,8 +3,12 @@
 import codecs
 import contextlib
 import io
+import re
 import sys
+import time
 from functools import partial
+
+from humanfriendly.text import pluralize
 
 from peerd.cli.showing import Shown, answer, text_display
 from peerd.cli.signals import Terminated, blocking_the_loop
@@ -13,9 +17,14 @@ from peerd.client import Swarm, SwarmError, Token, TooLong
 from peerd.protocol.requests.chat import Part
 from peerd.protocol.requests.events import Error
 from peerd.protocol.requests.options import OptionArguments
+from peerd.protocol.requests.reports import CallReport, Stopwatch
 from peerd.protocol.text.replies import message_of
 
-_KEYS = "Ctrl-C stops an answer, /new starts afresh, Ctrl-D leaves."
+_HELP = """/clear  Forget the conversation; so does /new
+/bye    Leave; so does Ctrl-D
+/help   Show this
+Ctrl-C stops an answer."""
+_LEAVING = (None, "/bye", "/exit", "/quit")
 
 
 async def chat(swarm: Swarm, system: str | None, options: OptionArguments, *, as_json: bool) -> None:
@@ -28,15 +37,16 @@ async def chat(swarm: Swarm, system: str | None, options: OptionArguments, *, as
             import readline  # gives `input` its editing keys and history
 
             readline.parse_and_bind("set enable-bracketed-paste on")  # so that pasted lines are one turn
-        note(f"Chatting with {swarm.model}.")
-        note(_KEYS)
-    while (line := _read_line("> " if interactive and not as_json else "")) not in (None, "/exit", "/quit"):
-        if line == "/new":
+        note(f"Chatting with {swarm.model}. /help lists the commands, and /bye leaves.")
+    while (line := _read_line("> " if interactive and not as_json else "")) not in _LEAVING:
+        if line in ("/clear", "/new"):
             messages = list(opening)
             if interactive:
                 note("The conversation is forgotten.")
-        elif line == "/help":
-            note(_KEYS)
+        elif line in ("/help", "/?"):
+            note(_HELP)
+        elif interactive and re.fullmatch(r"/[a-z]+", line or ""):
+            note(f"{line} is not a command; /help lists them.")
         elif line:
             question = {"role": "user", "content": line}
             try:
@@ -70,7 +80,7 @@ def _read_line(prompt: str) -> str | None:
         print(end="\n" if prompt else "")
         if not prompt or isinstance(interrupt, Terminated):
             raise
-        note("Ctrl-D leaves.")
+        note("/bye or Ctrl-D leaves.")
         return ""
 
 
@@ -83,10 +93,13 @@ async def _reply(
     if as_json:
         print_json(await answer(request, print_json, resumable=interactive, on_part=parts.append))
         return message_of(parts).content
+    watch = Stopwatch(time.monotonic())
     with text_display() as display:
 
         def show_event(event: Shown) -> None:
-            if not isinstance(event, Token):
+            if isinstance(event, Token):
+                watch.note_token(time.monotonic())
+            else:
                 display(event)
 
         def show_part(part: Part) -> None:
@@ -94,7 +107,17 @@ async def _reply(
             display(part)
 
         await answer(request, show_event, resumable=interactive, on_part=show_part)
+    note(_speed(watch.report("done", 0, 0)))
     return message_of(parts).content
+
+
+def _speed(report: CallReport) -> str:
+    figures = [pluralize(report.completion_tokens, "token")]
+    if report.seconds_per_token:
+        figures.append(f"{1 / report.seconds_per_token:.1f} tok/s")
+    if report.first_token_seconds is not None:
+        figures.append(f"first after {report.first_token_seconds:.2f} s")
+    return ", ".join(figures)
 
 
 def _explain(error: SwarmError, as_json: bool) -> None:
@@ -103,4 +126,6 @@ def _explain(error: SwarmError, as_json: bool) -> None:
     elif isinstance(error, Interrupted):
         note("Stopped; that turn is forgotten.")
     else:
-        complain("swarmctl", error.message + (" (/new starts afresh)" if isinstance(error, TooLong) else ""))
+        complain(
+            "swarmctl", error.message + (" (/clear starts afresh)" if isinstance(error, TooLong) else "")
+        )

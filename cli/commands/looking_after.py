@@ -1,16 +1,20 @@
 """`swarmctl`'s commands that look after the peer on this machine."""
 
 import os
+import shlex
 import time
 from pathlib import Path
+from typing import Any, cast
 
 import click
 
 from peerd.cli.arguments import Target, revision_option, target_options
 from peerd.cli.terminal import harmless, note, print_json
-from peerd.daemon.admin.commands import Handover, Serving, ask_peer
+from peerd.daemon.admin.commands import WITH_NAME, Handover, Serving, Stopped, ask_peer
+from peerd.daemon.settings.peer_settings import default_state_dir
 from peerd.daemon.state.folder import is_in_use
 from peerd.protocol.errors import InvalidRequest, Unreachable
+from peerd.protocol.membership.naming import label_of
 from peerd.protocol.model import Blocks
 
 Join = tuple[str, ...]
@@ -22,10 +26,13 @@ _STOP_SECONDS = 60
 @click.argument("session", metavar="ID")
 @target_options
 def cancel(session: str, join: Join, state_dir: str | None, as_json: bool) -> None:
-    """End a session of this machine's peer, and wait until its legs have closed."""
+    """End a session of this machine's peer, and wait until its legs have closed.
+
+    ID is as `sessions` or the page shows it.
+    """
     if not session.isprintable():
         raise InvalidRequest("that is not a session's id; `swarmctl sessions` lists them")
-    ask_peer(Target.of(join, state_dir, local_only=True).folder, "cancel", str, session[:100])
+    session = ask_peer(Target.of(join, state_dir, local_only=True).folder, "cancel", str, session[:100])
     print_json({"cancelled": session}) if as_json else print(f"cancelled {session}")
 
 
@@ -42,9 +49,13 @@ def invite(join: Join, state_dir: str | None, as_json: bool) -> None:
 def stop(join: Join, state_dir: str | None, as_json: bool) -> None:
     """Stop this machine's peer now, and wait until it has. `drain` is gentler."""
     folder = Target.of(join, state_dir, local_only=True).folder
-    peer = ask_peer(folder, "stop", str)
+    reply: Stopped | str = ask_peer(folder, "stop", cast(Any, Stopped | str), WITH_NAME)
+    stopped = Stopped(reply) if isinstance(reply, str) else reply
     _wait_until_stopped(folder)
-    print_json({"stopped": peer}) if as_json else print(f"stopped {peer}")
+    if as_json:
+        print_json({"stopped": stopped.peer, "name": stopped.name})
+    else:
+        print("stopped", label_of(stopped.peer, stopped.name))
 
 
 @click.command()
@@ -66,7 +77,8 @@ def pause(join: Join, state_dir: str | None, as_json: bool) -> None:
     """Hand sessions over, and give this machine's memory back until `resume`."""
     folder = Target.of(join, state_dir, local_only=True).folder
     _report("paused", ask_peer(folder, "pause", Handover, show=note), as_json)
-    note("`swarmctl resume` returns to the same blocks.")
+    where = [] if folder == default_state_dir() else ["--state-dir", str(folder)]
+    note(f"`{shlex.join(['swarmctl', 'resume', *where])}` returns to the same blocks.")
 
 
 @click.command()
@@ -104,9 +116,10 @@ def _wait_until_stopped(folder: Path) -> None:
 
 def _report(verb: str, handover: Handover, as_json: bool) -> None:
     if as_json:
-        print_json({verb: handover.peer, "complete": handover.complete})
+        print_json({verb: handover.peer, "name": handover.name, "complete": handover.complete})
     else:
-        print(verb, handover.peer + ("" if handover.complete else "; some sessions had not finished"))
+        label = label_of(handover.peer, handover.name)
+        print(verb, label + ("" if handover.complete else "; some sessions had not finished"))
 
 
 COMMANDS = [cancel, invite, stop, drain, pause, resume, serve]

@@ -60,7 +60,7 @@ def _print_plan(plan: Plan) -> None:
     for layout in plan.layouts:
         if layout.fits or layout is plan.layouts[0]:
             _say()
-        _print_layout(layout)
+        _print_layout(layout, "to copy" if plan.local else "download")
     _say()
     if best is None:
         _print_ways_out(plan)
@@ -99,7 +99,7 @@ def _title(layout: SwarmLayout) -> str:
     return "Exact" if layout.quantization == "none" else layout.quantization
 
 
-def _print_layout(layout: SwarmLayout) -> None:
+def _print_layout(layout: SwarmLayout, fetched: str) -> None:
     speed = f", about {layout.tokens_per_second:g} tokens a second" if layout.tokens_per_second else ""
     outcome = (
         (f"room for {layout.tokens:,} tokens{speed}", "green") if layout.fits else ("does not fit", "red")
@@ -111,7 +111,7 @@ def _print_layout(layout: SwarmLayout) -> None:
     )
     if layout.fits:
         table = Table(box=None, header_style="dim")
-        for heading in ("machine", "memory", "blocks", "weights", "cache", "tokens", "download"):
+        for heading in ("machine", "memory", "blocks", "weights", "cache", "tokens", fetched):
             table.add_column(heading, justify="right", overflow="fold")
         for number, machine in enumerate(layout.machines, 1):
             table.add_row(str(number), format_size(machine.memory_bytes), *_cells(machine))
@@ -130,10 +130,13 @@ def _cells(machine: MachinePlan) -> list[str]:
 
 def _print_commands(layout: SwarmLayout, plan: Plan) -> None:
     commands = [(number, each.command) for number, each in enumerate(layout.machines, 1) if each.command]
+    first = commands[0][0]
     for number, command in commands:
-        advice = ", which prints `ready INVITE`" if number == commands[0][0] and commands[1:] else ""
+        advice = "" if number == first else f", then give its code to `swarmctl approve` on machine {first}"
         _say(Text(f"# On machine {number}{advice}", "dim"))
         _say(Text(harmless(command), "bold"))
+    if commands[1:]:
+        _say(Text(f"# Across networks, replace --pair by --join and machine {first}'s invite", "dim"))
     if others := [other.quantization for other in plan.layouts if other.fits and other is not layout]:
         _say()
         _say(

@@ -16,7 +16,6 @@ from peerd.engine.files.checkpoint import Checkpoint, open_checkpoint
 from peerd.protocol import limits, version
 from peerd.protocol.doctor.health import taking_sessions
 from peerd.protocol.errors import Cancelled, InvalidRequest, NoRoute, SetupError
-from peerd.protocol.membership.contact import short_id
 from peerd.protocol.membership.models import arriving, by_name, choose_model, nearest, seen_from, unfinished
 from peerd.protocol.membership.records import DefaultModel, PeerRecord
 from peerd.protocol.model import Blocks, ModelInfo
@@ -33,7 +32,7 @@ async def serve_model(library: Library, asked: str, tell: Callable[[str], None])
     try:
         model = await _open(library, asked, tell)
         info, live = model.world.model, catalogue.live
-        older = [record.peer for record in live if record.wire < version.MODELS_WIRE]
+        older = [record.label for record in live if record.wire < version.MODELS_WIRE]
         check_room(len({info.manifest.digest, *(record.model for record in live)}), older)
         if _missing(info, live):
             checkpoint = library.checkpoints[info.manifest.digest]
@@ -106,11 +105,12 @@ async def _see_arrive(
         patience.spend(_LOOK_SECONDS, claims, arriving=bool(coming or busy))
         if not (missing or coming or busy) or patience.exhausted:
             break
-        news = _news(busy, coming) if not claims else why_waiting(missing, claims)
+        labels = {record.peer: record.label for record in live}
+        news = _news(busy, coming) if not claims else why_waiting(missing, claims, label=labels.__getitem__)
         if news != told and trio.current_time() >= quiet_until:
             told, quiet_until = news, trio.current_time() + _TELL_SECONDS
             tell(f"{news}.")
-    problems = [f"{short_id(r.peer)} could not follow: {r.models.problem}" for r in live if r.models.problem]
+    problems = [f"{r.label} could not follow: {r.models.problem}" for r in live if r.models.problem]
     if missing:
         raise NoRoute(
             " ".join([f"{model.manifest.name} is the default, but {why_waiting(missing, {})}.", *problems])
@@ -121,6 +121,6 @@ async def _see_arrive(
 
 
 def _news(busy: Sequence[PeerRecord], coming: Sequence[PeerRecord]) -> str:
-    if running := [short_id(record.peer) for record in busy if record.sessions]:
+    if running := [record.label for record in busy if record.sessions]:
         return f"Waiting up to {limits.FINISH_SECONDS:g} s for the requests at {', '.join(running)}"
-    return f"Moving {', '.join(short_id(record.peer) for record in coming) or 'the entries'}"
+    return f"Moving {', '.join(record.label for record in coming) or 'the entries'}"

@@ -1,6 +1,7 @@
 """The admin socket's requests, and the side that `swarmctl` uses. Only the folder's owner can reach it."""
 
 import os
+import shlex
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
+from peerd.daemon.settings.peer_settings import FIRST_MODEL, default_state_dir
 from peerd.daemon.state.folder import is_in_use
 from peerd.protocol.errors import Unreachable
 from peerd.protocol.requests.events import Error
@@ -21,6 +23,7 @@ SOCKET_NAME = "admin.sock"
 _SOCKET_PATH_BYTES = 100  # systems allow 104 or 108
 _ANSWER_SECONDS = 15
 BEAT_SECONDS = 5
+WITH_NAME = "with name"  # as the argument of `stop`, since an older swarmctl expects the bare id
 
 
 class AdminRequest(msgspec.Struct, frozen=True):
@@ -39,6 +42,12 @@ class AdminReply(msgspec.Struct, frozen=True):
 class Handover(msgspec.Struct, frozen=True):
     peer: str
     complete: bool  # False if some sessions were still running when the time was up
+    name: str | None = None
+
+
+class Stopped(msgspec.Struct, frozen=True):
+    peer: str
+    name: str | None = None
 
 
 class Serving(msgspec.Struct, frozen=True):
@@ -84,10 +93,17 @@ def ask_peer(
             raise Unreachable(
                 f"the peer of {folder} is starting, stopping or frozen; try again shortly"
             ) from None
-        raise Unreachable(
-            f"no peer is running with the state folder {folder}. Start one with `peerd MODEL`, name another "
-            "folder with --state-dir, or reach a swarm with --join INVITE."
-        ) from None
+        raise Unreachable(f"no peer is running with the state folder {folder}. {_ways_in(folder)}") from None
     if reply.error is not None:
         raise reply.error.exception()
     return msgspec.json.decode(reply.result, type=expected)
+
+
+def _ways_in(folder: Path) -> str:
+    peerd = "peerd" if folder == default_state_dir() else shlex.join(["peerd", "--state-dir", str(folder)])
+    if os.path.exists(folder / "state.json"):
+        return f"Start it again with `{peerd}`."
+    return (
+        f"Start a swarm with a model, as in `{peerd} {FIRST_MODEL}`, or join one with `{peerd} --pair`. "
+        "To reach another peer, give its --state-dir, or --join and the invite from its `swarmctl invite`."
+    )

@@ -15,15 +15,18 @@ from peerd.daemon.admin.choosing import serve_model
 from peerd.daemon.admin.commands import (
     BEAT_SECONDS,
     SOCKET_NAME,
+    WITH_NAME,
     AdminReply,
     AdminRequest,
     Handover,
+    Stopped,
     socket_path,
 )
 from peerd.daemon.admin.upkeep import Upkeep
 from peerd.protocol import limits
 from peerd.protocol.errors import DECODE_ERRORS, InvalidRequest, SetupError, SwarmError
-from peerd.protocol.membership.invite import Invite
+from peerd.protocol.membership.invite import issue_invite
+from peerd.protocol.membership.naming import find_session, label_of
 from peerd.protocol.requests.events import Error
 from peerd.protocol.wire.links import ask
 from peerd.protocol.wire.messages import (
@@ -97,8 +100,8 @@ class AdminServer:
         network, own, upkeep = self.world.network, self.world.contact, self.upkeep
         match request.command:
             case "invite":
-                upkeep.require_serving()  # until then, a failed start would void it
-                return Invite(self.key, own).encode()
+                serving = upkeep.require_serving()  # until then, a failed start would void it
+                return issue_invite(self.key, own, serving.library.catalogue.live).encode()
             case "status":
                 return (
                     await ask(network, own, DHT_SERVICE, GetStatus(request.argument or None), StatusReport)
@@ -106,19 +109,22 @@ class AdminServer:
             case "sessions":
                 return (await ask(network, own, SESSION_SERVICE, ListSessions(), Sessions)).sessions
             case "cancel":
-                await ask(network, own, SESSION_SERVICE, CancelSession(request.argument), Confirmed)
-                return request.argument
+                running = (await ask(network, own, SESSION_SERVICE, ListSessions(), Sessions)).sessions
+                label = label_of(own.peer, self.world.name)
+                session = find_session(request.argument, (each.id for each in running), label)
+                await ask(network, own, SESSION_SERVICE, CancelSession(session), Confirmed)
+                return session
             case "drain":
-                return Handover(own.peer, await upkeep.drain(tell))
+                return Handover(own.peer, await upkeep.drain(tell), self.world.name)
             case "pause":
-                return Handover(own.peer, await upkeep.pause(tell))
+                return Handover(own.peer, await upkeep.pause(tell), self.world.name)
             case "resume":
                 return await upkeep.resume(tell)
             case "serve":
                 return await serve_model(upkeep.require_serving().library, request.argument, tell)
             case "stop":
                 upkeep.stop()
-                return own.peer
+                return Stopped(own.peer, self.world.name) if request.argument == WITH_NAME else own.peer
 
 
 async def _write(

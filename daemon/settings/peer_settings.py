@@ -23,6 +23,7 @@ from peerd.protocol.model import Blocks
 from peerd.protocol.requests.options import show
 from peerd.protocol.weight_formats import QUANTIZED, WEIGHT_FORMATS, CacheDtype
 
+FIRST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # small enough to try anywhere
 _CONFIG_BYTES = 2**20
 _TOML_HINTS = {
     "\\": "Put a path with backslashes in 'single quotes'.",
@@ -265,7 +266,7 @@ def _beside(file: Path, model: str) -> str:
     return str(file.absolute().parent / model) if is_path else model
 
 
-def _read_config(file: Path) -> dict[str, Any]:
+def read_config(file: Path) -> dict[str, Any]:
     try:
         with file.open("rb") as stream:
             data = stream.read(_CONFIG_BYTES + 1)
@@ -276,23 +277,42 @@ def _read_config(file: Path) -> dict[str, Any]:
     return parse_config(data, file)
 
 
+def config_file(flag: str | None, environment: Mapping[str, str]) -> Path | None:
+    named = flag or environment.get("PEERD_CONFIG")
+    return Path(os.path.expanduser(named)) if named else None
+
+
+def variables_in(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name in OPTIONS if (value := environment.get(f"PEERD_{name.upper()}"))}
+
+
+def given_values(
+    flags: Mapping[str, Any], environment: Mapping[str, str], config: str | None = None
+) -> dict[str, Any]:
+    file = config_file(config, environment)
+    return (
+        (read_config(file) if file else {})
+        | parse_values(variables_in(environment), lambda name: f"PEERD_{name.upper()}")
+        | parse_values(flags, flag_of)
+    )
+
+
 def load_settings(
     flags: Mapping[str, Any], environment: Mapping[str, str], config: str | None = None
 ) -> Settings:
-    config = config or environment.get("PEERD_CONFIG")
-    variables = {name: value for name in OPTIONS if (value := environment.get(f"PEERD_{name.upper()}"))}
-    merged = (
-        (_read_config(Path(os.path.expanduser(config))) if config else {})
-        | parse_values(variables, lambda name: f"PEERD_{name.upper()}")
-        | parse_values(flags, flag_of)
-    )
+    return checked_settings(given_values(flags, environment, config))
+
+
+def checked_settings(merged: Mapping[str, Any], *, returning: bool = False) -> Settings:
+    """A peer that is `returning` to the swarm of its state folder needs neither a model nor an invite."""
     if "model" not in merged and merged.get("new_model"):
         raise SetupError("--new-model brings a model to the swarm; name it, or leave the option out.")
     if "model" not in merged and (merged.get("revision") or merged.get("adapter")):
         raise SetupError("--revision and --adapter belong to one model; name it too.")
-    if "model" not in merged and not merged.get("join"):
+    if "model" not in merged and not merged.get("join") and not returning:
         raise SetupError(
-            "no model was given. Try `peerd HuggingFaceTB/SmolLM2-135M-Instruct`, or `peerd --help`."
+            f"no model was given. Start a swarm with one, as in `peerd {FIRST_MODEL}`, or join one with "
+            "`peerd --pair`. See `peerd --help`."
         )
     if merged.get("new_swarm") and merged.get("join"):
         raise SetupError("--new-swarm starts a swarm and --join enters one; give only one of them.")

@@ -201,11 +201,10 @@ def open_checkpoint(
         source.remember(manifest)
     if expected and expected.digest != manifest.digest:
         differing = sorted({file for file, _ in hashes.items() ^ expected.files.items()})
-        pinned = f" --revision {expected.revision}" if expected.revision and "@" in model else ""
+        pinned = f" (--revision {expected.revision})" if expected.revision and "@" in model else ""
         raise OtherModel(
-            f"The swarm runs {expected}, but this peer was given {manifest}; they differ in "
-            f"{', '.join(differing[:3])}{' and more' if differing[3:] else ''}. "
-            f"Start it with {expected.name}{pinned} or an exact copy."
+            f"The swarm runs {expected}{pinned}, but this peer was given {manifest}; they differ in "
+            f"{', '.join(differing[:3])}{' and more' if differing[3:] else ''}."
         )
     return SafetensorsCheckpoint(info, text_config(config), files, shards, source)
 
@@ -276,7 +275,7 @@ def open_source(
         raise SetupError(f"{model} is a file. Give the folder that holds {config} and safetensors weights.")
     if path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1 or name.endswith("/"):
         raise SetupError(
-            f"There is no folder or GGUF file {model}. Check the path, or give a Hub name as OWNER/MODEL."
+            f"There is no folder or GGUF file {model}. Check the path, or give a Hub name as owner/name."
         )
     if at:
         check_revision(name, revision)

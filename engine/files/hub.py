@@ -29,7 +29,7 @@ def open_hub(
     try:
         cached_config = cached(name, revision or MAIN, config)
     except errors.HFValidationError as error:
-        raise SetupError(f"{name!r} is neither a folder nor a Hub name of the form OWNER/MODEL.") from error
+        raise SetupError(f"{name!r} is neither a folder nor a Hub name of the form owner/name.") from error
     snapshot = cached_config.parent if cached_config else None
     if expected and expected.name == name and expected.revision and revision in (None, expected.revision):
         model = HubModel(name, expected.revision, expected.all_files, expected.all_files)

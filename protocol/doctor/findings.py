@@ -5,9 +5,9 @@ from typing import Literal
 
 import msgspec
 
-from peerd.protocol.doctor.examination import Dial, Examination
-from peerd.protocol.doctor.status import Status
-from peerd.protocol.membership.contact import short_id
+from peerd.protocol.doctor.examination import Dial, Examination, contact_of
+from peerd.protocol.doctor.status import PeerStatus, Status
+from peerd.protocol.membership.hints import adding_a_peer
 from peerd.protocol.model import Manifest
 
 Level = Literal["fault", "warning", "note"]
@@ -53,6 +53,7 @@ class Observations(msgspec.Struct, frozen=True):
     remembered: Manifest | None = None  # by the state folder
     other_key: bool = False  # the state folder's is not the invite's
     given: Manifest | None = None  # the model that the user named
+    standbys: frozenset[str] = frozenset()  # whom the invites name besides their issuers
 
 
 def listed(names: Sequence[str], joint: str = "and") -> str:
@@ -61,5 +62,21 @@ def listed(names: Sequence[str], joint: str = "and") -> str:
     return f"{', '.join(names[:-1])} {joint} {names[-1]}" if names[1:] else "".join(names)
 
 
-def named(peers: Sequence[str], joint: str = "and") -> str:
-    return listed([short_id(peer) for peer in peers], joint)
+def named(status: Status, peers: Sequence[str], joint: str = "and") -> str:
+    return listed([status.label(peer) for peer in peers], joint)
+
+
+def is_loopback(peer: PeerStatus) -> bool:
+    return bool(peer.addresses) and all(address.is_loopback for address in contact_of(peer).addresses)
+
+
+def joining(status: Status, *options: str) -> str:
+    """How a further peer for the status's model is started."""
+    ready = [peer for peer in status.peers if peer.state not in ("starting", "loading", "draining")]
+    inviter = min(ready, key=lambda peer: (is_loopback(peer), peer.id != status.self), default=None)
+    return adding_a_peer(
+        inviter.label if inviter else "any peer that is ready",
+        *options,
+        model=None if status.model == status.models[0] else status.model.partition("#")[0],
+        loopback=inviter is not None and is_loopback(inviter),
+    )

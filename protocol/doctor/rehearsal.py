@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from peerd.protocol.doctor.findings import joining
 from peerd.protocol.doctor.status import Status
 from peerd.protocol.model import Count, Positive
 from peerd.protocol.requests.events import RouteLeg
@@ -43,6 +44,7 @@ class Drill(msgspec.Struct, frozen=True):
     tokens: int
     seconds_per_token: float  # undisturbed
     legs: list[Rehearsal]
+    names: dict[str, str | None] = {}  # of the peers, by id
 
 
 def judge(calm: Run, run: Run, cut: RehearsedFailure, status: Status) -> Rehearsal:
@@ -62,7 +64,8 @@ def judge(calm: Run, run: Run, cut: RehearsedFailure, status: Status) -> Rehears
     elif owed and not matched:
         shortfall = "the tokens differ, though the arithmetic is the same; suspect faulty memory, or a bug"
     elif leg.peer in heirs:
-        shortfall = f"nobody else could take over; add a peer with --blocks {leg.start}:{leg.end}"
+        spare = joining(status, "--blocks", f"{leg.start}:{leg.end}")
+        shortfall = f"nobody else could take over; add a peer with {spare}"
     others = [peer for peer in dict.fromkeys(heirs) if peer != leg.peer]
     return Rehearsal(leg.peer, leg.start, leg.end, others, pause, matched, owed, shortfall)
 

@@ -7,6 +7,7 @@ import msgspec
 
 from peerd.protocol.doctor.health import single_losses, taking_sessions, usable_context
 from peerd.protocol.membership.models import by_name, seen_from, short_digest
+from peerd.protocol.membership.naming import label_of
 from peerd.protocol.membership.records import Claim, PeerRecord
 from peerd.protocol.model import AdapterId, Blocks, ModelInfo
 from peerd.protocol.routes.adapter_names import AdapterStatus, adapters_among, serving
@@ -48,6 +49,10 @@ class PeerStatus(msgspec.Struct, frozen=True):
     def blocks(self) -> Blocks | None:
         return None if self.start is None or self.end is None else Blocks(self.start, self.end)
 
+    @property
+    def label(self) -> str:
+        return label_of(self.id, self.name)
+
 
 class Status(msgspec.Struct, frozen=True):
     model: str
@@ -65,6 +70,10 @@ class Status(msgspec.Struct, frozen=True):
 
     def __post_init__(self) -> None:
         msgspec.structs.force_setattr(self, "models", self.models or [self.model])
+
+    def label(self, peer: str) -> str:
+        known = (each.label for each in (*self.peers, *self.gone) if each.id == peer)
+        return next(known, label_of(peer, None))
 
     def without_other_models(self) -> "Status":
         ours = (None, self.model)

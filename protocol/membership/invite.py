@@ -1,4 +1,4 @@
-"""An invite: one shell-safe word that holds the swarm's key and a peer to dial."""
+"""An invite: one shell-safe word that holds the swarm's key and a few peers to dial."""
 
 import base64
 import re
@@ -8,31 +8,67 @@ from typing import Annotated, Any
 
 import msgspec
 
-from peerd.protocol.errors import DECODE_ERRORS, InvalidRequest
+from peerd.protocol import limits
+from peerd.protocol.errors import DECODE_ERRORS, InvalidRequest, SwarmError
 from peerd.protocol.membership.contact import Contact
+from peerd.protocol.membership.records import PeerRecord, entries_among
 
 FORMAT = 1
 _SHAPE = re.compile(r"peerd([1-9][0-9]{0,3})_([a-z2-7]{8,16384})")
 # What terminals, mail and chat programs put in and around a pasted word.
 _STRAY = re.compile(r"""[\s"'`<>\u2018\u2019\u201c\u201d\u200b\ufeff]""")
+_MEMBERS_ADDRESSES = 2
 _WAY_OUT = "Copy it again from the `ready` line of a peer, or run `swarmctl invite` on that machine."
 
 
 class Invite(msgspec.Struct, frozen=True, array_like=True):
     key: Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
-    contact: Contact
+    contact: Contact  # the issuer's
+    # The first release skips what follows the fields that it knows.
+    others: Annotated[tuple[Contact, ...], msgspec.Meta(max_length=limits.ENTRIES_OFFERED)] = ()
 
     def __repr__(self) -> str:
         return f"Invite(contact={self.contact!r})"  # the key stays out of logs and tracebacks
 
     @property
     def is_loopback(self) -> bool:
-        return all(address.is_loopback for address in self.contact.addresses)
+        return all(map(_is_loopback, (self.contact, *self.others)))
 
     def encode(self) -> str:
         body = msgspec.msgpack.encode(self)
         word = base64.b32encode(body + _checksum(body)).decode().rstrip("=").lower()
         return f"peerd{FORMAT}_{word}"
+
+
+def _is_loopback(contact: Contact) -> bool:
+    return all(address.is_loopback for address in contact.addresses)
+
+
+def issue_invite(key: bytes, own: Contact, live: Sequence[PeerRecord]) -> Invite:
+    """Prefers members that would outlive the issuer: those on other machines, and those that hold blocks."""
+    hosts = {address.host for address in own.addresses}
+
+    def rank(record: PeerRecord) -> tuple[bool, bool, str]:
+        return all(each.host in hosts for each in record.contact.addresses), not record.spans, record.peer
+
+    invite = Invite(key, own)
+    for member in entries_among(sorted(live, key=rank)):
+        usable = [each for each in member.addresses if not each.is_loopback or _is_loopback(own)]
+        if usable and member.peer != own.peer and len(invite.others) < limits.INVITE_MEMBERS:
+            longer = Invite(key, own, (*invite.others, Contact(member.peer, (*usable[:_MEMBERS_ADDRESSES],))))
+            if not invite.others or len(longer.encode()) <= limits.INVITE_CHARACTERS:
+                invite = longer
+    return invite
+
+
+def contacts_in(invites: Sequence[Invite]) -> list[Contact]:
+    """Each peer once, the issuers first."""
+    found: dict[str, Contact] = {}
+    for contact in (*(each.contact for each in invites), *(c for each in invites for c in each.others)):
+        earlier = found.get(contact.peer, contact).addresses
+        addresses = tuple(dict.fromkeys((*earlier, *contact.addresses)))
+        found[contact.peer] = Contact(contact.peer, addresses[: limits.ADDRESSES_PER_PEER])
+    return list(found.values())
 
 
 def _checksum(body: bytes) -> bytes:
@@ -71,11 +107,17 @@ def parse_invites(texts: Sequence[Any]) -> list[Invite]:
     return invites
 
 
+def most_telling(failures: Sequence[SwarmError]) -> SwarmError:
+    """A member that refuses the key says more than an issuer that is away."""
+    return next((failure for failure in failures if "swarm's key" in failure.message), failures[0])
+
+
 def explain_unreachable(invite: Invite, reason: str) -> str:
-    message = f"cannot reach the peer that issued the invite: {reason.rstrip('.')}."
+    others = ", or any other that it names" if invite.others else ""
+    message = f"cannot reach the peer that issued the invite{others}: {reason.rstrip('.')}."
     if "swarm's key" in reason:
-        return f"{message} Ask that peer's owner for its present invite."
-    message += " Any other peer's invite will do."
+        return f"{message} Get a present invite with `swarmctl invite` on a peer's machine."
+    message += " Start that peer, or run `swarmctl invite` on the machine of one that runs."
     if invite.is_loopback:
         message += (
             " If the issuer is on another machine: its invite holds only a loopback address, so"

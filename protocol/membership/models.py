@@ -54,7 +54,8 @@ def choose_model(asked: object, manifests: Iterable[Manifest]) -> Manifest:
     if not isinstance(asked, str):
         raise InvalidRequest(f"model must be a name, not {type(asked).__name__}")
     named = by_name(manifests)
-    found = nearest(asked, named) or [name for name, each in named.items() if each.digest == asked]
+    digests = (name for name, each in named.items() if asked in (each.digest, short_digest(each.digest)))
+    found = nearest(asked, named) or list(digests)
     if len(found) == 1:
         return named[found[0]]
     served = ", ".join(map(repr, named))

@@ -7,6 +7,7 @@ import msgspec
 
 from peerd.protocol import limits, version
 from peerd.protocol.membership.contact import Contact, PeerId
+from peerd.protocol.membership.naming import label_of
 from peerd.protocol.model import Adapters, Blocks, CacheShape, Count, Footprint, Positive
 
 Name = Annotated[str, msgspec.Meta(pattern=r"^[\w./+-]{1,64}\Z")]
@@ -128,6 +129,10 @@ class PeerRecord(msgspec.Struct, frozen=True):
     @property
     def peer(self) -> str:
         return self.contact.peer
+
+    @property
+    def label(self) -> str:
+        return label_of(self.peer, self.name)
 
 
 class SignedRecord(msgspec.Struct, frozen=True, array_like=True):

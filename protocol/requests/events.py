@@ -15,6 +15,7 @@ class RouteLeg(msgspec.Struct, frozen=True):
     end: int
     quantization: str = "none"
     cached: int = 0  # how many of the session's tokens the leg already held
+    name: str | None = None  # of its peer
 
 
 class Route(msgspec.Struct, frozen=True, tag="route"):

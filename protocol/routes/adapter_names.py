@@ -49,7 +49,7 @@ def choose_adapter(name: str | None, digest: str | None, records: list[PeerRecor
         return None
     if digest is not None:
         return AdapterId(name, digest)
-    return adapter_named(name, {each: serving(each, records)[0].peer for each in adapters_among(records)})
+    return adapter_named(name, {each: serving(each, records)[0].label for each in adapters_among(records)})
 
 
 def adapter_named(name: str, served: Mapping[AdapterId, str]) -> AdapterId:

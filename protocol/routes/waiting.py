@@ -1,6 +1,6 @@
 """How long a request waits for missing blocks, and what it tells its user."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from peerd.protocol import limits
 from peerd.protocol.membership.contact import short_id
@@ -55,9 +55,14 @@ class Patience:
         )
 
 
-def why_waiting(missing: Sequence[Blocks], claims: dict[str, Claim], adapter: AdapterId | None = None) -> str:
+def why_waiting(
+    missing: Sequence[Blocks],
+    claims: dict[str, Claim],
+    adapter: AdapterId | None = None,
+    label: Callable[[str], str] = short_id,
+) -> str:
     if claims:
-        return ", ".join(_describe(peer, claim) for peer, claim in sorted(claims.items()))
+        return ", ".join(_describe(label(peer), claim) for peer, claim in sorted(claims.items()))
     if missing:
         return f"no peer serves blocks {_listed(missing)}" + (f" with adapter {adapter}" if adapter else "")
     return "the peers that had room for this session are gone"
@@ -68,36 +73,41 @@ def why_no_route(
     missing: Sequence[Blocks],
     claims: dict[str, Claim],
     lost: Sequence[str],
-    adapter: AdapterId | None = None,
+    adapter: AdapterId | None,
+    label: Callable[[str], str],
+    joining: str,
 ) -> str:
-    """`records` are of all live peers with the `adapter`, those that the entry cannot use included."""
+    """`records` are of all live peers with the `adapter`, those that the entry cannot use included.
+
+    `joining` says how a peer for this model is started.
+    """
     if not (missing or claims):
         return f"{why_waiting(missing, claims)}; start them again"
     if claims:
         return (
-            f"{why_waiting(missing, claims)}, with no advance for {limits.STALLED_LOADING_SECONDS:g} s; "
-            "look at the log there, or add a peer"
+            f"{why_waiting(missing, claims, label=label)}, with no advance for "
+            f"{limits.STALLED_LOADING_SECONDS:g} s; look at the log there, or add a peer"
         )
-    problem = why_waiting(missing, claims, adapter) + (f" since {lost[0]} was lost" if lost else "")
-    if paused := [short_id(record.peer) for record in records if record.intent.paused]:
+    problem = why_waiting(missing, claims, adapter) + (f" since {label(lost[0])} was lost" if lost else "")
+    if paused := [record.label for record in records if record.intent.paused]:
         return f"{problem}; run `swarmctl resume` on {' or '.join(paused)} (paused), or add a peer"
     draining = draining_among(records)
     hidden = {record.peer for record in records if not record.inbound}
     for holder in (holder for holder in holders_of(records) if _touches(holder.span.blocks, missing)):
         if holder.name in draining:
-            return f"{problem}; {short_id(holder.peer)} is draining, so add a peer"
+            return f"{problem}; {label(holder.peer)} is draining, so add a peer"
         if holder.peer in hidden:
             return (
-                f"{problem}; neither {short_id(holder.peer)} nor this entry accepts connections, "
+                f"{problem}; neither {label(holder.peer)} nor this entry accepts connections, "
                 "so enter at a peer that does"
             )
-    option = f" --adapter {adapter.name}=ADAPTER" if adapter else ""
-    return f"{problem}; add a peer with `peerd MODEL --join INVITE{option}`"
+    files = f", giving it the files of {adapter.name} with --adapter" if adapter else ""
+    return f"{problem}; add a peer with {joining}{files}"
 
 
-def _describe(peer: str, claim: Claim) -> str:
+def _describe(label: str, claim: Claim) -> str:
     share = f" ({min(100, 100 * claim.done // claim.total)}%)" if claim.total else ""
-    return f"{short_id(peer)} is loading blocks {claim.blocks}{share}"
+    return f"{label} is loading blocks {claim.blocks}{share}"
 
 
 def _touches(blocks: Blocks, missing: Sequence[Blocks]) -> bool:

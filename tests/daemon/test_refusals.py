@@ -52,6 +52,7 @@ def test_another_swarms_key_is_refused(refusal, tiny_model, tiny_pair):
 def test_another_model_is_refused_with_both_named(refusal, tiny_model, tiny_pair, tmp_path):
     message = refusal(save_tiny_llama(tmp_path / "other-llama", seed=1), "--join", tiny_pair.invite)
     assert "other-llama" in message and tiny_model.name in message
+    assert "Join without a model" in message
     assert len(status_at(tiny_pair.peers[0]).peers) == 2
 
 

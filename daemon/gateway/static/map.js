@@ -1,7 +1,7 @@
 // Peers as bars over the model's blocks, with the route of this page's chat drawn across them.
 
 import { byId, element, fromTemplate, place, say, setShare, setText, syncChildren } from "./dom.js";
-import { count, range, shortName, size, speed } from "./words.js";
+import { count, label, range, size, speed } from "./words.js";
 
 const REMARKS = { entry: "entry only, no blocks", silent: "gone", left: "left" };
 let status;
@@ -65,14 +65,14 @@ function drawPeer(row, peer) {
   const state = peer.state === "serving" ? "" : (REMARKS[peer.state] ?? peer.state);
   const roles = [peer.id === status.self && "this peer", status.single_losses.includes(peer.id) && "⚠ no spare"];
   row.dataset.state = peer.state;
-  setText(part("name"), shortName(peer.id));
+  setText(part("name"), label(peer.id, peer.name));
   part("name").title = [peer.id, ...peer.addresses].join("\n");
   setText(part("role"), roles.filter(Boolean).join("\n"));
 
   const held = peer.start !== null;
-  const label = held ? [gone ? `✕ ${range(peer)}` : range(peer), state].filter(Boolean).join(" · ") : "";
-  say(part("bar"), label);
-  part("bar").title = label;
+  const caption = held ? [gone ? `✕ ${range(peer)}` : range(peer), state].filter(Boolean).join(" · ") : "";
+  say(part("bar"), caption);
+  part("bar").title = caption;
   if (held) place(part("bar"), peer, status.blocks);
   part("bar").classList.toggle("gone", gone);
   say(part("remark"), !held && !peer.loading && state);

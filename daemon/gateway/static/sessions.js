@@ -1,25 +1,25 @@
 // The swarm's sessions, each on its route.
 
 import { byId, element, fromTemplate, place, say, setText, syncChildren } from "./dom.js";
-import { count, range, shortName } from "./words.js";
+import { count, label, labelIn, range } from "./words.js";
 
 export function showSessions(status, shown) {
   syncChildren(byId("sessions"), shown, {
     key: ({ entry, session }) => `${entry} ${session.id}`,
     create: () => fromTemplate("session-row"),
-    update: (row, item) => drawSession(row, item, status.blocks),
+    update: (row, item) => drawSession(row, item, status),
   });
   const unlisted = status.peers.reduce((total, peer) => total + peer.sessions, 0) - shown.length;
   if (unlisted > 0) say(byId("unlisted"), `${count(unlisted, "session")} not listed.`);
   else say(byId("unlisted"), !shown.length && "None now. Requests from every client appear here on their routes.");
 }
 
-function drawSession(row, { entry, session }, blocks) {
+function drawSession(row, { entry, session }, status) {
   const part = (name) => row.querySelector(`.${name}`);
   const tokens = `${session.prompt_tokens} in, ${session.completion_tokens} out`;
   setText(part("name"), session.id.slice(0, 8));
   part("name").title = session.id;
-  setText(part("role"), `via ${shortName(entry)}`);
+  setText(part("role"), `via ${labelIn(status, entry)}`);
   setText(part("state"), session.state.split(":")[0]);
   setText(part("usage"), `${tokens} · ${Math.round(session.seconds)} s`);
   say(part("remark"), !session.legs.length && session.state);
@@ -27,9 +27,9 @@ function drawSession(row, { entry, session }, blocks) {
     key: range,
     create: () => element("code", "bar"),
     update(node, leg) {
-      place(node, leg, blocks);
-      node.title = `Blocks ${range(leg)} on ${leg.peer}`;
-      setText(node, shortName(leg.peer));
+      place(node, leg, status.blocks);
+      node.title = `Blocks ${range(leg)} on ${label(leg.peer, leg.name)}\n${leg.peer}`;
+      setText(node, label(leg.peer, leg.name));
     },
   });
 }

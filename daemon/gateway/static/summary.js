@@ -1,7 +1,7 @@
 // The swarm in a few figures, and what its owner should know.
 
 import { byId, say, setText } from "./dom.js";
-import { count, list, range, shortName, size } from "./words.js";
+import { count, labelIn, list, range, size } from "./words.js";
 
 const SIGNS = { good: "✓", warn: "!", bad: "✕" };
 
@@ -25,12 +25,13 @@ export function showSummary(status) {
   say(byId("advice"), advice(status));
 }
 
-function advice({ missing, single_losses: needed }) {
+function advice(status) {
+  const { missing, single_losses: needed } = status;
   if (missing.length) {
     const gaps = list(missing.map(([start, end]) => range({ start, end })));
-    return `No peer serves blocks ${gaps}, so the swarm cannot answer until one does.`;
+    return `No peer serves blocks ${gaps}, so the swarm cannot answer until one does. "swarmctl doctor" on ${labelIn(status, status.self)} says what to do.`;
   }
   if (!needed.length) return "";
   const [points, which] = needed.length === 1 ? ["point", "it"] : ["points", "any of them"];
-  return `⚠ Single ${points} of failure: ${list(needed.map(shortName))}. The swarm stops if ${which} goes.`;
+  return `⚠ Single ${points} of failure: ${list(needed.map((id) => labelIn(status, id)))}. The swarm stops if ${which} goes.`;
 }

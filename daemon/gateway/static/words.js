@@ -1,6 +1,9 @@
 // Figures and names as the page writes them.
 
-export const shortName = (id) => id.slice(-6);
+/** As `swarmctl` prints it. The id's end tells apart the peers of one host. */
+export const label = (id, name) => `${name ?? ""}${name ? "#" : "…"}${id.slice(-6)}`;
+
+export const labelIn = (status, id) => label(id, [...status.peers, ...status.gone].find((peer) => peer.id === id)?.name);
 
 export const range = ({ start, end }) => `${start}:${end}`;
 
@@ -22,6 +25,6 @@ export function describeReroute(before, after) {
   const added = after.filter((leg) => !before.some((old) => sameLeg(old, leg)));
   if (!added.length) return "Reconnected to the same peers";
   const dropped = before.filter((old) => !after.some((leg) => leg.peer === old.peer));
-  const from = dropped.length ? ` from ${list(dropped.map((leg) => shortName(leg.peer)))}` : "";
-  return `Re-routed${from} to ${list(added.map((leg) => `${shortName(leg.peer)} (blocks ${range(leg)})`))}`;
+  const from = dropped.length ? ` from ${list(dropped.map((leg) => label(leg.peer, leg.name)))}` : "";
+  return `Re-routed${from} to ${list(added.map((leg) => `${label(leg.peer, leg.name)} (blocks ${range(leg)})`))}`;
 }

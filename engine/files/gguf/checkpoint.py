@@ -154,10 +154,10 @@ def _check_same(found: Found, expected: Manifest, hashes: Mapping[str, str | Non
     if all(hashes.values()):
         given = str(Manifest(found.name, None, {file: str(sha256) for file, sha256 in hashes.items()}))
     same_name = expected.revision and expected.name == found.name
-    pinned = f" --revision {expected.revision}" if same_name else ""
+    pinned = f" (--revision {expected.revision})" if same_name else ""
     raise OtherModel(
-        f"The swarm runs {expected}, but this peer was given {given}, which is another model, or another "
-        f"quantisation or version of it. Start it with {expected.name}{pinned} or an exact copy."
+        f"The swarm runs {expected}{pinned}, but this peer was given {given}, which is another model, or "
+        "another quantisation or version of it."
     )
 
 

@@ -38,7 +38,7 @@ def test_doctor_names_the_file_in_which_another_model_differs(half_spared, tmp_p
 
 def test_doctor_without_a_peer_says_how_to_get_one():
     code, found = doctor()
-    assert code == 1 and "peerd MODEL" in found["local_peer"]["fix"]
+    assert code == 1 and "`peerd --pair`" in found["local_peer"]["fix"]
 
 
 def test_drill_cuts_every_leg_and_falls_short_where_there_is_no_spare(half_spared):

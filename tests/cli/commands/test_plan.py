@@ -65,7 +65,8 @@ def test_planned_peers_cover_the_model_and_download_only_their_shards(tmp_path):
         peers, downloads = [], []
         for number, machine in enumerate(layout["machines"]):
             home = tmp_path / f"machine-{number}"
-            name, *words = shlex.split(machine["command"].replace("INVITE", peers[0].invite if peers else ""))
+            joining = f"--join {peers[0].invite}" if peers else ""
+            name, *words = shlex.split(machine["command"].replace("--pair", joining))
             command = [program(name), *words, "--listen", "127.0.0.1:0", "--state-dir", str(home / "state")]
             home.mkdir()
             hub.requests.clear()
@@ -103,7 +104,7 @@ def test_a_config_alone_is_planned_at_each_quantisation(plan, large):
     first, second, idle = int8["machines"]
     assert shlex.split(first["command"])[:2] == ["peerd", str(large)]
     assert "--quantize int8 --listen 0.0.0.0" in first["command"]
-    assert second["command"].endswith("--quantize int8 --join INVITE")
+    assert second["command"].startswith("peerd --blocks") and second["command"].endswith("int8 --pair")
     assert (idle["command"], first["download_bytes"]) == (None, None)
     _, text = plan(large, "8GB", "4GB", "10MB", options=())
     assert "fits as int8" in text and {first["command"], second["command"]} <= set(text.splitlines())
@@ -153,10 +154,11 @@ def test_a_model_that_cannot_be_cut_is_planned_on_one_machine(plan, tmp_path, mo
     assert [(machine["start"], machine["end"]) for machine in layout["machines"]] == [(None, None), (0, 4)]
 
 
-def test_a_single_file_is_every_machines_download(plan, tiny_model):
+def test_a_single_file_on_this_disk_is_copied_whole_to_the_other_machines(plan, tiny_model):
     _, answer = plan(tiny_model, "8MB", "8MB")
     size = (tiny_model / "model.safetensors").stat().st_size
-    assert [machine["download_bytes"] for machine in answer["layouts"][0]["machines"]] == [size, size]
+    assert [machine["download_bytes"] for machine in answer["layouts"][0]["machines"]] == [0, size]
+    assert "download" not in plan(tiny_model, "8MB", "8MB", options=())[1]
     assert "one file" in answer["notes"][0]
 
 

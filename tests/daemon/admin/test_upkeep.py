@@ -3,6 +3,7 @@
 import json
 
 from peerd.client import connect
+from peerd.daemon.settings.peer_settings import default_name
 from tests.product.harness import (
     GREEDY,
     events_of,
@@ -101,7 +102,7 @@ def test_a_joiner_takes_the_swarms_quantisation_logs_json_and_pauses(swarm):
     [peer] = swarm.start("auto", options=("--log-format=json",))
     here = ("--state-dir", peer.state_dir)
     assert {each.id: each.quantization for each in status_at(entry).peers}[peer.id] == "int8"
-    assert swarmctl("pause", *here).stdout == f"paused {peer.id}\n"
+    assert swarmctl("pause", *here).stdout == f"paused {default_name()}#{peer.id[-6:]}\n"
     assert not status_at(entry).ready
     assert swarmctl("resume", *here).stdout == "serving blocks 0:6\n"
     assert status_at(entry).ready

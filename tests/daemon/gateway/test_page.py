@@ -7,6 +7,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from bench.swarm import local_swarm
+from peerd.daemon.settings.peer_settings import default_name
+from peerd.protocol.membership.naming import label_of
 from tests.product.harness import PATIENCE_SECONDS, launch_rigged, rig, start_rigged, wait_held, wait_until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -23,6 +25,10 @@ MARKUP = "<img src=x onerror=alert(1)><b>hi</b>"
 ANSWER_TOKENS = 60
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
+
+
+def label(peer):
+    return label_of(peer.id, default_name())
 
 
 class Viewer:
@@ -96,17 +102,17 @@ def test_a_chat_goes_on_through_a_failover_and_the_page_tells_of_each_loss(tiny_
         wait_held(entry)
         expect(page.locator("#peers .leg")).to_have_count(2)
         victim, spare = tails if viewer.row(tails[0]).locator(".leg").count() else tails[::-1]
-        expect(page.locator("#sessions .bar")).to_have_text([entry.id[-6:], victim.id[-6:]])
+        expect(page.locator("#sessions .bar")).to_have_text([label(entry), label(victim)])
         viewer.row(spare).locator(".name").select_text()
         victim.kill()
         expect(viewer.row(victim)).to_contain_text("gone")
         rig(entry, hold=None)
 
         assert viewer.whole_answer() == undisturbed
-        expect(answer.locator(".reroute")).to_contain_text(f"from {victim.id[-6:]} to {spare.id[-6:]}")
+        expect(answer.locator(".reroute")).to_contain_text(f"from {label(victim)} to {label(spare)}")
         expect(viewer.row(spare).locator(".leg")).to_have_text("3:6")
         expect(viewer.row(spare)).to_contain_text("no spare")
-        assert page.evaluate("getSelection().toString()") == spare.id[-6:]
+        assert page.evaluate("getSelection().toString()") == label(spare)
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         assert wait_until(lambda: scrape("reroutes_total")) == 1
 

@@ -94,7 +94,7 @@ def test_only_blocks_that_nobody_is_loading_ask_for_another_peer():
     loader = record("b", intent=Intent(claim=Claim(Blocks(2, 4), "downloading", 1, 4)))
     found = findings(record("a", 0, 2), loader)
     assert found["loading"].level == "fault" and "2:4 (downloading 25%)" in found["loading"].message
-    assert found["missing_blocks"].fix.endswith("--blocks 4:6")
+    assert found["missing_blocks"].fix.startswith("Add a peer with `peerd --blocks 4:6 --join`")
 
 
 def test_missing_blocks_name_the_peer_that_had_them():
@@ -212,3 +212,36 @@ def test_an_adapter_that_cannot_be_used_is_a_warning():
     clash = findings(record("a", 0, 6, span=poet), record("b", 0, 6, span=other))["adapter"]
     assert "different files" in clash.message and clash.peers == ["a", "b"]
     assert "adapter" not in findings(record("a", 0, 2, span=poet))
+
+
+def test_peers_of_one_name_are_told_apart_even_on_a_narrow_screen():
+    live = [record(f"peer{n:06}", 3 * n, 3 * n + 3, name="Johannas-MacBook-Pro-in-the-den") for n in (0, 1)]
+    assert all(each.label in findings(*live)["single_loss"].message for each in live)
+    rows = [line for line in draw_status(status(*live)).plain.splitlines() if "serving" in line]
+    assert [row.split()[0].partition("#")[2] for row in rows] == ["000000*", "000001"]
+    assert all(row.startswith("Johannas") and len(row) <= 80 for row in rows)
+
+
+def test_the_hint_to_join_names_the_inviter_and_any_model_but_the_default():
+    report = status(record("a", 0, 3, name="den"))
+    hint = "`peerd --blocks 3:6 --join` and the invite that `swarmctl invite` prints on den#a."
+    assert hint in draw_status(report).plain
+    assert "`peerd model --blocks 3:6" in draw_status(replace(report, models=["default", "model"])).plain
+    assert "on that machine" in draw_status(status(record("a", 0, 3, host="127.0.0.1"))).plain
+
+
+def test_no_hint_contradicts_another_or_advises_what_is_done_already():
+    device = DeviceOffer(Footprint((10_000,) * 6, 0, 0, 0, SHAPE), memory=45_000)
+    offer = Intent(Offer((device,), None, 1000, True))
+    live = [record("a", 0, 4, span={"quantization": "int4"}, intent=offer)]
+    visit = Visit([], MODEL.manifest, status(*live), Examination(status(*live), live, {}))
+    found = diagnose(Observations(replace(MACHINE, available_bytes=1), visit, True))
+    fixes = " ".join(finding.fix for finding in found)
+    assert fixes.count("`peerd ") == 1 and "Raise --memory on the peers of other machines" in fixes
+    assert "lower --memory" not in fixes and "--quantize" not in fixes
+
+
+def test_a_member_that_an_invite_outlived_is_no_finding():
+    visit = Visit([Dial("a"), Dial("left", "nothing listens")], MODEL.manifest, status(*SPARED))
+    assert diagnose(Observations(MACHINE, visit, True, standbys=frozenset(["left"]))) == []
+    assert [finding.check for finding in diagnose(Observations(MACHINE, visit, True))] == ["unreachable"]

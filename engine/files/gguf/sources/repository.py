@@ -60,7 +60,7 @@ def find_in_repository(request: Request, expected: Manifest | None, progress: On
     try:
         utils.validate_repo_id(request.repository)  # type: ignore[attr-defined]
     except errors.HFValidationError as error:
-        raise SetupError(f"{request.repository!r} is not a Hub name of the form OWNER/MODEL.") from error
+        raise SetupError(f"{request.repository!r} is not a Hub name of the form owner/name.") from error
     chosen = known = _recall(request, expected)
     cached_commit = commit_named(request.repository, request.revision or MAIN)
     if known is None or not _stands(known, expected, cached_commit):

@@ -15,7 +15,6 @@ from peerd.daemon.admin.commands import ask_peer
 from peerd.daemon.settings.decoding import decode_text
 from peerd.daemon.settings.peer_settings import config_file, default_state_dir, read_config
 from peerd.daemon.settings.values import at_revision, split_invites
-from peerd.daemon.state.folder import is_in_use
 from peerd.protocol import limits
 from peerd.protocol.errors import InvalidRequest, SetupError, TooLong
 from peerd.protocol.requests.options import OptionArguments, check_options
@@ -104,7 +103,7 @@ class Target:
             return cls(list(join), Path(os.path.expanduser(named)))
         settings = configured()
         folder = settings.get("state_dir") or default_state_dir()
-        if settings.get("join") and not (join or local_only or is_in_use(folder)):
+        if settings.get("join") and not (join or local_only or os.path.exists(folder / "state.json")):
             join = tuple(invite.encode() for invite in settings["join"])
         return cls(list(join), folder)
 

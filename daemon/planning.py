@@ -25,7 +25,7 @@ from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import InvalidRequest, SetupError, Unreachable
 from peerd.protocol.model import Blocks, Footprint
 from peerd.protocol.placing import sharing
-from peerd.protocol.placing.placement import LONG_CONTEXT
+from peerd.protocol.placing.placement import CONTEXTS
 from peerd.protocol.weight_formats import WEIGHT_FORMATS
 
 # From `bench.speed` and `bench.transformers_path`: how much of the memory's speed an engine uses on a CPU.
@@ -96,12 +96,11 @@ def make_plan(
         raise InvalidRequest(str(error)) from error
 
 
-def _placement_notes(layout: SwarmLayout | None) -> Iterator[str]:
+def _placement_notes(layout: SwarmLayout | None, context: int) -> Iterator[str]:
     if layout and sum(bool(machine.command) for machine in layout.machines) > 1:
-        yield (
-            "Keep --blocks for this much room. Peers that choose their own put speed first once "
-            f"{LONG_CONTEXT:,} tokens fit, and may settle for fewer."
-        )
+        room = min(layout.tokens, context)
+        if (aim := next((tokens for tokens in CONTEXTS if tokens <= room), room)) < room:
+            yield f"Keep --blocks for this much room. Peers that choose their own aim at {aim:,} tokens."
 
 
 class _Planner(NamedTuple):
@@ -142,7 +141,7 @@ class _Planner(NamedTuple):
             [
                 *self._llamacpp_notes(layouts[0]),
                 *self.checkpoint.advice(len(self.memories)),
-                *_placement_notes(next((layout for layout in layouts if layout.fits), None)),
+                *_placement_notes(next((layout for layout in layouts if layout.fits), None), info.context),
             ],
             self.bandwidth,
             not self.checkpoint.can_download,

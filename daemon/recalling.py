@@ -120,7 +120,12 @@ def _anchored(name: str, written: Any, parsed: Any) -> Any:
         return _anchored_model(parsed)
     if OPTIONS[name].metavar == "NAME=MODEL":
         return [f"{key}={_anchored_model(model)}" for key, model in parsed]
-    return written
+    return [_plain(each) for each in written] if type(written) in (list, tuple) else _plain(written)
+
+
+def _plain(value: Any) -> str | int:
+    """`run_peer` may be given objects, which the parsers read as text."""
+    return value if isinstance(value, str | int) else str(value)
 
 
 def _anchored_model(model: str) -> str:

@@ -194,7 +194,7 @@ class _Sealed:
             raise InvalidRequest(
                 f"{name} is in a block, and the blocks' weights stay on the peers, so LoRA and the like "
                 "can be neither tuned nor loaded here; use prompt tuning. To run an adapter that "
-                "the peers serve, open the model with swarm_model(invite, adapter=NAME)"
+                "the peers serve, open the model with its name as swarm_model's `adapter`"
             )
         super().__setattr__(name, value)
 

@@ -84,9 +84,8 @@ class Entry:
     def how_to_join(self, *, with_adapter: bool) -> str:
         default, own = newest_default(self.live), self.world.contact
         named = with_adapter or (default is not None and default.digest != self.digest)
-        loopback = all(address.is_loopback for address in own.addresses)
         model = self.world.model.manifest.name if named else None
-        return adding_a_peer(self.label(own.peer), model=model, loopback=loopback)
+        return adding_a_peer(self.label(own.peer), model=model, loopback=own.is_loopback)
 
     async def wait_for_peers(self) -> None:
         """Returns when the view changes, or shortly."""

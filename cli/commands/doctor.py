@@ -76,6 +76,7 @@ def _gather(target: Target, model: str | None) -> Observations:
         other_key=remembered is not None and remembered.key != key,
         given=given,
         standbys=frozenset(contact.peer for contact in contacts) - {issuer.peer for issuer in issuers},
+        on_loopback=frozenset(contact.peer for contact in contacts if contact.is_loopback),
     )
 
 

@@ -1,5 +1,6 @@
 """`swarmctl serve`: checks that a model fits the followers, makes it the default, and sees them arrive."""
 
+import shlex
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -40,7 +41,8 @@ async def serve_model(library: Library, asked: str, tell: Callable[[str], None])
     except SetupError as error:
         raise InvalidRequest(str(error)) from None
     model.world.log.info("choosing the swarm's model", model=info.manifest.name)
-    await _see_arrive(catalogue, info, catalogue.choose(model), tell)
+    back = shlex.join(["swarmctl", "serve", catalogue.served[0].manifest.name])
+    await _see_arrive(catalogue, info, catalogue.choose(model), back, tell)
     followers = [record for record in catalogue.live if record.models.follows]
     return Serving(info.manifest.name, [r.peer for r in followers if r.model == info.manifest.digest])
 
@@ -92,7 +94,7 @@ def _check_fit(checkpoint: Checkpoint, live: Sequence[PeerRecord]) -> None:
 
 
 async def _see_arrive(
-    catalogue: Catalogue, model: ModelInfo, default: DefaultModel, tell: Callable[[str], None]
+    catalogue: Catalogue, model: ModelInfo, default: DefaultModel, back: str, tell: Callable[[str], None]
 ) -> None:
     patience, told, quiet_until = Patience(), "", 0.0
     while True:
@@ -114,7 +116,7 @@ async def _see_arrive(
     if missing:
         raise NoRoute(
             " ".join([f"{model.manifest.name} is the default, but {why_waiting(missing, {})}.", *problems])
-            + " Add a peer, or go back with `swarmctl serve`."
+            + f" Add a peer, or go back with `{back}`."
         )
     for problem in problems:
         tell(problem)

@@ -36,7 +36,7 @@ class Access:
         name = re.sub(r":[0-9]*$", "", host)
         # Any site can point a name of its own at loopback. Other addresses have a key, and many names.
         if self._loopback and not (_LOOPBACK_NAME.fullmatch(name) or name in self._hosts):
-            advice = "add it with `--http-allow HOST` if it is yours"
+            advice = "add that name to the peer's --http-allow if it is yours"
             raise ApiError(403, "host_not_allowed", f"this gateway is not called {show(name)}; {advice}")
         if origin:
             foreign = origin not in (f"http://{host}", f"https://{host}", *self.origins)

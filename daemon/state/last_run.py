@@ -41,7 +41,7 @@ def read_last_run(folder: Path) -> LastRun | None:
 
 def write_last_run(folder: Path, run: LastRun) -> None:
     """Raises `OSError`, and then leaves the earlier file as it was."""
-    data = msgspec.json.format(msgspec.json.encode(run, enc_hook=os.fspath))
+    data = msgspec.json.format(msgspec.json.encode(run))
     descriptor, draft = tempfile.mkstemp(dir=folder, prefix=FILE_NAME)  # for its owner alone
     try:
         with open(descriptor, "wb") as stream:

@@ -54,6 +54,7 @@ class Observations(msgspec.Struct, frozen=True):
     other_key: bool = False  # the state folder's is not the invite's
     given: Manifest | None = None  # the model that the user named
     standbys: frozenset[str] = frozenset()  # whom the invites name besides their issuers
+    on_loopback: frozenset[str] = frozenset()  # those dialled whose addresses are all on loopback
 
 
 def listed(names: Sequence[str], joint: str = "and") -> str:
@@ -67,7 +68,7 @@ def named(status: Status, peers: Sequence[str], joint: str = "and") -> str:
 
 
 def is_loopback(peer: PeerStatus) -> bool:
-    return bool(peer.addresses) and all(address.is_loopback for address in contact_of(peer).addresses)
+    return bool(peer.addresses) and contact_of(peer).is_loopback
 
 
 def joining(status: Status, *options: str) -> str:

@@ -50,7 +50,9 @@ def way_in(observed: Observations) -> Iterator[Finding]:
             yield Finding(level, "wrong_key", message, fix, [knock.peer])
         elif observed.invited or not answered:  # a state folder also remembers peers that left long ago
             other = ", or use the invite of one that runs" if observed.invited else ""
-            fix = f"Start that peer{other}. If it does run, {_OPEN_THE_PORT}"
+            local = knock.peer in observed.on_loopback
+            mending = f" on another machine, {_LISTEN_WIDER}" if local else f", {_OPEN_THE_PORT}"
+            fix = f"Start that peer{other}. If it does run{mending}"
             yield Finding(level, "unreachable", message, fix, [knock.peer])
     if visit.failure and not answered:
         fix = "If it names versions, upgrade the older peerd. Otherwise read that peer's log."

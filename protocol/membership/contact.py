@@ -32,6 +32,10 @@ class Contact(msgspec.Struct, frozen=True, array_like=True):
     peer: PeerId
     addresses: Annotated[tuple[Address, ...], msgspec.Meta(max_length=limits.ADDRESSES_PER_PEER)] = ()
 
+    @property
+    def is_loopback(self) -> bool:
+        return all(address.is_loopback for address in self.addresses)
+
 
 def short_id(peer: str) -> str:
     """Every id starts alike, so the end tells them apart."""

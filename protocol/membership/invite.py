@@ -32,16 +32,12 @@ class Invite(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def is_loopback(self) -> bool:
-        return all(map(_is_loopback, (self.contact, *self.others)))
+        return all(contact.is_loopback for contact in (self.contact, *self.others))
 
     def encode(self) -> str:
         body = msgspec.msgpack.encode(self)
         word = base64.b32encode(body + _checksum(body)).decode().rstrip("=").lower()
         return f"peerd{FORMAT}_{word}"
-
-
-def _is_loopback(contact: Contact) -> bool:
-    return all(address.is_loopback for address in contact.addresses)
 
 
 def issue_invite(key: bytes, own: Contact, live: Sequence[PeerRecord]) -> Invite:
@@ -53,7 +49,7 @@ def issue_invite(key: bytes, own: Contact, live: Sequence[PeerRecord]) -> Invite
 
     invite = Invite(key, own)
     for member in entries_among(sorted(live, key=rank)):
-        usable = [each for each in member.addresses if not each.is_loopback or _is_loopback(own)]
+        usable = [each for each in member.addresses if not each.is_loopback or own.is_loopback]
         if usable and member.peer != own.peer and len(invite.others) < limits.INVITE_MEMBERS:
             longer = Invite(key, own, (*invite.others, Contact(member.peer, (*usable[:_MEMBERS_ADDRESSES],))))
             if not invite.others or len(longer.encode()) <= limits.INVITE_CHARACTERS:

@@ -41,7 +41,9 @@ def test_a_follower_joins_past_a_dead_issuer_and_comes_back_as_it_ran(swarm, tmp
 
 async def test_an_embedded_peer_follows_and_comes_back(swarm, tmp_path):
     [first] = swarm.start("0:3")
-    async with run_peer(join=first.invite, blocks="3:6", listen="127.0.0.1:0", state_dir=tmp_path) as peer:
+    async with run_peer(
+        join=first.invite, blocks=Blocks(3, 6), listen="127.0.0.1:0", state_dir=tmp_path
+    ) as peer:
         assert status_at(first).ready
     async with run_peer(state_dir=tmp_path) as again:
         assert (again.id, again.blocks) == (peer.id, Blocks(3, 6))

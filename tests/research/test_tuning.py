@@ -78,7 +78,7 @@ def test_a_prompt_before_left_padding_is_refused(tiny_pair):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (peft.LoraConfig(task_type="CAUSAL_LM"), "LoRA and the like.*adapter=NAME"),
+        (peft.LoraConfig(task_type="CAUSAL_LM"), "LoRA and the like.*swarm_model's `adapter`"),
         (peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "Prefix tuning"),
     ],
 )

@@ -59,6 +59,7 @@ def test_doctor_and_watch_follow_a_peer_that_dies_and_loads_again(tiny_model):
             assert any(report.get("code") == "unreachable" for report in reports)
             code, found = doctor("--join", peer.invite)
             assert code == 1 and "nothing listens" in found["unreachable"]["message"]
+            assert "firewall" not in found["unreachable"]["fix"]
 
             port = parse_invite(peer.invite).contact.addresses[0].port
             peer.command[peer.command.index("--listen") + 1] = f"127.0.0.1:{port}"

@@ -127,7 +127,7 @@ def test_sessions_lists_a_request_and_cancel_ends_it(tiny_pair, here):
         [listing] = events_of(swarmctl("sessions", "--json", *here).stdout)
         assert [each["id"] for each in listing["sessions"]] == [session]
         assert session in swarmctl("sessions", *here).stdout
-        assert swarmctl("cancel", session, *here).returncode == 0
+        assert swarmctl("cancel", session[:8], *here).stdout == f"cancelled {session}\n"
         assert is_idle(tiny_pair.peers[0])
         last = events_of(client.stdout.read())[-1]
         assert (client.wait(), last["code"], last["closed"]) == (1, "cancelled", closed_in_order(tiny_pair))

@@ -53,3 +53,11 @@ def test_stop_ends_the_peer_and_the_swarm_sees_it_go(gappy):
 def test_a_state_folder_with_a_mistyped_home_is_named():
     [error] = events_of(swarmctl("status", "--json", "--state-dir", "~.local/peerd").stdout)
     assert error["code"] == "unreachable" and "~.local/peerd" in error["message"]
+
+
+def test_a_config_file_gives_the_folder_or_else_the_invite(gappy, tmp_path):
+    entry, holder = gappy.peers[:2]
+    for folder, answering in (holder.state_dir, holder), (tmp_path / "unused", entry):
+        (config := tmp_path / "peerd.toml").write_text(f'state_dir = "{folder}"\njoin = "{entry.invite}"')
+        [status] = events_of(swarmctl("status", "--json", environment={"PEERD_CONFIG": str(config)}).stdout)
+        assert status["self"] == answering.id

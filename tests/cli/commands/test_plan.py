@@ -108,6 +108,7 @@ def test_a_config_alone_is_planned_at_each_quantisation(plan, large):
     assert (idle["command"], first["download_bytes"]) == (None, None)
     _, text = plan(large, "8GB", "4GB", "10MB", options=())
     assert "fits as int8" in text and {first["command"], second["command"]} <= set(text.splitlines())
+    assert "Keep --blocks for this much room" in text and "INVITE" not in text
 
 
 def test_the_way_out_makes_it_fit(plan, large):

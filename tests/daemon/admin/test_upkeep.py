@@ -79,7 +79,11 @@ def test_an_only_holder_says_so_and_lets_its_stream_finish_before_it_stops(swarm
         with started("swarmctl", "drain", *here) as drain:
             assert "No other peer holds blocks 0:6" in drain.stderr.readline()
             rig(peer, hold=None)
-            assert json.loads(drain.stdout.read()) == {"drained": peer.id, "complete": True}
+            assert json.loads(drain.stdout.read()) == {
+                "drained": peer.id,
+                "name": default_name(),
+                "complete": True,
+            }
         assert events_of(client.stdout.read())[-1]["completion_tokens"] == 20
     assert peer.process.wait(60) == 0
 
@@ -93,7 +97,11 @@ def test_a_drain_ends_the_peer_although_its_engine_hangs(swarm):
         wait_held(peer)
         with started("swarmctl", "drain", *here) as drain:
             assert peer.process.wait(20) == 1
-            assert json.loads(drain.stdout.read()) == {"drained": peer.id, "complete": False}
+            assert json.loads(drain.stdout.read()) == {
+                "drained": peer.id,
+                "name": default_name(),
+                "complete": False,
+            }
     assert "leaving without the engine" in peer.log
 
 

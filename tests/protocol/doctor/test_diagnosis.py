@@ -32,7 +32,8 @@ MACHINE = Machine(100, 50, 0, None)
 
 def record(peer, *blocks, host="192.0.2.1", load=None, span=None, **fields):
     spans = (SpanLoad(replace(holder(peer, *blocks).span, **span or {}), **load or {}),) if blocks else ()
-    plain = PeerRecord(Contact(peer, (Address(host, 1),)), 1, "", RELEASE, 1, spans, sessions=0)
+    contact = Contact(peer, (Address(host, 1),))
+    plain = PeerRecord(contact, 1, MODEL.manifest.digest, RELEASE, 1, spans, sessions=0)
     return replace(plain, **fields)
 
 

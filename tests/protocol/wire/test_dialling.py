@@ -9,7 +9,7 @@ from peerd.protocol.wire.messages import SwarmInfo
 
 
 @pytest.fixture
-def first_of(monkeypatch, autojump_clock):
+def first_of(monkeypatch):
     """Each peer is given as the virtual seconds that it takes, and why it then fails, if it does."""
 
     async def run(*peers):
@@ -30,12 +30,12 @@ def first_of(monkeypatch, autojump_clock):
     return run
 
 
-async def test_an_issuer_that_answers_is_preferred_and_spares_the_others_a_dial(first_of):
+async def test_an_issuer_that_answers_is_preferred_and_spares_the_others_a_dial(first_of, autojump_clock):
     assert await first_of((0.1, None), (0, None)) == (0, [0], [])
     assert await first_of((2, None), (0, None)) == (0, [0, 1], [])
 
 
-async def test_dead_members_are_waited_for_together(first_of):
+async def test_dead_members_are_waited_for_together(first_of, autojump_clock):
     started = trio.current_time()
     answering, _, lost = await first_of(*[(3, "no answer")] * 3, (0.1, None), (100, None))
     assert (answering, lost, trio.current_time() - started) == (3, ["0", "1", "2"], 3.5)

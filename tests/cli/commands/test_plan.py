@@ -105,7 +105,7 @@ def test_a_config_alone_is_planned_at_each_quantisation(plan, large):
     assert shlex.split(first["command"])[:2] == ["peerd", str(large)]
     assert "--quantize int8 --listen 0.0.0.0" in first["command"]
     assert second["command"].startswith("peerd --blocks") and second["command"].endswith("int8 --pair")
-    assert (idle["command"], first["download_bytes"]) == (None, None)
+    assert (idle["command"], second["download_bytes"]) == (None, None)
     _, text = plan(large, "8GB", "4GB", "10MB", options=())
     assert "fits as int8" in text and {first["command"], second["command"]} <= set(text.splitlines())
     assert "Keep --blocks for this much room" in text and "INVITE" not in text

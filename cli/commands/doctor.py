@@ -73,7 +73,7 @@ def _gather(target: Target, model: str | None) -> Observations:
         local_problem=problem,
         local_starting=starting,
         remembered=remembered.manifest if remembered else None,
-        other_key=remembered is not None and remembered.key != key,
+        other_key=remembered is not None and key not in remembered.keys.known,
         given=given,
         standbys=frozenset(contact.peer for contact in contacts) - {issuer.peer for issuer in issuers},
         on_loopback=frozenset(contact.peer for contact in contacts if contact.is_loopback),

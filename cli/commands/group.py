@@ -15,7 +15,7 @@ from peerd.cli.arguments import (
     sampling_options,
     target_options,
 )
-from peerd.cli.commands import explaining, looking_after
+from peerd.cli.commands import approving, explaining, looking_after, removing
 from peerd.cli.connecting import with_swarm
 from peerd.cli.terminal import Interrupted, complain, print_json
 from peerd.daemon.admin.commands import ask_peer
@@ -34,7 +34,7 @@ Join = tuple[str, ...]
 
 
 @click.group(
-    commands=[*explaining.COMMANDS, *looking_after.COMMANDS],
+    commands=[*explaining.COMMANDS, *looking_after.COMMANDS, *removing.COMMANDS, approving.approve],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(RELEASE)
@@ -163,9 +163,10 @@ def chat(
     checked = checked_options(options)
     from peerd.cli.commands.interactive import chat
 
+    target = Target.of(join, state_dir)
     with_swarm(
-        Target.of(join, state_dir).find_invites(),
-        lambda swarm: chat(swarm, system, checked, as_json=as_json),
+        target.find_invites(),
+        lambda swarm: chat(swarm.renewing(target.find_invites), system, checked, as_json=as_json),
         model,
     )
 

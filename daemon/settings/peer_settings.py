@@ -76,6 +76,13 @@ class Settings:
         "state folder remembers.",
         many=True,
     )
+    pair: bool = _option(
+        False,
+        values.flag,
+        "",
+        "Join a swarm on this LAN without an invite: show a code, and wait for `swarmctl approve CODE` on a "
+        "member. A peer that is in a swarm already returns to it, unless --new-swarm is given too.",
+    )
     name: str | None = _option(
         None, values.peer_name, "NAME", "What the swarm calls this peer. Default: the host's name."
     )
@@ -98,6 +105,9 @@ class Settings:
         values.announce,
         "HOST:PORT",
         "The address that others are told to dial, behind port forwarding.",
+    )
+    no_lan: bool = _option(
+        False, values.flag, "", "Do not announce this peer on the LAN, or look for members there."
     )
     state_dir: Path | None = _option(
         None, values.path, "DIR", "Keeps the peer's identity and swarm. Each peer on a machine needs its own."
@@ -309,7 +319,7 @@ def checked_settings(merged: Mapping[str, Any], *, returning: bool = False) -> S
         raise SetupError("--new-model brings a model to the swarm; name it, or leave the option out.")
     if "model" not in merged and (merged.get("revision") or merged.get("adapter")):
         raise SetupError("--revision and --adapter belong to one model; name it too.")
-    if "model" not in merged and not merged.get("join") and not returning:
+    if "model" not in merged and not merged.get("join") and not merged.get("pair") and not returning:
         raise SetupError(
             f"no model was given. Start a swarm with one, as in `peerd {FIRST_MODEL}`, or join one with "
             "`peerd --pair`. See `peerd --help`."

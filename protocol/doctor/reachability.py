@@ -7,6 +7,7 @@ from peerd.protocol.doctor.examination import Dial
 from peerd.protocol.doctor.findings import Finding, Level, Observations, Visit, is_loopback, listed, named
 from peerd.protocol.doctor.status import PeerStatus, Status
 from peerd.protocol.membership.contact import short_id
+from peerd.protocol.membership.keys import OUTDATED
 
 _HERE = "this machine"
 _NEW_INVITE = "Run `swarmctl invite` on a peer of the swarm, and use that invite with --join."
@@ -54,7 +55,9 @@ def way_in(observed: Observations) -> Iterator[Finding]:
             mending = f" on another machine, {_LISTEN_WIDER}" if local else f", {_OPEN_THE_PORT}"
             fix = f"Start that peer{other}. If it does run{mending}"
             yield Finding(level, "unreachable", message, fix, [knock.peer])
-    if visit.failure and not answered:
+    if visit.failure == OUTDATED:
+        yield Finding("fault", "wrong_key", "The swarm has changed its key since this invite.", _NEW_INVITE)
+    elif visit.failure and not answered:
         fix = "If it names versions, upgrade the older peerd. Otherwise read that peer's log."
         yield Finding("fault", "unreachable", f"The swarm did not answer: {visit.failure}.", fix)
     elif visit.failure:

@@ -11,6 +11,7 @@ import msgspec
 from peerd.protocol import limits
 from peerd.protocol.errors import DECODE_ERRORS, InvalidRequest, SwarmError
 from peerd.protocol.membership.contact import Contact
+from peerd.protocol.membership.keys import OUTDATED
 from peerd.protocol.membership.records import PeerRecord, entries_among
 
 FORMAT = 1
@@ -109,6 +110,8 @@ def most_telling(failures: Sequence[SwarmError]) -> SwarmError:
 
 
 def explain_unreachable(invite: Invite, reason: str) -> str:
+    if reason == OUTDATED:
+        return f"{reason}."
     others = ", or any other that it names" if invite.others else ""
     message = f"cannot reach the peer that issued the invite{others}: {reason.rstrip('.')}."
     if "swarm's key" in reason:

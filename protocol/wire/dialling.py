@@ -9,6 +9,7 @@ from peerd.protocol.doctor.examination import Dial
 from peerd.protocol.errors import SwarmError, Unreachable
 from peerd.protocol.membership.contact import Contact
 from peerd.protocol.membership.invite import most_telling
+from peerd.protocol.membership.keys import OUTDATED
 from peerd.protocol.wire.links import Network, ask
 from peerd.protocol.wire.messages import DHT_SERVICE, GetSwarm, SwarmInfo
 
@@ -62,4 +63,8 @@ async def ask_for_swarm(
                 nursery.cancel_scope.cancel()
                 return outcome
             failures.append(outcome)
+            if outcome.message == OUTDATED:  # a later one that still took the key might be the removed peer
+                failures = [outcome]
+                nursery.cancel_scope.cancel()
+                break
     raise most_telling(failures)

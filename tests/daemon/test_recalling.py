@@ -75,10 +75,11 @@ def test_the_config_file_is_read_again_and_nothing_of_it_lingers(run, tmp_path):
     assert run().name is None
 
 
-@pytest.mark.parametrize("afresh", [{"model": "m"}, {"join": (INVITE,)}, {"forget": True}])
+@pytest.mark.parametrize("afresh", [{"model": "m"}, {"join": (INVITE,)}, {"pair": True}, {"forget": True}])
 def test_a_model_an_invite_or_forget_starts_afresh(run, afresh):
     run(model="m", threads="1")
-    assert run(**afresh).threads is None and run().threads is None
+    assert run(**afresh).threads is None
+    assert (run().threads, run().pair) == (None, False)
 
 
 def test_a_follower_stays_one_and_keeps_its_blocks_only_for_the_same_model(run, folder):

@@ -1,5 +1,7 @@
 """Peers learn of each other's comings and goings from signed records."""
 
+from types import SimpleNamespace
+
 import trio
 
 from peerd.protocol import limits
@@ -53,4 +55,16 @@ async def test_peers_find_each_other_after_a_partition_that_outlasts_their_recor
     assert list(seen_by(first)) == [first.name]
     swarm.internet.heal()
     await trio.sleep(35)
+    assert len(seen_by(first)) == len(seen_by(second)) == 2
+
+
+@simulated
+async def test_a_peer_that_nobody_can_dial_meets_the_one_that_it_sights(swarm):
+    [first] = await swarm.add_peers((0, 3))
+    swarm.internet.filtered.add(first.name)
+    [second] = await swarm.add_peers((3, 6))
+    await trio.sleep(60)
+    assert list(seen_by(first)) == [first.name]
+    first.network._nearby = SimpleNamespace(sighted=[second.network.contact], locate=lambda contact: contact)
+    await trio.sleep(8)
     assert len(seen_by(first)) == len(seen_by(second)) == 2

@@ -3,6 +3,7 @@ import trio
 
 from peerd.protocol.errors import Unreachable
 from peerd.protocol.membership.contact import Contact
+from peerd.protocol.membership.keys import OUTDATED
 from peerd.protocol.model import Manifest
 from peerd.protocol.wire.dialling import ask_for_swarm
 from peerd.protocol.wire.messages import SwarmInfo
@@ -44,3 +45,8 @@ async def test_dead_members_are_waited_for_together(first_of, autojump_clock):
 async def test_a_refused_key_is_reported_before_an_absent_issuer(first_of):
     with pytest.raises(Unreachable, match="key"):
         await first_of((0, "nothing listens"), (0, "it does not share this swarm's key"))
+
+
+async def test_an_outdated_invite_is_not_tried_at_later_members(first_of):
+    with pytest.raises(Unreachable, match="key was changed"):
+        await first_of((0, "nothing listens"), (0, OUTDATED), (0, None))

@@ -1,5 +1,6 @@
 """`swarmctl serve`: checks that a model fits the followers, makes it the default, and sees them arrive."""
 
+import shlex
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -16,7 +17,6 @@ from peerd.engine.files.checkpoint import Checkpoint, open_checkpoint
 from peerd.protocol import limits, version
 from peerd.protocol.doctor.health import taking_sessions
 from peerd.protocol.errors import Cancelled, InvalidRequest, NoRoute, SetupError
-from peerd.protocol.membership.contact import short_id
 from peerd.protocol.membership.models import arriving, by_name, choose_model, nearest, seen_from, unfinished
 from peerd.protocol.membership.records import DefaultModel, PeerRecord
 from peerd.protocol.model import Blocks, ModelInfo
@@ -33,7 +33,7 @@ async def serve_model(library: Library, asked: str, tell: Callable[[str], None])
     try:
         model = await _open(library, asked, tell)
         info, live = model.world.model, catalogue.live
-        older = [record.peer for record in live if record.wire < version.MODELS_WIRE]
+        older = [record.label for record in live if record.wire < version.MODELS_WIRE]
         check_room(len({info.manifest.digest, *(record.model for record in live)}), older)
         if _missing(info, live):
             checkpoint = library.checkpoints[info.manifest.digest]
@@ -41,7 +41,8 @@ async def serve_model(library: Library, asked: str, tell: Callable[[str], None])
     except SetupError as error:
         raise InvalidRequest(str(error)) from None
     model.world.log.info("choosing the swarm's model", model=info.manifest.name)
-    await _see_arrive(catalogue, info, catalogue.choose(model), tell)
+    back = shlex.join(["swarmctl", "serve", catalogue.served[0].manifest.name])
+    await _see_arrive(catalogue, info, catalogue.choose(model), back, tell)
     followers = [record for record in catalogue.live if record.models.follows]
     return Serving(info.manifest.name, [r.peer for r in followers if r.model == info.manifest.digest])
 
@@ -93,7 +94,7 @@ def _check_fit(checkpoint: Checkpoint, live: Sequence[PeerRecord]) -> None:
 
 
 async def _see_arrive(
-    catalogue: Catalogue, model: ModelInfo, default: DefaultModel, tell: Callable[[str], None]
+    catalogue: Catalogue, model: ModelInfo, default: DefaultModel, back: str, tell: Callable[[str], None]
 ) -> None:
     patience, told, quiet_until = Patience(), "", 0.0
     while True:
@@ -106,21 +107,22 @@ async def _see_arrive(
         patience.spend(_LOOK_SECONDS, claims, arriving=bool(coming or busy))
         if not (missing or coming or busy) or patience.exhausted:
             break
-        news = _news(busy, coming) if not claims else why_waiting(missing, claims)
+        labels = {record.peer: record.label for record in live}
+        news = _news(busy, coming) if not claims else why_waiting(missing, claims, label=labels.__getitem__)
         if news != told and trio.current_time() >= quiet_until:
             told, quiet_until = news, trio.current_time() + _TELL_SECONDS
             tell(f"{news}.")
-    problems = [f"{short_id(r.peer)} could not follow: {r.models.problem}" for r in live if r.models.problem]
+    problems = [f"{r.label} could not follow: {r.models.problem}" for r in live if r.models.problem]
     if missing:
         raise NoRoute(
             " ".join([f"{model.manifest.name} is the default, but {why_waiting(missing, {})}.", *problems])
-            + " Add a peer, or go back with `swarmctl serve`."
+            + f" Add a peer, or go back with `{back}`."
         )
     for problem in problems:
         tell(problem)
 
 
 def _news(busy: Sequence[PeerRecord], coming: Sequence[PeerRecord]) -> str:
-    if running := [short_id(record.peer) for record in busy if record.sessions]:
+    if running := [record.label for record in busy if record.sessions]:
         return f"Waiting up to {limits.FINISH_SECONDS:g} s for the requests at {', '.join(running)}"
-    return f"Moving {', '.join(short_id(record.peer) for record in coming) or 'the entries'}"
+    return f"Moving {', '.join(record.label for record in coming) or 'the entries'}"

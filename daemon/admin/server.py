@@ -16,9 +16,11 @@ from peerd.daemon.admin.choosing import serve_model
 from peerd.daemon.admin.commands import (
     BEAT_SECONDS,
     SOCKET_NAME,
+    WITH_NAME,
     AdminReply,
     AdminRequest,
     Handover,
+    Stopped,
     socket_path,
 )
 from peerd.daemon.admin.upkeep import Upkeep
@@ -26,7 +28,8 @@ from peerd.daemon.state.folder import StateFolder
 from peerd.network.lan.board import Board
 from peerd.protocol import limits
 from peerd.protocol.errors import DECODE_ERRORS, InvalidRequest, SetupError, SwarmError
-from peerd.protocol.membership.invite import Invite
+from peerd.protocol.membership.invite import Invite, issue_invite
+from peerd.protocol.membership.naming import find_session, label_of
 from peerd.protocol.requests.events import Error
 from peerd.protocol.wire.links import ask
 from peerd.protocol.wire.messages import (
@@ -101,8 +104,8 @@ class AdminServer:
         network, own, upkeep = self.world.network, self.world.contact, self.upkeep
         match request.command:
             case "invite":
-                upkeep.require_serving()  # until then, a failed start would void it
-                return Invite(network.keyring.key, own).encode()
+                serving = upkeep.require_serving()  # until then, a failed start would void it
+                return issue_invite(network.keyring.key, own, serving.library.catalogue.live).encode()
             case "approve":
                 upkeep.require_serving()
                 return await approve_machine(
@@ -115,12 +118,15 @@ class AdminServer:
             case "sessions":
                 return (await ask(network, own, SESSION_SERVICE, ListSessions(), Sessions)).sessions
             case "cancel":
-                await ask(network, own, SESSION_SERVICE, CancelSession(request.argument), Confirmed)
-                return request.argument
+                running = (await ask(network, own, SESSION_SERVICE, ListSessions(), Sessions)).sessions
+                label = label_of(own.peer, self.world.name)
+                session = find_session(request.argument, (each.id for each in running), label)
+                await ask(network, own, SESSION_SERVICE, CancelSession(session), Confirmed)
+                return session
             case "drain":
-                return Handover(own.peer, await upkeep.drain(tell))
+                return Handover(own.peer, await upkeep.drain(tell), self.world.name)
             case "pause":
-                return Handover(own.peer, await upkeep.pause(tell))
+                return Handover(own.peer, await upkeep.pause(tell), self.world.name)
             case "resume":
                 return await upkeep.resume(tell)
             case "serve":
@@ -131,7 +137,7 @@ class AdminServer:
                 return await self.keys.remove(request.argument, swarm.names if swarm else {})
             case "stop":
                 upkeep.stop()
-                return own.peer
+                return Stopped(own.peer, self.world.name) if request.argument == WITH_NAME else own.peer
 
 
 async def _write(

@@ -11,7 +11,8 @@ from typing import Annotated
 import msgspec
 
 from peerd.protocol import limits
-from peerd.protocol.membership.contact import PeerId, short_id
+from peerd.protocol.membership.contact import PeerId
+from peerd.protocol.membership.naming import label_of
 
 Key = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 
@@ -113,4 +114,4 @@ def _combined(secrets: Sequence[bytes]) -> bytes:
 
 
 def listed(names: Mapping[str, str | None]) -> str:
-    return ", ".join(f"{name} ({short_id(peer)})" if name else short_id(peer) for peer, name in names.items())
+    return ", ".join(label_of(peer, name) for peer, name in names.items())

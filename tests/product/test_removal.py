@@ -40,7 +40,9 @@ def test_a_removed_peer_and_the_old_invite_are_refused_and_the_rest_goes_on(swar
         read_until(chat, "route")
 
         removal = swarmctl("remove", "laptop", *local)
-        assert (removal.returncode, removal.stdout.split()[:2]) == (0, ["removed", "laptop"]), removal.stderr
+        assert (removal.returncode, removal.stdout) == (0, f"removed laptop#{laptop.id[-6:]}\n"), (
+            removal.stderr
+        )
         assert "spare" in removal.stderr
         rig(laptop, hold=None)
         streamed = tokens_in(stream.stdout.read())

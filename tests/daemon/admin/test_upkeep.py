@@ -3,6 +3,7 @@
 import json
 
 from peerd.client import connect
+from peerd.daemon.settings.peer_settings import default_name
 from tests.product.harness import (
     GREEDY,
     events_of,
@@ -78,7 +79,11 @@ def test_an_only_holder_says_so_and_lets_its_stream_finish_before_it_stops(swarm
         with started("swarmctl", "drain", *here) as drain:
             assert "No other peer holds blocks 0:6" in drain.stderr.readline()
             rig(peer, hold=None)
-            assert json.loads(drain.stdout.read()) == {"drained": peer.id, "complete": True}
+            assert json.loads(drain.stdout.read()) == {
+                "drained": peer.id,
+                "name": default_name(),
+                "complete": True,
+            }
         assert events_of(client.stdout.read())[-1]["completion_tokens"] == 20
     assert peer.process.wait(60) == 0
 
@@ -92,7 +97,11 @@ def test_a_drain_ends_the_peer_although_its_engine_hangs(swarm):
         wait_held(peer)
         with started("swarmctl", "drain", *here) as drain:
             assert peer.process.wait(20) == 1
-            assert json.loads(drain.stdout.read()) == {"drained": peer.id, "complete": False}
+            assert json.loads(drain.stdout.read()) == {
+                "drained": peer.id,
+                "name": default_name(),
+                "complete": False,
+            }
     assert "leaving without the engine" in peer.log
 
 
@@ -101,7 +110,7 @@ def test_a_joiner_takes_the_swarms_quantisation_logs_json_and_pauses(swarm):
     [peer] = swarm.start("auto", options=("--log-format=json",))
     here = ("--state-dir", peer.state_dir)
     assert {each.id: each.quantization for each in status_at(entry).peers}[peer.id] == "int8"
-    assert swarmctl("pause", *here).stdout == f"paused {peer.id}\n"
+    assert swarmctl("pause", *here).stdout == f"paused {default_name()}#{peer.id[-6:]}\n"
     assert not status_at(entry).ready
     assert swarmctl("resume", *here).stdout == "serving blocks 0:6\n"
     assert status_at(entry).ready

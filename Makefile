@@ -8,10 +8,13 @@ DEVICE ?= $(if $(filter metal,$(BACKEND)),mps,$(BACKEND):0)
 LAVAPIPE ?= $(firstword $(wildcard $(addprefix /usr/share/vulkan/icd.d/lvp_icd.,json $(shell uname -m).json)))
 PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: demo test clients gpu vulkan lavapipe lint setup clean
+.PHONY: demo wheel test clients installs gpu vulkan lavapipe lint setup clean
 
 demo: .venv/installed
 	$(BIN)/swarmctl demo
+
+wheel:
+	scripts/build_wheel.sh
 
 # The tests start hundreds of processes, each of which would compile the source if Python may not save it.
 test: setup
@@ -20,6 +23,11 @@ test: setup
 # Codex, the Vercel AI SDK, LiteLLM and lm-eval, against a swarm on this machine. Needs node 20.
 clients: setup $(foreach name,node litellm lm-eval,.venv/clients/$(name)/installed)
 	$(BIN)/pytest tests/clients
+
+# Real installs with uv and pipx, from the wheel and from a git URL.
+installs: setup wheel
+	$(BIN)/pip install --quiet pipx uv
+	$(BIN)/pytest --capture=no tests/install
 
 # torch has no Vulkan, so there its tests may be skipped.
 gpu: .venv/installed-for-$(BACKEND)

@@ -15,6 +15,8 @@ PACKAGES = sorted(
     ".".join(["peerd", *file.parent.parts]) for top in FOLDERS for file in top.rglob("__init__.py")
 )
 SOURCE = Path("engine/native/src")
+# An install goes on without the C++ parts, but a wheel for other machines must not.
+OPTIONAL = not os.environ.get("PEERD_REQUIRE_KERNEL")
 
 KERNEL = Extension(
     "peerd.engine.native._kernel",
@@ -30,7 +32,7 @@ KERNEL = Extension(
         *("-fno-fast-math", "-ffp-contract=off"),
     ],
     extra_link_args=["-pthread"],
-    optional=True,
+    optional=OPTIONAL,
 )
 
 # A plain library, which the process that runs llama.cpp opens with ctypes.
@@ -40,7 +42,7 @@ LLAMACPP_HOOKS = Extension(
     language="c++",
     py_limited_api=True,
     extra_compile_args=["-std=c++17", "-O2", "-g0"],
-    optional=True,
+    optional=OPTIONAL,
 )
 
 
@@ -56,6 +58,8 @@ class BuildIfPossible(build_ext):
         try:
             super().build_extension(ext)
         except (BaseError, CCompilerError) as error:
+            if not ext.optional:
+                raise
             print(
                 f"peerd: the native kernel could not be built ({error}).\n"
                 "peerd: installing without it, so models will run more slowly, through transformers."

@@ -9,6 +9,7 @@ from peerd.engine.adapters import Adapter
 from peerd.engine.files.checkpoint import Checkpoint
 from peerd.engine.files.gguf.storage import Storage, block_of, is_gguf
 from peerd.engine.files.gguf.weights import GgufWeights
+from peerd.engine.installer import pip_install
 from peerd.engine.llamacpp.renumbering import uncuttable
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
@@ -47,7 +48,7 @@ def device_declines(options: EngineOptions) -> str | None:
     if options.quantize != "none" and options.device == "mps":
         return f"MPS cannot run {options.quantize} weights. Use --device cpu, or do not quantise"
     if options.quantize != "none" and importlib.util.find_spec("torchao") is None:
-        return "quantising on a GPU needs torchao. Install it with: pip install torchao"
+        return f"quantising on a GPU needs torchao. Install it with: {pip_install('torchao')}"
     if weight_format(options.quantize).gpu_needs_bfloat16:
         from peerd.engine.torch.numerics import has_bfloat16
 

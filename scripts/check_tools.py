@@ -1,6 +1,7 @@
 """Says in one command what to install, if this machine lacks what peerd's installation compiles with.
 
 With `cuda` or `vulkan` as its argument, it also checks what llama.cpp needs to be built for that.
+`--without-gmp` checks only what peerd's own wheel needs.
 """
 
 import importlib.util
@@ -41,7 +42,7 @@ def compiles(compiler: str, language: str, header: str, condition: str = "1") ->
         return False
 
 
-def find_missing() -> list[str]:
+def find_missing(with_gmp: bool) -> list[str]:
     c, cpp = os.environ.get("CC", "cc"), os.environ.get("CXX", "c++")
     missing = [] if importlib.util.find_spec("ensurepip") else ["Python's venv module"]
     if not (compiles(c, "c", "stdio.h") and compiles(cpp, "c++", "thread")):
@@ -50,7 +51,7 @@ def find_missing() -> list[str]:
         missing.append("Python's headers")
     # libp2p needs fastecdsa, which has wheels only for Apple Silicon up to Python 3.12.
     has_wheel = sysconfig.get_platform().startswith("macosx") and os.uname().machine == "arm64"
-    if not (has_wheel and sys.version_info < (3, 13)) and not compiles(c, "c", "gmp.h"):
+    if with_gmp and not (has_wheel and sys.version_info < (3, 13)) and not compiles(c, "c", "gmp.h"):
         missing.append("the GMP headers")
     return missing
 
@@ -76,7 +77,7 @@ def find_missing_for(backend: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    if missing := find_missing():
+    if missing := find_missing(with_gmp="--without-gmp" not in sys.argv):
         command = next((line for tool, line in _INSTALLERS.items() if shutil.which(tool)), None)
         way_out = (
             f"Run this, then try again:\n\n    {command}\n" if command else "Install them and try again."

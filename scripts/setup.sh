@@ -4,17 +4,7 @@
 set -eu
 cd "$(dirname "$0")/.."
 
-python=${PYTHON:-}
-for candidate in python3 python3.13 python3.12 python3.11; do
-    if [ -z "$python" ] && "$candidate" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' 2>/dev/null; then
-        python=$candidate
-    fi
-done
-if [ -z "$python" ]; then
-    echo "peerd needs Python 3.11, 3.12 or 3.13. Install one, or name it: make PYTHON=/path/to/python" >&2
-    exit 1
-fi
-
+python=$(scripts/find_python.sh)
 "$python" scripts/check_tools.py ${2:-}
 [ -x .venv/bin/pip ] || "$python" -m venv .venv
 echo "Installing peerd into .venv. The first time takes a few minutes."

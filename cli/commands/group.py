@@ -16,6 +16,7 @@ from peerd.cli.arguments import (
     target_options,
 )
 from peerd.cli.commands import explaining, looking_after
+from peerd.cli.commands.service import service
 from peerd.cli.connecting import with_swarm
 from peerd.cli.terminal import Interrupted, complain, print_json
 from peerd.daemon.admin.commands import ask_peer
@@ -36,7 +37,7 @@ DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @click.group(
-    commands=[*explaining.COMMANDS, *looking_after.COMMANDS],
+    commands=[*explaining.COMMANDS, *looking_after.COMMANDS, service],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(RELEASE)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from peerd.engine.hardware.cards import LEAST_NVIDIA_DRIVER, UPDATE_DRIVER, Vendor, nvidia_driver
+from peerd.engine.installer import pip_install
 from peerd.protocol.doctor.examination import UnusedGpu
 
 # torch's builds for CUDA 13 begin at compute capability 7.5. That for 12.6 covers 5.0 to 9.0.
@@ -58,7 +59,7 @@ def lacks_code_for(device: str) -> UnusedGpu | None:
         return UnusedGpu(device, reason, f"No build of torch has, so {_USE_GGUF}.")
     wanted = _OLDER_BUILD if capability < _RECENT_FROM else _RECENT_BUILD
     if torch.__version__.endswith(wanted):
-        return UnusedGpu(device, reason, f"Run `pip install --upgrade torch`, or {_USE_GGUF}.")
+        return UnusedGpu(device, reason, f"Run `{pip_install('--upgrade torch')}`, or {_USE_GGUF}.")
     return UnusedGpu(device, reason, f"Run `{_install_line(wanted)}`.")
 
 
@@ -88,4 +89,4 @@ def _start_failure() -> str:
 def _install_line(build: str) -> str:
     """With the build in the version, or pip would be content with the one that is there."""
     release = torch.__version__.partition("+")[0]
-    return f"pip install torch=={release}+{build} --index-url https://download.pytorch.org/whl/{build}"
+    return pip_install(f"torch=={release}+{build} --index-url https://download.pytorch.org/whl/{build}")

@@ -2,9 +2,9 @@
 
 import importlib.metadata
 import importlib.util
-import shlex
-import sys
 from typing import Literal
+
+from peerd.engine.installer import pip_install
 
 PACKAGE = "llama-cpp-python"
 VERSION = "0.3.38"  # exact, since `inside/` and `src/` repeat the layout of its structures
@@ -30,8 +30,7 @@ def unavailable() -> str | None:
 def install_line(back_end: BackEnd) -> str:
     """pip would otherwise keep, or take from its cache, a build for another back end."""
     flags = "" if back_end == "cpu" else f"CMAKE_ARGS=-DGGML_{back_end.upper()}=on "
-    pip = f"{shlex.quote(sys.executable)} -m pip install --force-reinstall --no-deps --no-cache-dir"
-    return f"{flags}{pip} {PACKAGE}=={VERSION} diskcache"
+    return flags + pip_install(f"--force-reinstall --no-deps --no-cache-dir {PACKAGE}=={VERSION} diskcache")
 
 
 def install_line_for(device: str) -> str:

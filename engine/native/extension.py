@@ -16,7 +16,7 @@ try:
 except ModuleNotFoundError:
     unavailable = (
         f"the native kernel was not built; {_WAY_OUT}, "
-        "then reinstall peerd with pip's `--force-reinstall --no-deps --no-cache-dir`"
+        "then uninstall peerd, and install it again with `--no-cache-dir` (for pipx, in `--pip-args`)"
     )
 except ImportError as error:
     unavailable = f"the native kernel does not load ({error}); reinstall peerd on this machine"

@@ -1,0 +1,1 @@
+"""Describes a peer to the system's service manager. It writes a file, and runs nothing."""

@@ -34,4 +34,4 @@ else
 fi
 
 echo "Copy dist/ to each machine, and there run:"
-echo "    uv tool install --python 3.11 --torch-backend auto --find-links dist" dist/peerd-*.whl
+echo "    uv tool install --python 3.11 --torch-backend auto -f dist" dist/peerd-*.whl

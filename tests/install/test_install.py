@@ -83,7 +83,7 @@ def test_the_wheel_installs_without_a_compiler(tool, home, monkeypatch):
     shutil.copytree(ROOT / "dist", home / "dist")
     [wheel] = Path("dist").glob("peerd-*-cp311-abi3-manylinux_*.whl")
     monkeypatch.setenv("PATH", str(home / "bin"))
-    links = ["--find-links", "dist", "--find-links", TORCH_LINKS]
+    links = ["-f", "dist", "-f", TORCH_LINKS]
     if tool == "uv":
         output_of("uv", "tool", "install", "--python", PYTHON, *links, wheel)
     else:

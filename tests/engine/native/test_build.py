@@ -133,3 +133,10 @@ def test_without_a_compiler_the_install_succeeds_and_says_so(sdist, tmp_path):
     assert run_installed(tmp_path, script).startswith("[] the native kernel was not built")
     page = Path("daemon", "gateway", "static")
     assert sorted(os.listdir(tmp_path / "peerd" / page)) == sorted(os.listdir(ROOT / page))
+
+
+def test_a_wheel_for_other_machines_is_not_built_without_the_kernel(sdist, tmp_path, monkeypatch):
+    monkeypatch.setenv("PEERD_REQUIRE_KERNEL", "1")
+    with pytest.raises(AssertionError, match="no-compiler"):
+        install(sdist, tmp_path, str(tmp_path / "no-compiler"))
+    assert list(tmp_path.glob("*.whl")) == []

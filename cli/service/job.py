@@ -15,13 +15,13 @@ from peerd.protocol.errors import InvalidRequest
 STOP_SECONDS = int(2 * limits.STOP_SECONDS)  # a drain, and then the stop that follows it
 RESTART_SECONDS = 5
 
-# A service gets none of the shell's variables. Of peerd's own, the state folder remembers the rest, and an
-# invite in PEERD_JOIN would outlive its key.
+# A service gets none of the shell's variables. peerd's own stay out: the state folder remembers them, and
+# here they would overrule later starts.
 _PATH_VARIABLES = re.compile(
-    r"PEERD_CONFIG|XDG_(CACHE|CONFIG)_HOME|HF_(HOME|HUB_CACHE|XET_CACHE|TOKEN_PATH)|OLLAMA_MODELS|SSL_CERT_FILE"
+    r"XDG_(CACHE|CONFIG)_HOME|HF_(HOME|HUB_CACHE|XET_CACHE|TOKEN_PATH)|OLLAMA_MODELS|SSL_CERT_FILE"
 )
 _OTHER_VARIABLES = re.compile(
-    r"PEERD_API_KEY|(HF|GGML|HSA|VK)_\w+|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|LD_LIBRARY_PATH"
+    r"(HF|GGML|HSA|VK)_\w+|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|LD_LIBRARY_PATH"
     r"|SSL_CERT_DIR|(?i:(https?|all|no)_proxy)",
     re.ASCII,
 )
@@ -59,8 +59,7 @@ class Job:
         return [
             name
             for name, value in self.variables.items()
-            if name.endswith(("_TOKEN", "_KEY"))
-            or (name.upper().endswith(("_PROXY", "_ENDPOINT")) and "@" in value)
+            if name.endswith("_TOKEN") or (name.upper().endswith(("_PROXY", "_ENDPOINT")) and "@" in value)
         ]
 
     def without_secrets(self) -> "Job":

@@ -48,7 +48,7 @@ def service(folder, capfd):
 
 
 def test_keys_go_only_into_a_private_file_and_invites_nowhere(service, tmp_path, monkeypatch):
-    secrets = {"HF_TOKEN": "s3cret", "PEERD_API_KEY": "s3cret", "https_proxy": "http://me:s3cret@proxy"}
+    secrets = {"HF_TOKEN": "s3cret", "https_proxy": "http://me:s3cret@proxy"}
     for name, value in (secrets | {"PEERD_JOIN": "peerd1_x", "OLLAMA_MODELS": "here", "OTHER": "x"}).items():
         monkeypatch.setenv(name, value)
     monkeypatch.chdir(tmp_path)
@@ -59,7 +59,7 @@ def test_keys_go_only_into_a_private_file_and_invites_nowhere(service, tmp_path,
     status, said, _ = service()
     [file] = (tmp_path / "config/systemd/user").iterdir()
     assert status == 0 and f"systemctl --user enable {file.stem}\n" in said and "s3cret" not in said
-    assert stat.S_IMODE(file.stat().st_mode) == 0o600 and file.read_text().count("s3cret") == 3
+    assert stat.S_IMODE(file.stat().st_mode) == 0o600 and file.read_text().count("s3cret") == 2
     assert "PEERD_JOIN" not in file.read_text() and "OTHER" not in file.read_text()
 
 

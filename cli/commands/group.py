@@ -16,6 +16,7 @@ from peerd.cli.arguments import (
     target_options,
 )
 from peerd.cli.commands import approving, explaining, looking_after, removing
+from peerd.cli.commands.service import service
 from peerd.cli.connecting import with_swarm
 from peerd.cli.terminal import Interrupted, complain, print_json
 from peerd.daemon.admin.commands import ask_peer
@@ -34,7 +35,7 @@ Join = tuple[str, ...]
 
 
 @click.group(
-    commands=[*explaining.COMMANDS, *looking_after.COMMANDS, *removing.COMMANDS, approving.approve],
+    commands=[*explaining.COMMANDS, *looking_after.COMMANDS, *removing.COMMANDS, approving.approve, service],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(RELEASE)

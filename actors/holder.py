@@ -15,38 +15,57 @@ from peerd.protocol.lifetime import running
 from peerd.protocol.membership.models import unfinished
 from peerd.protocol.membership.records import PROBLEM_CHARACTERS, DefaultModel
 
+_RETRY_SECONDS = 300.0
+
 # A keeper for that model that has not been started, or None on a peer that is only an entry.
 Keeping = Callable[[World], AbstractAsyncContextManager[Keeper | None]]
 
 
 class Holder:
-    def __init__(self, catalogue: Catalogue, claims: Claims, keeping: Keeping) -> None:
+    def __init__(self, catalogue: Catalogue, claims: Claims, keeping: Keeping, *, returning: bool) -> None:
         self.keeper: Keeper | None = None  # also None between two models
         self._catalogue = catalogue
         self._claims = claims
         self._keeping = keeping
+        self._returning = returning
         self._log = catalogue.models[catalogue.own].world.log
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
-        """Has started once its first blocks are served. Only a failure to load those ends it."""
-        catalogue = self._catalogue
+        """Has started once its first blocks are served.
+
+        A failure to load those ends it, unless it is back with a model that the swarm chose for it.
+        """
+        catalogue, started = self._catalogue, False
         if self._is_behind():
             self._turn()
-        async with AsyncExitStack() as services:
-            await self._start(services)
+        try:
+            async with AsyncExitStack() as services:
+                await self._start(services)
+                task_status.started()
+                started = True
+                await self._serve()
+        except SetupError as error:
+            if started or not (self._returning and catalogue.state.follows and catalogue.newest.serial > 0):
+                raise
             task_status.started()
-            await self._serve()
+            await self._wait_after(error, catalogue.state.default)
         while True:
             attempted = self._turn()
             try:
                 async with AsyncExitStack() as services:
                     await self._start_unless_overtaken(services)
             except SetupError as error:
-                self._log.error("could not follow the swarm to its new model", reason=str(error))
-                self.keeper = None
-                self._claims.state(paused=False, offer=None, claim=None)
-                catalogue.report(moving=False, problem=str(error)[:PROBLEM_CHARACTERS])
-                await self._until_chosen_again(attempted)
+                await self._wait_after(error, attempted)
+
+    async def _wait_after(self, error: SetupError, attempted: DefaultModel | None) -> None:
+        """It stays an entry, until a model is chosen again or the cause may have passed."""
+        catalogue, self.keeper = self._catalogue, None
+        self._log.error("could not follow the swarm to its model", reason=str(error))
+        self._claims.state(paused=False, offer=None, claim=None)
+        catalogue.report(moving=False, problem=str(error)[:PROBLEM_CHARACTERS])
+        error.__traceback__ = None  # which may hold weights
+        with trio.move_on_after(_RETRY_SECONDS):
+            await catalogue.until(lambda: catalogue.state.default != attempted)
 
     def _is_behind(self) -> bool:
         return self._catalogue.state.follows and self._catalogue.default != self._catalogue.own
@@ -58,9 +77,6 @@ class Holder:
         self._claims.turn_to(model)
         catalogue.report(own=catalogue.default, moving=True, problem="")
         return catalogue.state.default
-
-    async def _until_chosen_again(self, attempted: DefaultModel | None) -> None:
-        await self._catalogue.until(lambda: self._catalogue.state.default != attempted)
 
     async def _start(self, services: AsyncExitStack) -> None:
         catalogue = self._catalogue

@@ -17,7 +17,7 @@ from peerd.daemon.recalling import Start, plan_start
 from peerd.daemon.settings.peer_settings import OPTIONS, flag_of
 from peerd.daemon.spool import Spool
 from peerd.protocol import limits
-from peerd.protocol.errors import SetupError
+from peerd.protocol.errors import SetupError, ShutOut
 from peerd.protocol.lifetime import ungrouped
 from peerd.protocol.version import RELEASE
 
@@ -102,6 +102,8 @@ def _serve(config: str | None, forget: bool, stop_with_stdin: bool, **flags: Any
                 complain("peerd", str(error))
             else:
                 log.error("cannot serve", reason=str(error))
+            if isinstance(error, ShutOut):  # a service manager is not to start it again
+                raise click.exceptions.Exit(2) from None
         except Exception:
             traceback.print_exc()  # the interpreter would wait for a reader, and never exit
     raise click.exceptions.Exit(1)
@@ -127,7 +129,7 @@ async def _run(start: Start, stop_with_stdin: bool, log: "FilteringBoundLogger",
         os._exit(1)
 
     async def announce(ready: Ready) -> None:
-        await trio.to_thread.run_sync(start.remember, log)
+        await trio.to_thread.run_sync(start.remember, ready.model, log)
         await trio.to_thread.run_sync(errors.wait_written)  # the start's log comes first
         print("ready", ready.invite)
 

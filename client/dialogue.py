@@ -235,6 +235,8 @@ class Dialogue:
                     return message
                 case SwarmInfo():
                     self._entries.learn(message.entries)
+                case Accepted(model=None) if self.model not in (None, self._entries.only_model):
+                    return LinkLost("it is too old to tell one model from another")
                 case Accepted():
                     self.model = message.model or self.model
                     self._entries.learn(message.entries)

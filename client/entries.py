@@ -20,6 +20,7 @@ class Entries:
     def __init__(self, network: Network, invited: Sequence[Contact]) -> None:
         self.network = network
         self.model: str | None = None  # the digest that dialogues ask for, unless they are told another
+        self.only_model: str | None = None  # if the swarm has had no other, and so older peers have it too
         self.new_key: Callable[[], Awaitable[bytes]] | None = None  # where to turn once ours is outdated
         self._invited = {contact.peer: contact for contact in invited}
         self._learned: dict[str, Contact] = {}

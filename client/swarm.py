@@ -273,6 +273,7 @@ async def _stay_connected(
         remember_entries(invites[0].key, swarm.entries)
         manifest = swarm.manifest if model is None else choose_model(model, swarm.manifests)
         entries.model = manifest.digest
+        entries.only_model = None if swarm.others or swarm.serial > 0 else manifest.digest
         ready(Swarm(loop, entries, manifest, follows=model is None))
         await trio.sleep_forever()
 

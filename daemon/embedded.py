@@ -62,5 +62,5 @@ async def run_peer(model: str | os.PathLike[str] | None = None, **options: Any) 
         log = make_logger(level, settings.log_format, spool)
         start.log_recalled(log)
         async with open_loop() as loop, loop.running(serve) as ready:
-            await anyio.to_thread.run_sync(start.remember, log)
+            await anyio.to_thread.run_sync(start.remember, ready.model, log)
             yield Peer(ready, stopped)

@@ -52,12 +52,16 @@ async def enter_swarm(
     if (swarm := remembered) is None:
         told = await _ask_swarm(network, loader.settings.join)
         swarm = Membership(key, told.manifest, tuple(seeds), default=told.default, others=tuple(told.others))
-    known = [swarm.manifest, *swarm.others]
     try:
-        checkpoint = await _open_model(loader, known)
+        try:
+            checkpoint = await _open_model(loader, [swarm.manifest, *swarm.others])
+        except SetupError:
+            if remembered is None or (updated := await _with_news(network, remembered, seeds)) is None:
+                raise
+            swarm, checkpoint = updated, await _open_model(loader, [updated.manifest, *updated.others])
     except OtherModel as error:
         raise SetupError(f"{error} {_ways_out(loader.settings, folder if remembered else None)}") from None
-    own = checkpoint.info.manifest
+    own, known = checkpoint.info.manifest, [swarm.manifest, *swarm.others]
     if all(each.digest != own.digest for each in known):
         await _check_room(network, seeds)
     return msgspec.structs.replace(
@@ -76,6 +80,20 @@ def check_room(models: int, older: Sequence[str]) -> None:
         raise SetupError(
             f"{', '.join(older)} can be in a swarm of only one model. Upgrade peerd there first."
         )
+
+
+async def _with_news(network: Network, swarm: Membership, seeds: Sequence[Contact]) -> Membership | None:
+    """None unless the swarm's models have changed while this peer was away."""
+    if not (others := [seed for seed in seeds if seed.peer != network.peer]):
+        return None
+    try:
+        told = await ask_for_swarm(network, others)
+    except SwarmError:
+        return None
+    if [each.digest for each in told.manifests] == [each.digest for each in (swarm.manifest, *swarm.others)]:
+        return None
+    default = max(told.default, swarm.default or told.default)
+    return msgspec.structs.replace(swarm, manifest=told.manifest, default=default, others=tuple(told.others))
 
 
 async def _check_room(network: Network, seeds: Sequence[Contact]) -> None:

@@ -41,7 +41,8 @@ class Ready:
     id: str
     invite: str
     blocks: Blocks | None
-    url: str | None = None
+    url: str | None
+    model: str  # the digest of the one that it started on
 
 
 async def serve_peer(
@@ -111,7 +112,7 @@ async def serve_peer(
                 library.spent += encoder.memory
                 thread = services.enter_context(open_compute_thread())
                 gateway.embed_with(settings.embedding, encoder, thread, drain)
-            holder = Holder(catalogue, claims, library.keeping)
+            holder = Holder(catalogue, claims, library.keeping, returning=remembered is not None)
             await start(running(holder.run))
             await start(running(partial(keep_remembering, world, library, folder, node.port, swarm)))
             sessions = await start(taking_requests(world, catalogue, library.unused_gpus))
@@ -126,7 +127,8 @@ async def serve_peer(
             log_serving(world, catalogue, blocks)
             if invite.is_loopback and all(a.is_loopback for seed in seeds for a in seed.addresses):
                 log.info(f"only this machine can join; to let others, add `--listen 0.0.0.0:{node.port}`")
-            ready(Ready(node.peer, invite.encode(), blocks, gateway.url if gateway else None))
+            url = gateway.url if gateway else None
+            ready(Ready(node.peer, invite.encode(), blocks, url, world.model.manifest.digest))
             try:
                 await trio.sleep_forever()
             finally:

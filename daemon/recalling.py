@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _AFRESH = ("model", "join", "pair")  # with any of these, nothing is recalled
 _NOT_REPLAYED = {"join", "pair", "new_swarm", "new_model", "state_dir"}
+_OF_ONE_MODEL = {"blocks", "draft"}
 _FORGETTING = "Add --forget, or name a model, to start without the last run's options."
 
 
@@ -35,6 +36,7 @@ class _Recalled(NamedTuple):
     options: dict[str, Any]  # as they were written
     config: Path | None
     values: dict[str, Any]  # of both, parsed
+    model: str | None = None  # the digest of the one that they were given for
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Start:
     options: dict[str, Any]  # for the next start
     config: Path | None
     recalled: list[str]  # as a command line
+    model: str | None  # the digest of the one that `options` were given for, if not this start's
 
     def log_recalled(self, log: "FilteringBoundLogger") -> None:
         if self.recalled:
@@ -50,14 +53,12 @@ class Start:
         if self.config and not os.path.exists(self.config):
             log.warning("starting without the last run's config file, which is gone", file=str(self.config))
 
-    def remember(self, log: "FilteringBoundLogger") -> None:
+    def remember(self, model: str, log: "FilteringBoundLogger") -> None:
         """Call it off the loop, once the peer serves. A full disk is no reason to stop that."""
         folder = self.settings.state_dir or default_state_dir()
         try:
-            swarm = StateFolder(folder).state.swarm
             config = str(self.config) if self.config else None
-            run = LastRun(FORMAT, self.options, config, swarm.manifest.digest if swarm else None)
-            write_last_run(folder, run)
+            write_last_run(folder, LastRun(FORMAT, self.options, config, self.model or model))
         except (OSError, ValueError) as error:  # the second for a path that is not UTF-8
             log.warning("could not save the options for the next start", reason=str(error))
 
@@ -86,8 +87,10 @@ def plan_start(
     written = variables_in(environment) | {key.lower().replace("-", "_"): flags[key] for key in flags}
     new = {name: _anchored(name, value, given[name]) for name, value in written.items()}
     options = {name: value for name, value in (kept | new).items() if name not in _NOT_REPLAYED}
-    words = _as_words(kept) + (["--config", str(recalled.config)] if recalled.config else [])
-    return Start(settings, options, file.absolute() if file else recalled.config, words)
+    words = _as_words({name: value for name, value in kept.items() if name in recalled.values})
+    words += ["--config", str(recalled.config)] if recalled.config else []
+    model = None if given.keys() & _OF_ONE_MODEL else recalled.model
+    return Start(settings, options, file.absolute() if file else recalled.config, words, model)
 
 
 def _remembered_swarm(folder: Path) -> Membership | None:
@@ -102,14 +105,14 @@ def _recall(folder: Path, swarm: Membership | None, *, with_config: bool) -> _Re
     last = read_last_run(folder) or LastRun(FORMAT, {"model": swarm.manifest.name} if swarm else {})
     options = {name: value for name, value in last.options.items() if name not in _NOT_REPLAYED}
     values = parse_values(options, lambda name: f"{name!r} in {folder / FILE_NAME}")
-    if swarm and last.model not in (None, swarm.manifest.digest) and values.get("blocks") is not None:
-        del options["blocks"], values["blocks"]  # it has followed the swarm to a model with other blocks
     config = Path(last.config) if last.config and with_config else None
     if config and os.path.exists(config):
         values = {
             name: value for name, value in read_config(config).items() if name not in _NOT_REPLAYED
         } | values
-    return _Recalled(options, config, values)
+    if swarm and last.model not in (None, swarm.manifest.digest):  # it has followed the swarm since
+        values = {name: value for name, value in values.items() if name not in _OF_ONE_MODEL or value is None}
+    return _Recalled(options, config, values, last.model)
 
 
 def _anchored(name: str, written: Any, parsed: Any) -> Any:

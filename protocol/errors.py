@@ -24,6 +24,10 @@ class DoesNotFit(SetupError):
     """The blocks need more memory than the peer may use."""
 
 
+class ShutOut(SetupError):
+    """The swarm has a key that this peer lacks, so starting it again cannot help."""
+
+
 class OtherModel(SetupError):
     """The model given is not the one that the swarm serves."""
 

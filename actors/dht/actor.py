@@ -130,7 +130,7 @@ class DhtActor:
                 link.send(View([members.own.current()]))
             case GetSwarm():
                 default, *others = (model.manifest for model in members.served)
-                serial = members.own.models.default.serial if members.own.models.default else 0
+                serial = members.own.models.default.serial if members.own.models.default else -1
                 link.send(SwarmInfo(default, entries_among(members.live), others, serial))
             case GetStatus():
                 self._asking_status[link] = message

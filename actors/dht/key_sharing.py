@@ -11,7 +11,7 @@ import trio
 from peerd.actors.dht.members import Members
 from peerd.actors.world import World
 from peerd.protocol import limits, version
-from peerd.protocol.errors import Internal, InvalidRequest, SetupError
+from peerd.protocol.errors import Internal, InvalidRequest, SetupError, ShutOut
 from peerd.protocol.membership.contact import Contact
 from peerd.protocol.membership.keys import REMOVED, Keys, Removal, listed
 from peerd.protocol.membership.naming import find_peer
@@ -24,7 +24,10 @@ Store = Callable[[Keys], Awaitable[None]]
 _LOOK_SECONDS = 0.05
 _AGAIN_SECONDS = 0.5
 _ANSWER_SECONDS = 30.0
-_WAY_BACK = "To return, start it with --join and a new invite, which `swarmctl invite` prints on a member."
+_WAY_BACK = (
+    "To return, start it as at first, with --join and a new invite, which `swarmctl invite` prints on a "
+    "member."
+)
 _WAS_REMOVED = f"this peer was removed from its swarm with `swarmctl remove`. {_WAY_BACK}"
 _WAS_AWAY = f"the swarm removed a peer and changed its key while this one was away. {_WAY_BACK}"
 
@@ -53,7 +56,7 @@ class KeySharing:
     async def stop_when_shut_out(self, task_status: trio.TaskStatus[None]) -> None:
         task_status.started()
         await self._is_out.wait()
-        raise SetupError(self._shut_out)
+        raise ShutOut(self._shut_out)
 
     def heed_objection(self, *, tried_all: bool = False) -> None:
         """A lone peer that changed the key while cut off must not stop all the others when it is back."""

@@ -236,11 +236,11 @@ class SessionActor:
         if len(self._sessions) >= limits.SESSIONS:
             raise Busy(f"this entry has {limits.SESSIONS} sessions; try again later")
         goes_on = isinstance(request, Compute) or request.history
-        if goes_on and request.model is None and self._catalogue.newest.serial:
+        if goes_on and request.model is None and self._catalogue.newest.serial > 0:
             raise InvalidRequest(
                 "the swarm has changed its model, and this client cannot name one; upgrade it"
             )
-        session.entry = self._entry_of(request.model or self._catalogue.default)
+        session.entry = self._entry_of(request.model or self._catalogue.require_default())
         session.route = CurrentRoute(session.entry)
         self._sessions.append(session)
         self._report()

@@ -61,6 +61,11 @@ class Catalogue:
     def default(self) -> str:
         return self.state.default.digest if self.state.default else self.own
 
+    def require_default(self) -> str:
+        if self.state.stuck:
+            raise Unreachable("this peer cannot open the swarm's default model; see its log, or name a model")
+        return self.default
+
     @property
     def served(self) -> list[ModelInfo]:
         default = self.default  # read first, since a model is opened before it is the default
@@ -108,7 +113,7 @@ class Catalogue:
 
     def choose(self, model: OpenModel) -> DefaultModel:
         """Makes it the default of the whole swarm."""
-        self.newest = DefaultModel(self.newest.serial + 1, model.world.model.manifest.digest)
+        self.newest = DefaultModel(max(self.newest.serial, 0) + 1, model.world.model.manifest.digest)
         self._add(model)
         return self.newest
 

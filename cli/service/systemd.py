@@ -20,7 +20,7 @@ StandardOutput=null
 StandardError=journal
 Restart=on-failure
 RestartSec={restart}
-# A mistake in the settings.
+# A mistake in the settings, or a key that the swarm has changed.
 RestartPreventExitStatus=2
 # Only the peer gets SIGTERM, since it needs llama.cpp's process while it drains.
 KillMode=mixed

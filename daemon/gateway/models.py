@@ -73,6 +73,8 @@ class Models:
         return list(unique.values())
 
     def resolve(self, asked: str | None) -> Model:
+        if not asked:
+            self._catalogue.require_default()
         named = {model.name: model for model in self.listed}
         found = nearest(asked, named) if asked else list(named)[:1]
         if len({named[name].selection["model"] for name in found}) == 1:

@@ -88,7 +88,7 @@ def newest_default(live: Sequence[PeerRecord]) -> DefaultModel | None:
 def arriving(live: Sequence[PeerRecord], digest: str) -> list[PeerRecord]:
     """The followers that have yet to hold blocks of that model, if it is the default."""
     default = newest_default(live)
-    if default is None or default.digest != digest or not default.serial:
+    if default is None or default.digest != digest or default.serial <= 0:
         return []
     return [
         record

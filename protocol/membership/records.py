@@ -14,6 +14,8 @@ Name = Annotated[str, msgspec.Meta(pattern=r"^[\w./+-]{1,64}\Z")]
 PEER_NAME = r"^\w[\w.-]{0,31}\Z"
 PeerName = Annotated[str, msgspec.Meta(pattern=PEER_NAME)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=86400)]
+# Counts the uses of `swarmctl serve`. A peer that does not know the default gives its own model, with -1.
+Serial = Annotated[int, msgspec.Meta(ge=-1, le=2**53)]
 PROBLEM_CHARACTERS = 600
 
 
@@ -85,7 +87,7 @@ class Intent(msgspec.Struct, frozen=True, tag="intent"):
 class DefaultModel(msgspec.Struct, frozen=True, order=True, array_like=True):
     """The model of followers, and of requests that name none. The greatest is in force."""
 
-    serial: Annotated[int, msgspec.Meta(ge=0, le=2**53)]  # counts the uses of `swarmctl serve`
+    serial: Serial
     digest: str
 
 

@@ -20,6 +20,7 @@ from peerd.protocol.membership.records import (
     Name,
     PeerRecord,
     Rumour,
+    Serial,
     SignedRecord,
     SpanLoad,
 )
@@ -284,7 +285,7 @@ class SwarmInfo(_Message, frozen=True):
     manifest: Manifest  # of the default model
     entries: list[Contact]
     others: Annotated[list[Manifest], msgspec.Meta(max_length=limits.MODELS)] = []
-    serial: Annotated[int, msgspec.Meta(ge=0, le=2**53)] = 0  # of the default
+    serial: Serial = 0  # of the default
 
     @property
     def manifests(self) -> list[Manifest]:

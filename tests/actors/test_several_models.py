@@ -2,14 +2,17 @@
 
 import pytest
 import trio
+from msgspec.structs import replace
 
 from peerd.client.dialogue import Dialogue
 from peerd.protocol import limits
+from peerd.protocol.membership.records import DefaultModel
 from peerd.protocol.requests.events import Done
 from peerd.protocol.requests.options import Options
+from peerd.protocol.wire import links
 from peerd.protocol.wire.links import Mailbox
-from peerd.protocol.wire.messages import SESSION_SERVICE, Generate
-from tests.simulation.several_models import FIRST, SALTS, SECOND, add_members
+from peerd.protocol.wire.messages import DHT_SERVICE, SESSION_SERVICE, Accepted, Generate, GetSwarm, SwarmInfo
+from tests.simulation.several_models import FIRST, SALTS, SECOND, Member, add_members
 from tests.simulation.swarm import simulated
 
 PROMPT = [2, 3, 4]
@@ -138,6 +141,49 @@ async def test_an_entry_that_cannot_open_the_new_model_keeps_nobody_waiting_for_
     with trio.fail_after(60):
         assert await answered_by(ask(await swarm.add_client(follower))) == SECOND
     assert await answered_by(ask(await swarm.add_client(broken), SECOND)) == SECOND  # at the other entry
+
+
+@simulated
+async def test_a_peer_that_cannot_open_the_default_passes_no_other_off_as_it(swarm):
+    default, other = sorted([FIRST, SECOND])  # so that the other would win a tie
+    swarm.peers += [Member(swarm, "peer0", 6, default), Member(swarm, "peer1", 6, other)]
+    founder, stuck = swarm.peers
+    founder.default = stuck.default = DefaultModel(0, default)
+    stuck.unopenable = {default}
+    for peer in (founder, stuck):
+        await peer.start()
+    client = await swarm.add_client(stuck)
+    assert await answered_by(ask(client)) == default  # at the other entry
+    told = await links.ask(client.network, stuck.world.contact, DHT_SERVICE, GetSwarm(), SwarmInfo)
+    assert told.default < founder.default
+
+
+@simulated
+async def test_a_follower_that_restarts_with_a_model_that_it_cannot_load_stays_an_entry_and_retries(swarm):
+    _, peer = await add_members(swarm, 6, 6)
+    peer.serve(SECOND)
+    await trio.sleep(20)
+    peer.stop()
+    peer.unreadable = set(range(6))
+    await peer.start()
+    assert await answered_by(ask(await swarm.add_client(peer))) == SECOND and peer.catalogue.state.problem
+    peer.unreadable = set()
+    await trio.sleep(310)
+    assert peer.blocks and not peer.catalogue.state.problem
+
+
+@simulated
+async def test_a_client_leaves_an_entry_that_does_not_say_which_model_answers(swarm):
+    [older], [_] = await add_members(swarm, 6, model=FIRST), await add_members(swarm, 6, model=SECOND)
+    start_call = older.sessions._start_call
+
+    def ignoring_the_model(session, request, nursery):
+        send = session.link.send
+        session.link.send = lambda m: send(replace(m, model=None) if isinstance(m, Accepted) else m)
+        start_call(session, replace(request, model=None), nursery)
+
+    older.sessions._start_call = ignoring_the_model
+    assert await answered_by(ask(await swarm.add_client(older), SECOND)) == SECOND
 
 
 @pytest.mark.parametrize("history", [[], PROMPT])

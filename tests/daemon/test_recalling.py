@@ -40,7 +40,7 @@ def run(folder):
         planned = plan_start({"state_dir": str(folder)} | flags, variables or {}, config, forget=forget)
         if not (folder / "state.json").exists():
             hold(folder, "1")
-        planned.remember(LOG)
+        planned.remember(StateFolder(folder).state.swarm.manifest.digest, LOG)
         return planned.settings
 
     return start
@@ -83,10 +83,12 @@ def test_a_model_an_invite_or_forget_starts_afresh(run, afresh):
 
 
 def test_a_follower_stays_one_and_keeps_its_blocks_only_for_the_same_model(run, folder):
-    run(join=(INVITE,), blocks="0:3")
+    run(join=(INVITE,), blocks="0:3", draft="owner/small")
     assert (run().model, run().join, run().blocks) == ("", (), Blocks(0, 3))
     hold(folder, "2")
-    assert run().blocks == "auto"
+    assert (run().blocks, run().draft, run().blocks) == ("auto", None, "auto")
+    hold(folder, "1")
+    assert (run().blocks, run().draft) == (Blocks(0, 3), "owner/small")
     with pytest.raises(SetupError, match="no model was given"):
         run(new_swarm=True)
 

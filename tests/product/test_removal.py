@@ -51,7 +51,7 @@ def test_a_removed_peer_and_the_old_invite_are_refused_and_the_rest_goes_on(swar
         read_until(chat, "done")
     assert len(streamed) == 30 and streamed == tokens_in(swarmctl(*GENERATE, *local).stdout)
 
-    assert laptop.process.wait(60) == 1 and "was removed from its swarm" in laptop.log
+    assert laptop.process.wait(60) == 2 and "was removed from its swarm" in laptop.log
     for member in (entry, spare):
         refusal = swarmctl("status", "--join", member.invite)
         assert refusal.returncode == 1 and "earlier invites no longer work" in refusal.stderr

@@ -43,7 +43,11 @@ async def test_each_model_is_right_at_either_entry(swarm, tiny_model, other_mode
     assert len(set(expected.values())) == 2
     refusal = run("peerd", other_model, "--join", first.invite, "--state-dir", first.state_dir / "refused")
     assert refusal.returncode == 1 and "--new-model" in refusal.stderr
+    [away] = swarm.start("none")
+    away.kill()
     second = swarm.launch("0:4", "--new-model", *HTTP, model=other_model).wait_ready()
+    away.command[1] = str(other_model)  # which its state folder has never heard of
+    away.launch()
 
     for peer in (first, second):
         with gateway_of(peer) as http:
@@ -58,6 +62,7 @@ async def test_each_model_is_right_at_either_entry(swarm, tiny_model, other_mode
     unknown = swarmctl("generate", "Once", "--join", first.invite, "--model", "third")
     assert unknown.returncode == 2 and str(other_model) in unknown.stderr
 
+    away.wait_ready()
     async with connect(second.invite) as client, connect(first.invite, model="other") as bound:
         ids = await token_ids(client, "Once", model="Other", max_new_tokens=5, **GREEDY)
         assert ids == await token_ids(bound, "Once", max_new_tokens=5, **GREEDY)

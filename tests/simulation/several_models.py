@@ -59,7 +59,9 @@ class Member(SelfPlacing):
         await start(running(self.catalogue.run))
         await self.claims.announce()
         await self.catalogue.until_open()
-        await start(running(Holder(self.catalogue, self.claims, self._keeping).run))
+        await start(
+            running(Holder(self.catalogue, self.claims, self._keeping, returning=bool(self.held)).run)
+        )
         self.sessions = await start(taking_requests(world, self.catalogue))
         await self.catalogue.until_known()
 

@@ -19,6 +19,7 @@ def models(own, *aliases, others=()):
     catalogue = SimpleNamespace(
         models=opened, served=served, live=[], own=next(iter(opened)), state=SimpleNamespace(follows=False)
     )
+    catalogue.require_default = lambda: catalogue.own
     return Models(catalogue, dict.fromkeys(opened, (None, True)), aliases)
 
 

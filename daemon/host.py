@@ -16,6 +16,8 @@ from peerd.daemon.survey import Place, Survey, log_engines, survey
 from peerd.engine.choice import EngineOptions, choose_path, quantization_of
 from peerd.engine.engines import load_engine, open_adapters, stored_footprint
 from peerd.engine.files.checkpoint import Checkpoint
+from peerd.engine.files.disk.records import note_unloaded
+from peerd.engine.files.shared.opening import can_get_blocks
 from peerd.engine.hardware.reclaim import reclaim_memory
 from peerd.engine.hardware.spilling import most_cache
 from peerd.protocol.engine import Engine, OnProgress
@@ -45,6 +47,7 @@ class ThisMachine:
         self._threads = threads
         self._has_loaded = False
         self._loading = threading.Lock()  # a cancelled load runs on to its next report
+        self._looking = threading.Lock()
         self.offer = Offer(
             tuple(place.offered for place in places),
             loader.settings.attn_cache_size,
@@ -55,9 +58,20 @@ class ThisMachine:
         )
         check_announceable(self.offer.adapters, len(places))
 
+    @property
+    def depends_on_members(self) -> bool:
+        """For the blocks that it might move to."""
+        has_all = self.offer.on_disk == (Blocks(0, self._checkpoint.info.blocks),)
+        return self.offer.movable and not (self._checkpoint.can_download or has_all)
+
     def look_at_disk(self) -> None:
-        on_disk = self._checkpoint.blocks_on_disk(tied=self.offer.devices[0].footprint.shared_bytes > 0)
-        self.offer = msgspec.structs.replace(self.offer, on_disk=tuple(on_disk))
+        checkpoint = self._checkpoint
+        with self._looking:
+            on_disk = checkpoint.blocks_on_disk(tied=self.offer.devices[0].footprint.shared_bytes > 0)
+            self.offer = msgspec.structs.replace(self.offer, on_disk=tuple(on_disk))
+            if self.depends_on_members:
+                limited = not can_get_blocks(checkpoint, has_some=bool(on_disk))
+                self.offer = msgspec.structs.replace(self.offer, only_on_disk=limited)
 
     async def load(self, blocks: Blocks, progress: OnProgress) -> list[SpanActor]:
         def load(show: OnProgress) -> dict[int, tuple[Engine, int]]:
@@ -87,6 +101,7 @@ class ThisMachine:
             with self._loading:
                 self._engines.close()
                 reclaim_memory()
+                note_unloaded(self._checkpoint.info.manifest)
 
         await trio.to_thread.run_sync(reclaim, abandon_on_cancel=True)
 
@@ -161,6 +176,7 @@ async def open_host(
     async with AsyncExitStack() as stack:
         threads = [stack.enter_context(open_compute_thread()) for _ in found.places]
         engines = await stack.enter_async_context(closing_off_loop())
+        stack.callback(note_unloaded, checkpoint.info.manifest)
         host = ThisMachine(world, loader, checkpoint, found, threads, engines)
         await loader.off_loop(lambda _: host.look_at_disk())
         try:

@@ -50,6 +50,7 @@ async def enter_swarm(
         return Membership(key, checkpoint.info.manifest), checkpoint
     if (swarm := remembered) is None:
         told = await _ask_swarm(network, loader.settings.join)
+        loader.members.meet(told.entries)
         swarm = Membership(key, told.manifest, tuple(seeds), default=told.default, others=tuple(told.others))
     known = [swarm.manifest, *swarm.others]
     try:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+import msgspec
 import trio
 
 from peerd.actors.placing.claims import Claims
@@ -16,11 +17,12 @@ from peerd.actors.session.draft import Draft
 from peerd.actors.session.entry import EntrySettings
 from peerd.actors.world import World
 from peerd.daemon.compute import new_compilers, open_compute_thread
-from peerd.daemon.host import open_host
+from peerd.daemon.host import ThisMachine, open_host
 from peerd.daemon.preparing import Loader, closing_off_loop
 from peerd.daemon.state.folder import Membership
 from peerd.engine.chat.model_text import load_text
 from peerd.engine.files.checkpoint import Checkpoint
+from peerd.engine.files.shared.opening import share
 from peerd.protocol import limits
 from peerd.protocol.doctor.examination import UnusedGpu
 from peerd.protocol.lifetime import running
@@ -61,6 +63,7 @@ class Library:
         self.catalogue = Catalogue(
             OpenModel(world, entry), self._open_manifest, default, swarm.others, follows=follows
         )
+        loader.members.activity.live = lambda: self.catalogue.live
         await services.enter_async_context(running(self.catalogue.run))
 
     async def open(self, checkpoint: Checkpoint) -> OpenModel:
@@ -76,7 +79,7 @@ class Library:
         if self._gateway is not None:
             await self._gateway.prepare_for(digest, text)
             entry = replace(entry, report=self._gateway.metrics.report)
-        self.checkpoints[digest] = checkpoint
+        self.checkpoints[digest] = await loader.off_loop(lambda _: share(checkpoint, loader.members))
         return OpenModel(replace(self._world, model=checkpoint.info), entry)
 
     async def _open_manifest(self, manifest: Manifest) -> OpenModel:
@@ -94,7 +97,27 @@ class Library:
         checkpoint = self.checkpoints[manifest.digest]
         async with open_host(world, loader, checkpoint, self.quantization, self.spent) as host:
             self.unused_gpus = host.unused_gpus
-            yield Keeper(world, self._claims, host, host.blocks)
+            async with running(partial(self._follow_sources, host)):
+                yield Keeper(world, self._claims, host, host.blocks)
+
+    async def _follow_sources(self, host: ThisMachine, task_status: trio.TaskStatus[None]) -> None:
+        """Whether a peer without the Hub can move depends on what the others have."""
+
+        def sources() -> object:
+            return {
+                (r.peer, r.models.open, r.intent.offer and r.intent.offer.on_disk) for r in catalogue.live
+            }
+
+        catalogue, claims = self.catalogue, self._claims
+        known = sources()
+        task_status.started()
+        while host.depends_on_members:
+            await catalogue.until(lambda: sources() != known)  # noqa: B023
+            known = sources()
+            await self.loader.off_loop(lambda _: host.look_at_disk())
+            if offer := claims.intent.offer:
+                looked = {"on_disk": host.offer.on_disk, "only_on_disk": host.offer.only_on_disk}
+                claims.state(offer=msgspec.structs.replace(offer, **looked))
 
     async def _choose_quantization(self) -> None:
         """The owner's choice, else that of most other peers of its model, else this peer's last."""

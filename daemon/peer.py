@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import trio
@@ -25,6 +25,10 @@ from peerd.daemon.remembering import keep_remembering
 from peerd.daemon.settings.peer_settings import Settings, default_name, default_state_dir
 from peerd.daemon.state.folder import open_state_folder
 from peerd.daemon.state.twins import part_from_twin, yield_to_twin
+from peerd.daemon.weights.giving import Giver
+from peerd.daemon.weights.taking import SwarmMembers
+from peerd.engine.files.disk.freeing import trim
+from peerd.engine.files.disk.tenancy import tenancy
 from peerd.network.switchboard import open_switchboard
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.lifetime import running, ungrouped
@@ -76,12 +80,15 @@ async def serve_peer(
             node = await start(listening(settings, folder.state, key, seeds))
             network = await start(open_switchboard(node))
 
-            loader = Loader(settings, progress, log)
+            services.enter_context(tenancy(settings.disk))
+            members = SwarmMembers(network, seeds)
+            loader = Loader(settings, progress, log, members)
             refuse_own_address(settings.join if remembered is None else (), node.addresses)
             swarm, checkpoint = await enter_swarm(loader, network, folder, key, remembered, seeds)
             if settings.embedding is not None:
                 await loader.import_encoder()
             world = World(network, checkpoint.info, random.Random(), log, settings.name or default_name())
+            world = replace(world, received_weight_bytes=lambda: members.received_bytes)
             dht = DhtActor(world, seeds)
             await start(running(dht.run))
             await start(running(partial(yield_to_twin, folder, dht.yielded)))
@@ -90,6 +97,9 @@ async def serve_peer(
             await start(running(claims.run))
 
             library = Library(world, loader, claims, gateway)
+            giver = Giver(network, library.checkpoints, members.activity)
+            await start(running(giver.run))
+            node.admit_bulk = giver.admit
             await library.start(checkpoint, swarm, services)
             catalogue = library.catalogue
             await claims.announce()
@@ -101,6 +111,7 @@ async def serve_peer(
                 gateway.embed_with(settings.embedding, encoder, thread, drain)
             holder = Holder(catalogue, claims, library.keeping)
             await start(running(holder.run))
+            await loader.off_loop(lambda _: trim())
             await start(running(partial(keep_remembering, world, library, folder, node.port, swarm)))
             sessions = await start(taking_requests(world, catalogue, library.unused_gpus))
             await catalogue.until_known()

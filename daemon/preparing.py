@@ -14,10 +14,12 @@ from structlog.typing import FilteringBoundLogger
 
 from peerd.daemon.settings.peer_settings import Settings
 from peerd.daemon.settings.values import at_revision
+from peerd.daemon.weights.taking import SwarmMembers
 from peerd.engine.chat.model_text import load_text
 from peerd.engine.choice import EngineOptions, can_quantize, choose_path, whole_only
 from peerd.engine.engines import footprint, load_engine
 from peerd.engine.files.checkpoint import Checkpoint, open_checkpoint
+from peerd.engine.files.shared.opening import is_hub_name_of, open_shared
 from peerd.engine.hardware.devices import choose_devices
 from peerd.engine.hardware.resources import usable_cores, usable_memory
 from peerd.protocol.engine import Engine, OnProgress, Text
@@ -68,6 +70,7 @@ class Loader:
     settings: Settings
     progress: OnProgress
     log: FilteringBoundLogger
+    members: SwarmMembers
 
     async def off_loop(self, work: Callable[[OnProgress], Result]) -> Result:
         """A cancelled load is not waited for: it gives up at its next report of progress."""
@@ -79,17 +82,18 @@ class Loader:
         return await trio.to_thread.run_sync(work, report, abandon_on_cancel=True)
 
     async def checkpoint(self, expected: Manifest | None) -> Checkpoint:
-        checkpoint = await self.off_loop(
-            lambda report: open_checkpoint(self._model, expected=expected, progress=report, vet=self._vet)
-        )
+        def load(report: OnProgress) -> Checkpoint:
+            if expected and is_hub_name_of(self._model, expected):
+                return open_shared(expected, self.members, report, self._vet)
+            return open_checkpoint(self._model, expected=expected, progress=report, vet=self._vet)
+
+        checkpoint = await self.off_loop(load)
         self.check_blocks(checkpoint)
         return checkpoint
 
     async def checkpoint_of(self, manifest: Manifest) -> Checkpoint:
         """One of the swarm's models, which this peer's owner did not name."""
-        return await self.off_loop(
-            lambda report: open_checkpoint(manifest.name, expected=manifest, progress=report)
-        )
+        return await self.off_loop(lambda report: open_shared(manifest, self.members, report))
 
     def for_model(self, model: str) -> "Loader":
         """Without the settings that belong to the model that the peer started with."""

@@ -7,6 +7,9 @@ from peerd.protocol.doctor.examination import Refusal
 from peerd.protocol.errors import SetupError
 from peerd.protocol.membership.contact import Address, Contact
 
+# A bulk channel begins with this, where any other connection has a random nonce.
+BULK_GREETING = b"peerd/w1"
+
 
 class PortInUse(SetupError):
     """Another program, or another peer, already listens on the port."""

@@ -8,3 +8,4 @@ OLDEST_WIRE = 1
 CREDIT_WIRE = 2  # from this one on, large messages travel in pieces, against credit
 SCORING_WIRE = 3  # from this one on, a last leg scores prompts and knows all of `Sampling`
 MODELS_WIRE = 4  # from this one on, a swarm may serve several models
+WEIGHTS_WIRE = 4  # from this one on, a peer offers its models' files to the others

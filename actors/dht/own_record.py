@@ -72,6 +72,7 @@ class OwnRecord:
             round_trips=self._useful_round_trips(spans, others),
             models=self.models,
             name=self._world.name,
+            received_weight_bytes=self._world.received_weight_bytes(),
         )
 
     @property

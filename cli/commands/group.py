@@ -15,7 +15,7 @@ from peerd.cli.arguments import (
     sampling_options,
     target_options,
 )
-from peerd.cli.commands import explaining, looking_after
+from peerd.cli.commands import disk, explaining, looking_after
 from peerd.cli.connecting import with_swarm
 from peerd.cli.terminal import Interrupted, complain, print_json
 from peerd.daemon.admin.commands import ask_peer
@@ -36,7 +36,7 @@ DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @click.group(
-    commands=[*explaining.COMMANDS, *looking_after.COMMANDS],
+    commands=[*explaining.COMMANDS, *looking_after.COMMANDS, *disk.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(RELEASE)

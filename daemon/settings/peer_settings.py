@@ -120,6 +120,13 @@ class Settings:
         "SIZE",
         "The cache's part of --memory. Default: room for 16,384 tokens, if it fits.",
     )
+    disk: int | None = _option(
+        None,
+        values.size,
+        "SIZE",
+        "Bounds what peerd itself stores on this machine. The least recently used goes first, and never what "
+        "a running peer uses. Default: no limit.",
+    )
     max_length: int | None = _option(
         None,
         values.count(limits.PROMPT_TOKENS),

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Protocol, TypeVar
 
 import msgspec
 
+from peerd.engine.files.disk.records import note_model
 from peerd.engine.files.generation_config import GENERATION, GenerationConfig, left_in_config, read_generation
 from peerd.engine.files.gguf.checkpoint import open_gguf, outline_gguf
 from peerd.engine.files.gguf.sources.file_names import has_gguf_suffix
@@ -18,7 +19,7 @@ from peerd.engine.files.gguf.sources.finding import find_by_name, find_in_source
 from peerd.engine.files.gguf.sources.part import Found
 from peerd.engine.files.gguf.weights import GgufWeights
 from peerd.engine.files.hub import HubModel, open_hub
-from peerd.engine.files.memo import file_hash
+from peerd.engine.files.memo import file_hash, note_copy
 from peerd.engine.files.model_config import describe_model
 from peerd.engine.files.shards import files_of_span
 from peerd.engine.files.sources import NAMED_TEMPLATES, Folder, Source, check_revision
@@ -115,17 +116,18 @@ class SafetensorsCheckpoint:
         return _weight_files(self.shards)
 
     def weights(self, progress: OnProgress) -> Safetensors:
-        @functools.cache
-        def open_file(file: str) -> Header:
-            with readable():
-                path = self.source.fetch(file, progress)
-                header = read_header(path)
-                if file_hash(path, progress) != self.info.manifest.files[file]:
-                    raise damaged(path, f"does not have the hash that {self.info.manifest} gives it")
-            return header
-
+        open_file = functools.cache(functools.partial(self.open_whole, progress=progress))
         files = self.shards or dict.fromkeys(open_file(WEIGHTS).entries, WEIGHTS)
         return Safetensors(self.config, files, open_file)
+
+    def open_whole(self, file: str, progress: OnProgress) -> Header:
+        with readable():
+            path = self.source.fetch(file, progress)
+            header = read_header(path)
+            if file_hash(path, progress) != self.info.manifest.files[file]:
+                raise damaged(path, f"does not have the hash that {self.info.manifest} gives it")
+        note_copy(self.info.manifest.files[file], path)
+        return header
 
     @property
     def can_download(self) -> bool:
@@ -184,8 +186,33 @@ def open_checkpoint(
     `vet` may refuse a GGUF model by its outline, before its files are hashed.
     """
     with readable():
-        if isinstance(source := _find(model, expected, progress), Found):
-            return open_gguf(source, expected, progress, vet)
+        source = _find(model, expected, progress)
+    return open_found(source, expected, progress, vet, pinned="@" in model)
+
+
+def open_found(
+    source: Source | Found,
+    expected: Manifest | None,
+    progress: OnProgress,
+    vet: Callable[[Checkpoint], object],
+    *,
+    pinned: bool = False,
+) -> Checkpoint:
+    """`pinned` says that the user gave a revision."""
+    checkpoint: Checkpoint
+    if isinstance(source, Found):
+        with readable():
+            checkpoint = open_gguf(source, expected, progress, vet)
+    else:
+        checkpoint = _open_safetensors(source, expected, progress, pinned)
+    note_model(checkpoint.info.manifest, folder_of(checkpoint))
+    return checkpoint
+
+
+def _open_safetensors(
+    source: Source, expected: Manifest | None, progress: OnProgress, pinned: bool
+) -> SafetensorsCheckpoint:
+    with readable():
         extras = [file for file in NAMED_TEMPLATES.values() if file in source.files]
         files = HashedFiles({file: source.fetch(file, progress) for file in _small_files(source) + extras})
         config = read_json(files, CONFIG, dict[str, Any])
@@ -201,11 +228,11 @@ def open_checkpoint(
         source.remember(manifest)
     if expected and expected.digest != manifest.digest:
         differing = sorted({file for file, _ in hashes.items() ^ expected.files.items()})
-        pinned = f" --revision {expected.revision}" if expected.revision and "@" in model else ""
+        revision = f" --revision {expected.revision}" if expected.revision and pinned else ""
         raise OtherModel(
             f"The swarm runs {expected}, but this peer was given {manifest}; they differ in "
             f"{', '.join(differing[:3])}{' and more' if differing[3:] else ''}. "
-            f"Start it with {expected.name}{pinned} or an exact copy."
+            f"Start it with {expected.name}{revision} or an exact copy."
         )
     return SafetensorsCheckpoint(info, text_config(config), files, shards, source)
 

@@ -11,7 +11,10 @@ from huggingface_hub import constants
 from huggingface_hub.utils._xet import abort_xet_session
 from humanfriendly import format_size
 
-from peerd.engine.files.hub_cache import remove_abandoned_downloads
+from peerd.engine.files.disk.freeing import make_room
+from peerd.engine.files.disk.records import note_download
+from peerd.engine.files.disk.tenancy import use
+from peerd.engine.files.hub_cache import key_of, remove_abandoned_downloads
 from peerd.engine.files.hub_requests import HubUnreachable, call_hub, no_room
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
@@ -26,6 +29,7 @@ class _Transfer:
         self.file = file
         self.done = self.total = 0
         self.rate_limited = self.abandoned = False
+        self.began = False  # else the library found the contents in its cache
 
     def report(self, progress: OnProgress) -> None:
         label = "Rate limited by the Hub" if self.rate_limited else f"Downloading {self.file}"
@@ -65,6 +69,9 @@ def _attempt(name: str, revision: str, transfer: _Transfer, progress: OnProgress
         if not isinstance(error, SetupError):  # It still runs, and no public call stops Xet from here.
             abort_xet_session()  # type: ignore[no-untyped-call]
         raise
+    if transfer.began:
+        use(key_of(path))
+        note_download(name, revision, key_of(path), path)
     size = path.stat().st_size
     progress(f"Downloading {transfer.file}", size, size)
     return path
@@ -91,6 +98,8 @@ class _Bar:
         self._transfer = _transfer.get()
         self._transfer.stop_if_abandoned()
         self.total = self._transfer.total = total or 0
+        self._transfer.began = True
+        make_room(self.total, self._transfer.file)
         if self.total > (free := shutil.disk_usage(constants.HF_HUB_CACHE).free):
             raise no_room(
                 self._transfer.file, f"it needs {format_size(self.total)}, and {format_size(free)} is free"

@@ -7,8 +7,9 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
+from peerd.engine.files.disk.tenancy import use
 from peerd.engine.files.download import download
-from peerd.engine.files.hub_cache import cached, discard, is_intact, is_sha256, name_commit, tag_of
+from peerd.engine.files.hub_cache import cached, discard, is_intact, is_sha256, key_of, name_commit, tag_of
 from peerd.engine.files.hub_requests import MAIN, QUESTION_RETRIES, HubUnreachable, describe, describe_file
 from peerd.engine.files.memo import file_hash, recall, remember
 from peerd.engine.files.notices import notices
@@ -120,6 +121,7 @@ class HubModel:
         """huggingface_hub checks no hash, neither of what arrives nor of what it has cached."""
         sha256 = self._hashes.get(file)
         path = self._cached(file) or download(self.name, self.revision, file, progress)
+        use(key_of(path))
         if is_intact(path, sha256, progress):
             return path
         notices().warning("a file is damaged, so it is fetched again", file=str(path))

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import re
 from pathlib import Path
 
@@ -21,6 +22,13 @@ def cached(name: str, revision: str, file: str) -> Path | None:
     return Path(path) if isinstance(path, str) else None
 
 
+def blob_of(name: str, sha256: str) -> Path | None:
+    with contextlib.suppress(ValueError):  # not a repository's name
+        if os.path.isfile(path := _folder(name) / "blobs" / sha256):
+            return path
+    return None
+
+
 def is_sha256(tag: str | None) -> bool:
     """Only small files are kept in plain git, where the tag is another kind of hash."""
     return bool(re.fullmatch("[0-9a-f]{64}", tag or ""))
@@ -29,6 +37,11 @@ def is_sha256(tag: str | None) -> bool:
 def tag_of(path: Path) -> str:
     """A cached file links to a blob that is named by the Hub's tag for it."""
     return path.readlink().name if path.is_symlink() else ""
+
+
+def key_of(path: Path) -> str:
+    """By which a peer uses a cached file."""
+    return tag_of(path) or hashlib.sha256(os.fsencode(path)).hexdigest()
 
 
 def is_intact(path: Path, sha256: str | None, progress: OnProgress) -> bool:

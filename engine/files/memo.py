@@ -31,7 +31,7 @@ def remember(key: str, value: object) -> None:
     try_to_write(_path(key), msgspec.json.encode(value))
 
 
-def try_to_write(path: Path, data: bytes) -> None:
+def try_to_write(path: Path, data: bytes) -> bool:
     """All or nothing, and nothing if the disk is full or read-only."""
     draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
     with contextlib.suppress(OSError):
@@ -41,6 +41,8 @@ def try_to_write(path: Path, data: bytes) -> None:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+        return True
+    return False
 
 
 def file_hash(path: Path, progress: OnProgress) -> str:
@@ -64,6 +66,22 @@ def hash_and_show(path: Path, stamp: Stamp, show: Callable[[bytes], None], progr
             raise changed(path)
     remember(_hash_key(path, stamp), digest.hexdigest())
     return digest.hexdigest()
+
+
+def note_copy(sha256: str, path: Path) -> None:
+    """Of a weight file that was hashed whole."""
+    with contextlib.suppress(OSError):
+        copy = os.fsencode(path.absolute()), Stamp.of(path.stat())
+        if recall(f"copy {sha256}", tuple[bytes, Stamp]) != copy:
+            remember(f"copy {sha256}", copy)
+
+
+def known_copy(sha256: str) -> Path | None:
+    if copy := recall(f"copy {sha256}", tuple[bytes, Stamp]):
+        with contextlib.suppress(OSError):
+            if Stamp.of((path := Path(os.fsdecode(copy[0]))).stat()) == copy[1]:
+                return path
+    return None
 
 
 def _hash_key(path: Path, stamp: Stamp) -> str:

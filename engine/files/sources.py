@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 
-from peerd.engine.files.memo import file_hash
+from peerd.engine.files.pieces.shard import hash_shard
 from peerd.engine.files.weights import read_header
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
@@ -91,7 +91,7 @@ class Folder:
                 f"with --join, or run `sha256sum *.safetensors > {CHECKSUMS}` in a complete copy and copy "
                 f"{CHECKSUMS} here."
             ) from None
-        return file_hash(path, progress)
+        return hash_shard(path, progress)[0]
 
     def sizes(self, files: Collection[str], progress: OnProgress) -> dict[str, int]:
         return {

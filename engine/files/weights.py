@@ -15,6 +15,7 @@ from peerd.engine.backend import Floats
 from peerd.engine.files.stamps import Stamp, changed, take_stamp
 from peerd.engine.files.text_model import text_name
 from peerd.protocol.errors import SetupError
+from peerd.protocol.membership.stock import Piece
 from peerd.protocol.model import Count
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -37,6 +38,17 @@ class Header(msgspec.Struct, frozen=True):
     stamp: Stamp  # from before the file was read or hashed
     data_start: int
     entries: dict[str, TensorHeader]
+    # Where each tensor lies, if `path` holds only the header.
+    locate: Callable[[Piece], tuple[Path, Stamp, int]] | None = None
+
+    def piece(self, entry: TensorHeader) -> Piece:
+        return Piece(self.data_start + entry.data_offsets[0], entry.data_offsets[1] - entry.data_offsets[0])
+
+    @property
+    def pieces(self) -> list[Piece]:
+        """In the file's order, so the header is the first."""
+        tensors = {piece for piece in map(self.piece, self.entries.values()) if piece.size > 0}
+        return [Piece(0, self.data_start), *sorted(tensors)]
 
 
 def to_float32(values: NDArray[Any]) -> Floats:
@@ -53,9 +65,10 @@ def from_float32(values: Floats, dtype: str) -> NDArray[Any]:
     return narrowed.astype(STORAGE[dtype], copy=False)
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path, file_size: int | None = None) -> Header:
+    """With a `file_size`, `path` need hold only the header."""
     stamp = take_stamp(path)
-    size = stamp.size
+    size = file_size or stamp.size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if length > MAX_HEADER_BYTES:
@@ -137,15 +150,21 @@ class Safetensors:
         rows = range(entry.shape[0] if entry.shape else 1)[start:end]
         values = np.empty((len(rows), *entry.shape[1:]), storage)
         row_bytes = math.prod(entry.shape[1:]) * storage.itemsize
+        piece = header.piece(entry)
+        path, checked, offset = (
+            header.locate(piece)
+            if header.locate and piece.size
+            else (header.path, header.stamp, piece.offset)
+        )
         try:
-            with header.path.open("rb") as file:
-                file.seek(header.data_start + entry.data_offsets[0] + rows.start * row_bytes)
+            with path.open("rb") as file:
+                file.seek(offset + rows.start * row_bytes)
                 count = file.readinto(values.reshape(-1).data)
                 stamp = Stamp.of(os.fstat(file.fileno()))
         except OSError as error:
-            raise SetupError(f"Cannot read {header.path}: {error.strerror}. Check that path.") from error
-        if count != values.nbytes or stamp != header.stamp:
-            raise changed(header.path)
+            raise SetupError(f"Cannot read {path}: {error.strerror}. Check that path.") from error
+        if count != values.nbytes or stamp != checked:
+            raise changed(path)
         return values if entry.shape else values.reshape(())
 
     def _find(self, name: str) -> tuple[Header, TensorHeader]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -16,11 +16,12 @@ from peerd.network.p2p.pipe import YamuxPipe
 from peerd.network.p2p.pool import Pool
 from peerd.network.p2p.refusals import Refusals
 from peerd.network.p2p.tcp import Wire
-from peerd.network.transport import Pipe, PipeBroken
+from peerd.network.transport import BULK_GREETING, Pipe, PipeBroken
 from peerd.protocol import limits
 from peerd.protocol.doctor.examination import Refusal
 from peerd.protocol.lifetime import next_beat
 from peerd.protocol.membership.contact import Address, Contact
+from peerd.protocol.membership.stock import TICKET_BYTES
 
 if TYPE_CHECKING:
     from peerd.network.p2p.discovery import Discovery
@@ -39,6 +40,7 @@ class Node:
     ) -> None:
         self.peer = identity.peer
         self.port = listener.port if listener else 0
+        self.admit_bulk: Callable[[bytes, socket.socket], None] = lambda ticket, sock: sock.close()
         self._listener = listener
         self._announced = (Address(announce.host, announce.port or self.port),) if announce else ()
         self._refusals = Refusals()
@@ -127,6 +129,10 @@ class Node:
         assert self._discovery
         try:
             with trio.fail_after(HANDSHAKE_SECONDS):
+                if await wire.starts_with(BULK_GREETING):
+                    opening = await wire.read(len(BULK_GREETING) + TICKET_BYTES)
+                    self.admit_bulk(opening[-TICKET_BYTES:], wire.duplicate())
+                    return self._pool.drop(wire)
                 secured = await self._pool.credentials.secure(wire, protected, expected=None)
                 connection = self._pool.start(secured)
                 protocol = await connection.accept_stream([PIPE_PROTOCOL, self._discovery.protocol])

@@ -80,6 +80,20 @@ class Wire:
             data += await self._receive(n - len(data))
         return data
 
+    async def starts_with(self, prefix: bytes) -> bool:
+        """Reads nothing."""
+        while True:
+            await self._wait_readable_or_give_up()
+            with contextlib.suppress(BlockingIOError):
+                seen = self._socket.recv(len(prefix), socket.MSG_PEEK)
+                if seen in (b"", prefix) or not prefix.startswith(seen):
+                    return seen == prefix
+            await trio.sleep(_LINGER_POLL_SECONDS)
+
+    def duplicate(self) -> socket.socket:
+        """It outlives this one."""
+        return self._socket.dup()
+
     async def _receive(self, most: int) -> bytes:
         while True:
             if self._silence_seconds == math.inf:

@@ -39,6 +39,7 @@ class PeerStatus(msgspec.Struct, frozen=True):
     model: str | None = None  # None in an older peer's answer
     wire: int = 1  # likewise
     name: str | None = None
+    received_weight_bytes: int = 0
 
     def __post_init__(self) -> None:
         """Derived here, so that an older peer's answer has it too."""
@@ -119,6 +120,7 @@ def peer_status(record: PeerRecord, model: str | None = None, *, gone: bool = Fa
         model=model,
         wire=record.wire,
         name=record.name,
+        received_weight_bytes=record.received_weight_bytes,
     )
 
 

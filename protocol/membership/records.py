@@ -60,7 +60,7 @@ class Offer(msgspec.Struct, frozen=True):
     max_length: Positive
     movable: bool  # False if its owner chose the blocks
     on_disk: tuple[Blocks, ...] = ()
-    only_on_disk: bool = False  # its model is a folder, so it can fetch nothing more
+    only_on_disk: bool = False  # neither the Hub nor members can give it other blocks
     adapters: Adapters = ()
 
 
@@ -124,6 +124,7 @@ class PeerRecord(msgspec.Struct, frozen=True):
     run: Incarnation | None = None
     models: ModelsState = ModelsState()
     name: PeerName | None = None  # chosen by its owner, so not always unique
+    received_weight_bytes: Count = 0  # from other members, since it started
 
     @property
     def peer(self) -> str:

@@ -42,8 +42,8 @@ def refusal(offer: Offer) -> DoesNotFit:
     """Why a peer with this offer can hold no block."""
     if offer.only_on_disk and not offer.on_disk:
         return DoesNotFit(
-            "the model's folder holds the weights of no whole block. "
-            "Copy the weight files into it, or use `--blocks none` to be only an entry."
+            "neither the model's folder nor another peer has the weights of a whole block. Copy the weight "
+            "files here, start a peer that has them, or use `--blocks none` to be only an entry."
         )
     device = max(offer.devices, key=lambda device: device.memory)
     sizes = device.footprint

@@ -22,6 +22,7 @@ from peerd.protocol.membership.records import (
     SignedRecord,
     SpanLoad,
 )
+from peerd.protocol.membership.stock import AskStock, AskTicket, Stock, Ticket
 from peerd.protocol.model import (
     Blocks,
     Count,
@@ -381,6 +382,10 @@ WireMessage = (
     | Examination
     | DialPeers
     | DialReport
+    | AskStock
+    | Stock
+    | AskTicket
+    | Ticket
     | SpanLoad
     | Intent
     | EntryLoad

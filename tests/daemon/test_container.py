@@ -16,5 +16,5 @@ def test_memory_and_threads_follow_the_containers_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(resources, "_groups", lambda *_: [tmp_path])
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 32)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    loader = Loader(Settings(model="any"), progress=None, log=None)
+    loader = Loader(Settings(model="any"), progress=None, log=None, members=None)
     assert (loader.memory, loader.threads) == (8 * 10**7, 3)

@@ -13,15 +13,17 @@ from numpy.typing import NDArray
 from peerd.engine.files.generation_config import GENERATION, GenerationConfig, read_generation
 from peerd.engine.files.gguf.config import config_of
 from peerd.engine.files.gguf.contents import Contents
-from peerd.engine.files.gguf.header import Piece, contents_of
-from peerd.engine.files.gguf.sources.part import Found, Identity, Location, Part
-from peerd.engine.files.gguf.sources.workers import side_by_side
+from peerd.engine.files.gguf.header import contents_of
+from peerd.engine.files.gguf.sources.part import Found, Identity, Part
 from peerd.engine.files.gguf.text_cache import kept_text_files
 from peerd.engine.files.gguf.weights import GgufWeights, tensors_of_span
 from peerd.engine.files.model_config import describe_model
 from peerd.engine.files.notices import notices
+from peerd.engine.files.pieces.piece import Location
+from peerd.engine.files.pieces.workers import side_by_side
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import OtherModel, SetupError
+from peerd.protocol.membership.stock import Piece
 from peerd.protocol.model import Blocks, Manifest, ModelInfo
 from peerd.protocol.routes.routing import missing_blocks
 
@@ -87,13 +89,17 @@ class GgufCheckpoint:
         return list(zip(self.parts, pieces, strict=True))
 
 
+def part_names(count: int) -> list[str]:
+    """Copies of a file go by many names, so a manifest has its own for them."""
+    return [f"part-{number}.gguf" for number in range(1, count + 1)] if count > 1 else ["model.gguf"]
+
+
 def open_gguf(
     found: Found, expected: Manifest | None, progress: OnProgress, vet: Callable[[GgufCheckpoint], object]
 ) -> GgufCheckpoint:
     """All else that can refuse a model comes before its hash, which may take a minute."""
     name, parts = found.name, found.parts
-    # Copies of a file go by many names, so a manifest has its own for them.
-    names = [f"part-{number}.gguf" for number in range(1, len(parts) + 1)] if parts[1:] else ["model.gguf"]
+    names = part_names(len(parts))
     if expected:
         _check_same(found, expected, dict(zip(names, (part.stated_sha256 for part in parts), strict=True)))
     outline, headers = outline_gguf(found, progress), [part.header for part in parts]

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from blake3 import blake3
 from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType
@@ -14,6 +14,7 @@ from peerd.engine.files.gguf.contents import Contents, Tensor
 from peerd.engine.files.gguf.storage import quoted
 from peerd.protocol import limits
 from peerd.protocol.errors import SetupError
+from peerd.protocol.membership.stock import Piece
 from peerd.protocol.model import PIECE_HASH_BYTES
 
 MAGIC = b"GGUF"
@@ -38,17 +39,6 @@ _NOT_MODELS = {
     **dict.fromkeys(("mmproj", "projector", "clip"), "a projector for images or sound"),
     "controlvector": "a control vector",
 }
-
-
-class Piece(NamedTuple):
-    """A file's header or one of its tensors: what is fetched, kept and checked as one."""
-
-    offset: int
-    size: int
-
-    @property
-    def end(self) -> int:
-        return self.offset + self.size
 
 
 @dataclass(frozen=True)

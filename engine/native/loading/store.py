@@ -16,10 +16,11 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 import numpy as np
-import platformdirs
 import structlog
 
 from peerd.engine.backend import Floats
+from peerd.engine.files.disk import tenancy
+from peerd.engine.files.disk.freeing import OverLimit, make_room
 from peerd.engine.native import extension
 from peerd.engine.native.precision import Formats
 
@@ -41,7 +42,8 @@ class Store:
 
     def __init__(self, digest: str, formats: Formats) -> None:
         self._key = f"{digest}/{formats.packing}"
-        self.folder = platformdirs.user_cache_path("peerd") / "quantized" / self._key
+        self.folder = tenancy.cache_folder() / "quantized" / self._key
+        tenancy.use(self._key)
 
     def restore(self, unit: str, tensors: Iterable[Tensor]) -> bool:
         """Fills `tensors`. If it returns False, they may hold anything."""
@@ -63,6 +65,7 @@ class Store:
         draft = self.folder / f"{unit}.{uuid.uuid4().hex}.draft"
         try:
             self._remove_abandoned_drafts()
+            make_room(sum(map(packed_bytes, tensors)) + _CHECKSUM_BYTES, "the quantised weights")
             nearest = next(folder for folder in (self.folder, *self.folder.parents) if folder.exists())
             if shutil.disk_usage(nearest).free < sum(map(packed_bytes, tensors)) + _SPARE_DISK_BYTES:
                 raise OSError(errno.ENOSPC, "The disk is almost full")
@@ -71,7 +74,7 @@ class Store:
                 self._write(file, unit, tensors)
             # Without fsync: a file that a power cut has spoilt fails its checksum.
             draft.replace(self.folder / unit)
-        except OSError as error:
+        except (OSError, OverLimit) as error:
             log.warning(
                 "the quantised weights cannot be kept, so the next start will quantise again",
                 folder=str(self.folder),

@@ -1,22 +1,20 @@
 """GGUF files on this machine, read in place."""
 
 import re
-from collections import deque
 from collections.abc import Collection
 from pathlib import Path
 
-from blake3 import blake3
-
-from peerd.engine.files.gguf.header import Header, Piece, read_header
+from peerd.engine.files.gguf.header import Header, read_header
 from peerd.engine.files.gguf.sources.file_names import models_among, parts_of
-from peerd.engine.files.gguf.sources.part import Found, Identity, Location
+from peerd.engine.files.gguf.sources.part import Found, Identity
 from peerd.engine.files.gguf.storage import quoted
-from peerd.engine.files.memo import hash_and_show, recall, remember
+from peerd.engine.files.memo import hash_and_show, note_copy, recall, remember
+from peerd.engine.files.pieces.piece import Location, PieceHasher, WholeFile
 from peerd.engine.files.stamps import changed, take_stamp
 from peerd.engine.files.weights import damaged, readable
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
-from peerd.protocol.model import PIECE_HASH_BYTES
+from peerd.protocol.membership.stock import Piece
 
 
 def find_file(path: Path) -> Found:
@@ -69,7 +67,11 @@ class LocalPart:
         if self.stated_sha256 not in (None, identity.sha256):
             raise damaged(self._path, "does not have the hash that it was published with")
         self._hashes, self._read_whole = identity.hashes(self.header), True
+        note_copy(identity.sha256, self._path)
         return identity
+
+    def whole(self) -> WholeFile:
+        return WholeFile(self._path, self._hashes)
 
     def has(self, piece: Piece) -> bool:
         return True
@@ -92,25 +94,7 @@ class LocalPart:
         )
 
     def _hash_whole(self, progress: OnProgress) -> Identity:
-        pieces = _PieceHasher(self.header.pieces)
+        pieces = PieceHasher(self.header.pieces)
         with readable():
             sha256 = hash_and_show(self._path, self._stamp, pieces.update, progress)
         return Identity(sha256, b"".join(pieces.hashes))
-
-
-class _PieceHasher:
-    """Takes a whole file, in order."""
-
-    def __init__(self, pieces: Collection[Piece]) -> None:
-        self._pieces, self._hasher, self._at = deque(pieces), blake3(), 0
-        self.hashes: list[bytes] = []
-
-    def update(self, chunk: bytes) -> None:
-        start, self._at = self._at, self._at + len(chunk)
-        while self._pieces and (piece := self._pieces[0]).offset < self._at:
-            self._hasher.update(memoryview(chunk)[max(piece.offset - start, 0) : piece.end - start])
-            if piece.end > self._at:
-                return
-            self.hashes.append(self._hasher.digest(PIECE_HASH_BYTES))
-            self._hasher.reset()
-            self._pieces.popleft()

@@ -1,22 +1,13 @@
 """What every source of a model's files offers."""
 
-import os
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
-import numpy as np
-from blake3 import blake3
-from numpy.typing import NDArray
-
-from peerd.engine.files.gguf.header import Header, Piece
-from peerd.engine.files.memo import recall, remember
-from peerd.engine.files.stamps import Stamp, changed
-from peerd.engine.files.weights import readable
+from peerd.engine.files.gguf.header import Header
+from peerd.engine.files.pieces.piece import Location, WholeFile
 from peerd.protocol.engine import OnProgress
+from peerd.protocol.membership.stock import Piece
 from peerd.protocol.model import PIECE_HASH_BYTES
-
-CHUNK_BYTES = 1 << 20  # still in the processor's cache when it is hashed
 
 
 class Identity(NamedTuple):
@@ -37,35 +28,6 @@ class Identity(NamedTuple):
         return bool(self.pieces) and not self.pieces.startswith(header.hash)
 
 
-class Location(NamedTuple):
-    """Where a piece lies on this machine. What is read is what was hashed, as long as the stamp stands."""
-
-    path: Path
-    stamp: Stamp
-    offset: int
-
-    def read(self, start: int, end: int) -> NDArray[np.uint8]:
-        values = np.empty(end - start, np.uint8)
-        with readable(), self.path.open("rb") as file:
-            file.seek(self.offset + start)
-            if file.readinto(values.data) != values.size or Stamp.of(os.fstat(file.fileno())) != self.stamp:
-                raise changed(self.path)
-        return values
-
-    def hash(self, size: int) -> bytes:
-        """Remembered, like a whole file's, unless that would take longer."""
-        key = f"blake3 {self.path.resolve()} {tuple(self.stamp)} {self.offset} {size}"
-        if size > CHUNK_BYTES and (known := recall(key, bytes)):
-            return known
-        hasher = blake3()
-        for start in range(0, size, CHUNK_BYTES):
-            hasher.update(self.read(start, min(start + CHUNK_BYTES, size)).data)
-        digest = hasher.digest(PIECE_HASH_BYTES)
-        if size > CHUNK_BYTES:
-            remember(key, digest)
-        return digest
-
-
 class Part(Protocol):
     """One of a model's files. `open` comes first, and `identify` before any tensor is asked for."""
 
@@ -80,6 +42,9 @@ class Part(Protocol):
 
     def identify(self, swarms: Identity | None, progress: OnProgress) -> Identity | None:
         """None if it is plainly not the swarm's file. It may replace a header that it finds damaged."""
+
+    def whole(self) -> WholeFile | None:
+        """If all of it is on this machine."""
 
     def has(self, piece: Piece) -> bool:
         """Whether it is on this machine already."""

@@ -4,17 +4,20 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 
-from peerd.engine.files.gguf.header import Header, Piece, read_header
+from peerd.engine.files.disk.tenancy import use
+from peerd.engine.files.gguf.header import Header, read_header
 from peerd.engine.files.gguf.sources.local import LocalPart
-from peerd.engine.files.gguf.sources.part import Identity, Location
-from peerd.engine.files.gguf.sources.piece_store import PieceStore
+from peerd.engine.files.gguf.sources.part import Identity
 from peerd.engine.files.gguf.sources.ranges import NoRanges, RemoteFile
-from peerd.engine.files.gguf.sources.workers import side_by_side
 from peerd.engine.files.hub import HubModel
 from peerd.engine.files.hub_cache import cached
 from peerd.engine.files.notices import notices
+from peerd.engine.files.pieces.piece import Location, WholeFile
+from peerd.engine.files.pieces.store import PieceStore
+from peerd.engine.files.pieces.workers import side_by_side
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
+from peerd.protocol.membership.stock import Piece
 
 # Neighbours share a request up to this size, if no more than padding lies between them.
 _REQUEST_BYTES, _PADDING_BYTES = 32 << 20, 256
@@ -61,10 +64,18 @@ class RemotePart:
         self._hashes = self._identity.hashes(self.header)
         return self._identity
 
+    def whole(self) -> WholeFile | None:
+        if (whole := self._whole) and whole.whole().path.exists():
+            return whole.whole()
+        self._whole = None  # It may have been freed.
+        return None
+
     def has(self, piece: Piece) -> bool:
-        return self._whole is not None or self._store.has(piece)
+        return self.whole() is not None or self._store.has(piece)
 
     def fetch(self, pieces: Collection[Piece], progress: OnProgress) -> None:
+        use(self._file.sha256)
+        self._store.use(pieces)
         if all(map(self.has, pieces)):
             return
         with self._store.downloading(progress):
@@ -93,6 +104,7 @@ class RemotePart:
         raise self._arrived_damaged()
 
     def _open_pieces(self, progress: OnProgress) -> None:
+        self._store.file_size = self._file.size
         parse = partial(read_header, file_size=self._file.size, where=str(self._file))
         if (piece := self._store.header()) and (location := self._store.checked(piece, None)):
             kept = location.read(0, piece.size)

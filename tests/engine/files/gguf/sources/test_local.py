@@ -12,7 +12,7 @@ from peerd.engine.files import memo
 from peerd.engine.files.checkpoint import outline_checkpoint
 from peerd.engine.files.gguf import text_files
 from peerd.engine.files.gguf.sources import local, ollama
-from peerd.engine.files.gguf.sources.part import Location
+from peerd.engine.files.pieces.piece import Location
 from peerd.protocol.errors import OtherModel, SetupError
 from peerd.protocol.model import Sampling
 from tests.engine.driving import checkpoint_of, quiet
@@ -101,7 +101,7 @@ def test_a_joiner_reads_and_checks_only_the_tensors_that_it_uses(file, tmp_path,
 
 
 def test_a_checked_tensor_is_not_hashed_again_until_its_file_changes(file, tmp_path, monkeypatch):
-    monkeypatch.setattr("peerd.engine.files.gguf.sources.part.CHUNK_BYTES", 1000)
+    monkeypatch.setattr("peerd.engine.files.pieces.piece.CHUNK_BYTES", 1000)
     swarm, copy = checkpoint_of(file).info.manifest, shutil.copy(file, tmp_path / "copy.gguf")
     joiner, read, reads = checkpoint_of(copy, swarm), Location.read, []
     joiner.weights(quiet).read(MINE)

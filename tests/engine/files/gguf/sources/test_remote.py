@@ -11,9 +11,10 @@ import pytest
 from huggingface_hub import constants
 
 from peerd.engine.files.checkpoint import outline_checkpoint
-from peerd.engine.files.gguf.sources import file_names, piece_store, ranges
+from peerd.engine.files.gguf.sources import file_names, ranges
 from peerd.engine.files.gguf.weights import tensors_of_span
 from peerd.engine.files.hub_requests import HubUnreachable
+from peerd.engine.files.pieces import store
 from peerd.protocol.errors import OtherModel, SetupError
 from peerd.protocol.model import Blocks
 from tests.engine.driving import checkpoint_of, quiet
@@ -258,7 +259,7 @@ def test_a_full_disk_is_named_and_leaves_no_draft(hub, own_cache, monkeypatch, k
     if known_ahead:
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     else:
-        monkeypatch.setattr(piece_store, "blake3", lambda: SimpleNamespace(update=fail))
+        monkeypatch.setattr(store, "blake3", lambda: SimpleNamespace(update=fail))
     with pytest.raises(SetupError, match=f"Cannot save .*{'1 KB is free' if known_ahead else 'No space'}"):
         bytes_of(checkpoint)
     assert len(list(own_cache.glob("pieces/*/*"))) == 2  # the header and the lock

@@ -3,23 +3,26 @@
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 import time
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import platformdirs
 from blake3 import blake3
 from humanfriendly import format_size
 
-from peerd.engine.files.gguf.header import Piece
-from peerd.engine.files.gguf.sources.part import Location
-from peerd.engine.files.gguf.sources.workers import POLL_SECONDS
+from peerd.engine.files.disk import tenancy
+from peerd.engine.files.disk.freeing import make_room
+from peerd.engine.files.memo import recall, remember
 from peerd.engine.files.notices import notices
+from peerd.engine.files.pieces.piece import CHUNK_BYTES, Location
+from peerd.engine.files.pieces.workers import POLL_SECONDS
 from peerd.engine.files.stamps import take_stamp
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
+from peerd.protocol.membership.stock import Piece
 from peerd.protocol.model import PIECE_HASH_BYTES
 
 
@@ -27,11 +30,38 @@ class PieceStore:
     """Any number of peers may use its folder at once. It is named by the whole file's hash."""
 
     def __init__(self, sha256: str, what: str) -> None:
-        self._folder = platformdirs.user_cache_path("peerd") / "pieces" / sha256
+        self._folder = tenancy.cache_folder() / "pieces" / sha256
+        self.sha256 = sha256
         self._what = what
 
+    @property
+    def file_size(self) -> int:
+        """0 if it is not known."""
+        return recall(f"size {self.sha256}", int) or 0
+
+    @file_size.setter
+    def file_size(self, size: int) -> None:
+        if size != self.file_size:
+            remember(f"size {self.sha256}", size)
+
+    def use(self, pieces: Iterable[Piece]) -> None:
+        tenancy.use(*(f"{self.sha256}/{piece.offset}+{piece.size}" for piece in pieces))
+
+    def pieces(self) -> list[Piece]:
+        names = (re.fullmatch(r"([0-9]+)\+([0-9]+)", path.name) for path in self._folder.glob("*+*"))
+        return sorted(Piece(int(name[1]), int(name[2])) for name in names if name)
+
+    def hashes(self) -> dict[Piece, bytes]:
+        """Those that the pieces arrived with."""
+        hashes = {}
+        for piece in self.pieces():
+            with contextlib.suppress(OSError), self.path(piece).open("rb", buffering=0) as file:
+                if len(digest := os.pread(file.fileno(), PIECE_HASH_BYTES, piece.size)) == PIECE_HASH_BYTES:
+                    hashes[piece] = digest
+        return hashes
+
     def has(self, piece: Piece) -> bool:
-        return os.path.isfile(self._path(piece))
+        return os.path.isfile(self.path(piece))
 
     def header(self) -> Piece | None:
         """Its size is known only once it has been read."""
@@ -43,17 +73,17 @@ class PieceStore:
         if not self.has(piece):
             return None
         with contextlib.suppress(OSError, SetupError):
-            location = Location(self._path(piece), take_stamp(self._path(piece)), 0)
+            location = Location(self.path(piece), take_stamp(self.path(piece)), 0)
             arrived_with = location.read(piece.size, piece.size + PIECE_HASH_BYTES).tobytes()
             if location.hash(piece.size) == (expected or arrived_with):
                 return location
-        notices().warning("a file is damaged, so it is fetched again", file=str(self._path(piece)))
+        notices().warning("a file is damaged, so it is fetched again", file=str(self.path(piece)))
         self.discard(piece)
         return None
 
     def discard(self, piece: Piece) -> None:
         with self._saving():
-            self._path(piece).unlink(missing_ok=True)
+            self.path(piece).unlink(missing_ok=True)
 
     def keep(self, piece: Piece, chunks: Iterable[bytes], expected: bytes | None) -> bool:
         """Keeps nothing, and returns False, if it does not have the `expected` hash."""
@@ -66,12 +96,40 @@ class PieceStore:
                         file.write(chunk)
                     file.write(digest := hasher.digest(PIECE_HASH_BYTES))
                 if sound := expected in (None, digest):
-                    draft.replace(self._path(piece))  # Without fsync: what a power cut spoils fails its hash.
+                    self.path(piece).with_suffix(".begun").unlink(missing_ok=True)
+                    draft.replace(self.path(piece))  # Without fsync: what a power cut spoils fails its hash.
                 return sound
             finally:
                 draft.unlink(missing_ok=True)
 
+    def begun(self, piece: Piece) -> int:
+        """How many of its bytes an earlier `finish` got."""
+        try:
+            return min(self.path(piece).with_suffix(".begun").stat().st_size, piece.size)
+        except OSError:
+            return 0
+
+    def finish(self, piece: Piece, begun: int, chunks: Iterator[bytes], expected: bytes) -> bool:
+        """Like `keep`, but takes only the rest of the piece from `chunks`, and resumes after they raise."""
+        draft, hasher = self.path(piece).with_suffix(".begun"), blake3()
+        with self._saving():
+            with draft.open("a+b") as file:
+                file.truncate(begun)
+                file.seek(0)
+                while chunk := file.read(CHUNK_BYTES):
+                    hasher.update(chunk)
+                while begun < piece.size:
+                    hasher.update(chunk := next(chunks))
+                    begun += file.write(chunk)
+                file.write(expected)
+            if sound := hasher.digest(PIECE_HASH_BYTES) == expected:
+                draft.replace(self.path(piece))
+            else:
+                draft.unlink()
+        return sound
+
     def check_room(self, size: int) -> None:
+        make_room(size, f"this peer's part of {self._what}")
         if size > (free := shutil.disk_usage(self._folder).free):
             raise self._no_room(f"it needs {format_size(size)}, and {format_size(free)} is free")
 
@@ -96,7 +154,7 @@ class PieceStore:
                     draft.unlink(missing_ok=True)
             yield
 
-    def _path(self, piece: Piece) -> Path:
+    def path(self, piece: Piece) -> Path:
         return self._folder / f"{piece.offset}+{piece.size}"
 
     @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""What peerd itself has stored on this machine: whose it is, who uses it, and freeing it."""

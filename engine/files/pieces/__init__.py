@@ -1,0 +1,1 @@
+"""Parts of a weight file, in either format, that are fetched, kept and checked one by one."""

@@ -1,0 +1,1 @@
+"""Models whose files come from the swarm's members, and are offered to them."""

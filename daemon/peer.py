@@ -17,22 +17,26 @@ from peerd.actors.world import World
 from peerd.daemon.admin.server import AdminServer
 from peerd.daemon.admin.upkeep import Services, Upkeep
 from peerd.daemon.compute import open_compute_thread
+from peerd.daemon.greeting import log_serving
 from peerd.daemon.joining import choose_swarm, enter_swarm, refuse_own_address
 from peerd.daemon.library import Library
 from peerd.daemon.listening import listening
+from peerd.daemon.pairing import paired
 from peerd.daemon.preparing import Loader
 from peerd.daemon.remembering import keep_remembering
 from peerd.daemon.settings.peer_settings import Settings, default_name, default_state_dir
 from peerd.daemon.state.folder import open_state_folder
+from peerd.daemon.state.returning import shed_removed_identity
 from peerd.daemon.state.twins import part_from_twin, yield_to_twin
 from peerd.daemon.weights.giving import Giver
 from peerd.daemon.weights.taking import SwarmMembers
 from peerd.engine.files.disk.freeing import trim
 from peerd.engine.files.disk.tenancy import tenancy
+from peerd.network.lan.neighbourhood import Neighbourhood
 from peerd.network.switchboard import open_switchboard
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.lifetime import running, ungrouped
-from peerd.protocol.membership.invite import Invite
+from peerd.protocol.membership.invite import contacts_in, issue_invite
 from peerd.protocol.model import Blocks
 
 
@@ -71,28 +75,36 @@ async def serve_peer(
                 from peerd.daemon.gateway.app import open_gateway  # only those who use it wait for the import
 
                 gateway = await start(open_gateway(settings, log))
-            key, remembered = choose_swarm(settings, folder)
+            settings = await paired(settings, folder, log)
+            keyring, remembered = choose_swarm(settings, folder)
             seeds = [
-                *(invite.contact for invite in settings.join),
+                *contacts_in(settings.join),
                 *(remembered.contacts if remembered else ()),
                 *(await part_from_twin(folder, remembered, log) if remembered else ()),
             ]
-            node = await start(listening(settings, folder.state, key, seeds))
-            network = await start(open_switchboard(node))
+            if remembered is None:
+                await shed_removed_identity(folder, keyring.key, seeds, log)
+            nearby = Neighbourhood(
+                lambda: keyring.key, lambda why: log.warning("cannot use the LAN", reason=why)
+            )
+            node = await start(listening(settings, folder.state, keyring, seeds, nearby))
+            network = await start(open_switchboard(node, nearby))
 
             services.enter_context(tenancy(settings.disk))
             members = SwarmMembers(network, seeds)
             loader = Loader(settings, progress, log, members)
             refuse_own_address(settings.join if remembered is None else (), node.addresses)
-            swarm, checkpoint = await enter_swarm(loader, network, folder, key, remembered, seeds)
+            swarm, checkpoint = await enter_swarm(loader, network, folder, keyring.key, remembered, seeds)
             if settings.embedding is not None:
                 await loader.import_encoder()
             world = World(network, checkpoint.info, random.Random(), log, settings.name or default_name())
             world = replace(world, received_weight_bytes=lambda: members.received_bytes)
-            dht = DhtActor(world, seeds)
+            dht = DhtActor(world, seeds, lambda keys: trio.to_thread.run_sync(folder.save_keys, swarm, keys))
             await start(running(dht.run))
+            await start(running(dht.keys.stop_when_shut_out))
             await start(running(partial(yield_to_twin, folder, dht.yielded)))
-            await start(running(AdminServer(world, folder.path, key, upkeep).run))
+            board = None if settings.no_lan else await start(running(partial(nearby.run, node)))
+            await start(running(AdminServer(world, folder, dht.keys, upkeep, board).run))
             claims = Claims(world)
             await start(running(claims.run))
 
@@ -120,8 +132,9 @@ async def serve_peer(
                 await start(gateway.serving(world, catalogue, drain))
                 upkeep.finish_http = gateway.finish
 
-            blocks, invite = holder.keeper.blocks if holder.keeper else None, Invite(key, world.contact)
-            log.info("serving", peer=node.peer, blocks=str(blocks or "none"), address=str(node.addresses[0]))
+            blocks = holder.keeper.blocks if holder.keeper else None
+            invite = issue_invite(keyring.key, world.contact, catalogue.live)
+            log_serving(world, catalogue, blocks)
             if invite.is_loopback and all(a.is_loopback for seed in seeds for a in seed.addresses):
                 log.info(f"only this machine can join; to let others, add `--listen 0.0.0.0:{node.port}`")
             ready(Ready(node.peer, invite.encode(), blocks, gateway.url if gateway else None))

@@ -6,6 +6,7 @@ from typing import Protocol
 from peerd.protocol.doctor.examination import Refusal
 from peerd.protocol.errors import SetupError
 from peerd.protocol.membership.contact import Address, Contact
+from peerd.protocol.wire.keyring import Keyring
 
 # A bulk channel begins with this, where any other connection has a random nonce.
 BULK_GREETING = b"peerd/w1"
@@ -19,11 +20,19 @@ class PipeBroken(Exception):
     """A pipe ended or could not be made. The message says why, in words fit for a user."""
 
 
+class OtherKey(PipeBroken):
+    """What answered a dial does not know the key that was shown."""
+
+
 class Pipe(Protocol):
-    """Ordered bytes to and from one member of the swarm. One task sends and one receives."""
+    """Ordered bytes to and from one who knows a key of the swarm. One task sends and one receives."""
 
     @property
     def remote(self) -> str: ...
+
+    @property
+    def key(self) -> bytes:
+        """The one under which it was made, which may be a former one."""
 
     async def send(self, data: bytes) -> None:
         """Waits while the other side is not reading. After a cancelled call, only `close` is safe."""
@@ -35,9 +44,23 @@ class Pipe(Protocol):
         """Returns at once, and may be repeated. Bytes already sent still reach a live peer."""
 
 
+class Nearby(Protocol):
+    """The members that made themselves known on a LAN."""
+
+    @property
+    def sighted(self) -> Sequence[Contact]:
+        """Those of the last few seconds."""
+
+    def locate(self, contact: Contact) -> Contact:
+        """Adds the addresses that it gave there."""
+
+
 class Transport(Protocol):
     @property
     def peer(self) -> str: ...
+
+    @property
+    def keyring(self) -> Keyring: ...
 
     @property
     def addresses(self) -> tuple[Address, ...]:
@@ -47,7 +70,7 @@ class Transport(Protocol):
     def refusals(self) -> Sequence[Refusal]:
         """The latest few who dialled this peer without the swarm's key."""
 
-    async def dial(self, contact: Contact) -> Pipe:
+    async def dial(self, contact: Contact, key: bytes | None = None) -> Pipe:
         """Tries all the addresses. Gives up after `limits.DIAL_SECONDS` without an answer."""
 
     async def accept(self) -> Pipe: ...

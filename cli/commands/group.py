@@ -15,11 +15,12 @@ from peerd.cli.arguments import (
     sampling_options,
     target_options,
 )
-from peerd.cli.commands import disk, explaining, looking_after
+from peerd.cli.commands import approving, disk, explaining, looking_after, removing
+from peerd.cli.commands.service import service
 from peerd.cli.connecting import with_swarm
 from peerd.cli.terminal import Interrupted, complain, print_json
 from peerd.daemon.admin.commands import ask_peer
-from peerd.daemon.settings.peer_settings import OPTIONS, flag_of
+from peerd.daemon.settings.peer_settings import FIRST_MODEL, OPTIONS, flag_of
 from peerd.protocol.errors import Internal, InvalidRequest, SetupError, SwarmError
 from peerd.protocol.requests.events import Error
 from peerd.protocol.requests.options import check_prompt
@@ -32,11 +33,9 @@ if TYPE_CHECKING:
 
 Join = tuple[str, ...]
 
-DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 
 @click.group(
-    commands=[*explaining.COMMANDS, *looking_after.COMMANDS, *disk.COMMANDS],
+    commands=[*explaining.COMMANDS, *looking_after.COMMANDS, *disk.COMMANDS, *removing.COMMANDS, approving.approve, service],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(RELEASE)
@@ -92,7 +91,7 @@ def _with_hint(mistake: click.UsageError) -> str:
 
 @swarmctl.command()
 @click.argument("prompt", default="Explain in a few sentences why the sky is blue.")
-@click.option("--model", default=DEMO_MODEL, show_default=True, help="A chat model, named as for peerd.")
+@click.option("--model", default=FIRST_MODEL, show_default=True, help="A chat model, named as for peerd.")
 @click.option("--kill/--no-kill", default=True, help="Whether to start a spare and kill a peer mid-answer.")
 @sampling_options
 @json_option
@@ -161,13 +160,14 @@ def generate(
 def chat(
     system: str | None, model: str | None, join: Join, state_dir: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Hold a conversation. Ctrl-C stops an answer, /new starts afresh, and Ctrl-D leaves."""
+    """Hold a conversation. Ctrl-C stops an answer, /clear starts afresh, and /bye leaves."""
     checked = checked_options(options)
     from peerd.cli.commands.interactive import chat
 
+    target = Target.of(join, state_dir)
     with_swarm(
-        Target.of(join, state_dir).find_invites(),
-        lambda swarm: chat(swarm, system, checked, as_json=as_json),
+        target.find_invites(),
+        lambda swarm: chat(swarm.renewing(target.find_invites), system, checked, as_json=as_json),
         model,
     )
 

@@ -228,11 +228,10 @@ def _open_safetensors(
         source.remember(manifest)
     if expected and expected.digest != manifest.digest:
         differing = sorted({file for file, _ in hashes.items() ^ expected.files.items()})
-        revision = f" --revision {expected.revision}" if expected.revision and pinned else ""
+        revision = f" (--revision {expected.revision})" if expected.revision and pinned else ""
         raise OtherModel(
-            f"The swarm runs {expected}, but this peer was given {manifest}; they differ in "
-            f"{', '.join(differing[:3])}{' and more' if differing[3:] else ''}. "
-            f"Start it with {expected.name}{revision} or an exact copy."
+            f"The swarm runs {expected}{revision}, but this peer was given {manifest}; they differ in "
+            f"{', '.join(differing[:3])}{' and more' if differing[3:] else ''}."
         )
     return SafetensorsCheckpoint(info, text_config(config), files, shards, source)
 
@@ -303,7 +302,7 @@ def open_source(
         raise SetupError(f"{model} is a file. Give the folder that holds {config} and safetensors weights.")
     if path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1 or name.endswith("/"):
         raise SetupError(
-            f"There is no folder or GGUF file {model}. Check the path, or give a Hub name as OWNER/MODEL."
+            f"There is no folder or GGUF file {model}. Check the path, or give a Hub name as owner/name."
         )
     if at:
         check_revision(name, revision)

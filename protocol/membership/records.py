@@ -7,6 +7,7 @@ import msgspec
 
 from peerd.protocol import limits, version
 from peerd.protocol.membership.contact import Contact, PeerId
+from peerd.protocol.membership.naming import label_of
 from peerd.protocol.model import Adapters, Blocks, CacheShape, Count, Footprint, Positive
 
 Name = Annotated[str, msgspec.Meta(pattern=r"^[\w./+-]{1,64}\Z")]
@@ -124,11 +125,16 @@ class PeerRecord(msgspec.Struct, frozen=True):
     run: Incarnation | None = None
     models: ModelsState = ModelsState()
     name: PeerName | None = None  # chosen by its owner, so not always unique
+    key_mark: Annotated[bytes, msgspec.Meta(max_length=32)] = b""  # tells which key it has, after a removal
     received_weight_bytes: Count = 0  # from other members, since it started
 
     @property
     def peer(self) -> str:
         return self.contact.peer
+
+    @property
+    def label(self) -> str:
+        return label_of(self.peer, self.name)
 
 
 class SignedRecord(msgspec.Struct, frozen=True, array_like=True):

@@ -34,8 +34,11 @@ class Pace:
         shortest = min(self._shortest)
         queue = (_YIELDING_QUEUE_SECONDS if yielding else _IDLE_QUEUE_SECONDS) + _SHARE_OF_TRIP * shortest
         wanted = shortest + queue
-        fitting = asked * wanted / max(trip, wanted / 2)
-        self._fitting.append(fitting if trip > wanted else max(self.window, fitting))
+        if trip > wanted:
+            self._fitting.append(asked * wanted / trip)
+        else:  # A window that had no room for another chunk was full.
+            used = max(asked, self.window) if asked + self.chunk > self.window else asked
+            self._fitting.append(max(self.window, used * wanted / max(trip, wanted / 2)))
         # One late chunk may be only a thread that woke late.
         self.window = min(max(LEAST_WINDOW_BYTES, *self._fitting), MOST_WINDOW_BYTES)
         self.chunk = int(min(max(self.window * queue / wanted, LEAST_WINDOW_BYTES) / 2, MOST_CHUNK_BYTES))

@@ -27,7 +27,9 @@ async def test_copies_on_a_disk_the_hub_and_ollama_are_one_model_through_a_kill(
         founder = launch_rigged(swarm, "0:2", "--draft", str(file)).wait_ready()
         swarm.model = f"hf.co/{NAME}:f16"
         fetcher = launch_rigged(swarm, "2:4", **hub.environment(tmp_path / "fetcher")).wait_ready()
-        assert 0.5 < hub.sent / file.stat().st_size < 0.55  # The tied embedding is needed at both ends.
+        received = max(peer.received_weight_bytes for peer in status_at(fetcher).peers)
+        assert 0.5 < received / file.stat().st_size < 0.55  # The tied embedding is needed at both ends.
+        assert hub.sent < 20_000  # the header, which tells what that name means
 
         async with connect(founder.invite) as client:
             expected = await token_ids(client, PROMPT, **SAMPLED)

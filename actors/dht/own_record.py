@@ -73,6 +73,7 @@ class OwnRecord:
             models=self.models,
             name=self._world.name,
             key_mark=self._world.network.keyring.keys.mark,
+            received_weight_bytes=self._world.received_weight_bytes(),
         )
 
     @property

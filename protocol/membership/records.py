@@ -63,7 +63,7 @@ class Offer(msgspec.Struct, frozen=True):
     max_length: Positive
     movable: bool  # False if its owner chose the blocks
     on_disk: tuple[Blocks, ...] = ()
-    only_on_disk: bool = False  # its model is a folder, so it can fetch nothing more
+    only_on_disk: bool = False  # neither the Hub nor members can give it other blocks
     adapters: Adapters = ()
 
 
@@ -128,6 +128,7 @@ class PeerRecord(msgspec.Struct, frozen=True):
     models: ModelsState = ModelsState()
     name: PeerName | None = None  # chosen by its owner, so not always unique
     key_mark: Annotated[bytes, msgspec.Meta(max_length=32)] = b""  # tells which key it has, after a removal
+    received_weight_bytes: Count = 0  # from other members, since it started
 
     @property
     def peer(self) -> str:

@@ -24,6 +24,7 @@ from peerd.protocol.membership.records import (
     SignedRecord,
     SpanLoad,
 )
+from peerd.protocol.membership.stock import AskStock, AskTicket, Stock, Ticket
 from peerd.protocol.model import (
     Blocks,
     Count,
@@ -391,6 +392,10 @@ WireMessage = (
     | Examination
     | DialPeers
     | DialReport
+    | AskStock
+    | Stock
+    | AskTicket
+    | Ticket
     | SpanLoad
     | Intent
     | EntryLoad

@@ -3,21 +3,27 @@
 from typing import Any
 
 from peerd.daemon.gateway.error_bodies import unsupported
-from peerd.protocol.requests.chat import Thinking
+from peerd.protocol.requests.chat import EFFORTS, NO_EFFORT, Thinking
 
 
 def effort_variables(thinking: Thinking, effort: str, path: str) -> dict[str, Any]:
-    """Where a template has no degrees, any effort but "none" means on."""
-    variables: dict[str, Any] = dict.fromkeys(thinking.switches, effort != "none")
-    if thinking.takes_effort:
-        return variables | {"reasoning_effort": effort}
-    if thinking.mentioned and not thinking.switches and effort == "none":
-        raise unsupported(path, "this model's thinking cannot be turned off")
+    """A template gets the nearest effort that it knows. Where it has none, any but "none" means on."""
+    if effort in NO_EFFORT:
+        if thinking.mentioned and not (thinking.switches or thinking.efforts):
+            raise unsupported(path, "this model's thinking cannot be turned off")
+        return switch_variables(thinking, on=False)
+    variables = switch_variables(thinking, on=True)
+    if known := [each for each in reversed(EFFORTS) if each in thinking.efforts]:
+        if effort not in EFFORTS:
+            raise unsupported(path, f"it can only be none, {', '.join(EFFORTS)}")
+        wanted = EFFORTS.index(effort)
+        variables["reasoning_effort"] = min(known, key=lambda each: abs(EFFORTS.index(each) - wanted))
     return variables
 
 
 def switch_variables(thinking: Thinking, *, on: bool) -> dict[str, Any]:
     """A model that cannot be switched off thinks as little as it can."""
-    if thinking.takes_effort and not (on or thinking.switches):
-        return {"reasoning_effort": "low"}
-    return dict.fromkeys(thinking.switches, on)
+    variables: dict[str, Any] = dict.fromkeys(thinking.switches, on)
+    if not on and thinking.efforts and (thinking.efforts[0] in NO_EFFORT or not thinking.switches):
+        variables["reasoning_effort"] = thinking.efforts[0]
+    return variables

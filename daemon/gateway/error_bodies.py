@@ -54,5 +54,11 @@ def unsupported(param: str, why: str) -> ApiError:
     return ApiError(400, "unsupported_parameter", f"{param} is not supported: {why}", param)
 
 
+def unsupported_prefill(index: int) -> ApiError:
+    return unsupported(
+        f"messages[{index}]", "an answer cannot be begun for the model. End with a user's message"
+    )
+
+
 def busy(why: str) -> ApiError:
     return ApiError(429, "rate_limit_exceeded", f"{why}; try again shortly")

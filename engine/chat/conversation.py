@@ -1,7 +1,7 @@
 """Puts a chat and its tools through the model's template, and learns from it how the reply will look."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast, get_args
 
 from msgspec.structs import replace
@@ -13,12 +13,21 @@ from peerd.engine.chat.fitting import fit
 from peerd.engine.chat.prompt_writing import write_prompt
 from peerd.engine.chat.template_traits import THINKING_SWITCHES, Traits
 from peerd.protocol.errors import InvalidRequest
-from peerd.protocol.requests.chat import THINK_END, ChatMessage, Dialect, ReasoningState, ReplyForm, Thinking
+from peerd.protocol.requests.chat import (
+    EFFORTS,
+    NO_EFFORT,
+    THINK_END,
+    ChatMessage,
+    Dialect,
+    ReasoningState,
+    ReplyForm,
+    Thinking,
+)
 from peerd.protocol.requests.options import Options
 from peerd.protocol.text.replies import formats
 from peerd.protocol.text.replies.formats import CALL_FORMATS, HARMONY, Tags
 
-_PROBE_EFFORTS = ("none", "low", "medium", "high")
+_USUAL_EFFORTS = ("low", "medium", "high")
 
 
 class Conversation:
@@ -28,7 +37,7 @@ class Conversation:
         self._tooled = Traits(tool_template, with_tools=True)
 
     def render(self, messages: Sequence[ChatMessage], options: Options) -> tuple[str, ReplyForm]:
-        tools = options.offered_tools
+        tools = options.tools  # even those that may not be called, or the prompt's start would change
         calling = bool(tools) or any(message.tool_calls for message in messages)
         own = self._own_format() if calling else None
         traits, name = (self._tooled, own) if own else (self._plain, "hermes")
@@ -47,22 +56,29 @@ class Conversation:
         return name if self._tooled.lists_tools or describable else None
 
     def thinking(self) -> Thinking:
-        switches = tuple(name for name in THINKING_SWITCHES if self._heeds(name, (True, False), {}))
-        return Thinking(
-            mentioned=bool(re.search("think|reasoning", self._template.source, re.IGNORECASE)),
-            switches=switches,
-            takes_effort=self._heeds("reasoning_effort", _PROBE_EFFORTS, dict.fromkeys(switches, True)),
+        switches = tuple(
+            name
+            for name in THINKING_SWITCHES
+            if self._greeting({name: True}) != self._greeting({name: False})
         )
+        mentioned = bool(re.search("think|reasoning", self._template.source, re.IGNORECASE))
+        return Thinking(mentioned, switches, self._efforts(dict.fromkeys(switches, True)))
 
-    def _heeds(self, variable: str, values: Sequence[object], others: dict[str, Any]) -> bool:
-        greeting = [{"role": "user", "content": "Hello"}]
-        prompts: set[str | None] = set()
-        for value in values:
-            try:
-                prompts.add(self._template.render(greeting, None, others | {variable: value}))
-            except InvalidRequest:
-                prompts.add(None)
-        return len(prompts) > 1
+    def _efforts(self, switched_on: dict[str, bool]) -> tuple[str, ...]:
+        """gpt-oss's template would print any word, so an unusual one counts only if the source names it."""
+        prompts = {
+            effort: prompt
+            for effort in (*NO_EFFORT, *EFFORTS)
+            if effort in _USUAL_EFFORTS or re.search(f"['\"]{effort}['\"]", self._template.source)
+            if (prompt := self._greeting(switched_on | {"reasoning_effort": effort})) is not None
+        }
+        return tuple(prompts) if len(set(prompts.values())) > 1 else ()
+
+    def _greeting(self, variables: Mapping[str, Any]) -> str | None:
+        try:
+            return self._template.render([{"role": "user", "content": "Hello"}], None, variables)
+        except InvalidRequest:
+            return None
 
 
 def _with_thoughts(form: ReplyForm, name: str | None, prompt: str) -> ReplyForm:
@@ -84,11 +100,12 @@ def _with_calls(form: ReplyForm, name: str, options: Options, *, trained: bool) 
     )
     if name in get_args(Dialect):
         return replace(form, dialect=cast(Dialect, name))
-    texts = {
-        tool.name: schemas.text_arguments(
-            schemas.enforceable(tool.parameters), enforced=tool.strict or options.forces_call
-        )
-        for tool in tools
-        if tool.parameters and name != HARMONY and isinstance(CALL_FORMATS[name].body, Tags)
-    }
-    return replace(form, call_format=name, text_arguments=texts)
+    if name == HARMONY or not isinstance(CALL_FORMATS[name].body, Tags):
+        return replace(form, call_format=name)
+    texts, tagged = {}, {}
+    for tool in tools:
+        schema, enforced = schemas.enforceable(tool.parameters or {}), tool.strict or options.forces_call
+        texts[tool.name] = schemas.text_arguments(schema, enforced=enforced)
+        if not enforced:
+            tagged[tool.name] = tuple(schemas.properties(schema))
+    return replace(form, call_format=name, text_arguments=texts, tagged_arguments=tagged)

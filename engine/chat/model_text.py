@@ -24,7 +24,7 @@ from peerd.protocol.errors import InvalidRequest, SetupError
 from peerd.protocol.model import ModelInfo
 from peerd.protocol.requests.chat import ChatMessage, ReplyForm, Thinking
 from peerd.protocol.requests.options import Options
-from peerd.protocol.text.replies.formats import is_marker
+from peerd.protocol.text.replies.formats import is_marker, own_markers
 
 if TYPE_CHECKING:
     from peerd.engine.chat.grammar import Follower, Vocabulary
@@ -97,7 +97,7 @@ class ModelText:
             raise InvalidRequest("messages: there must be at least one")
         prompt, form = self._conversation.render(messages, options)
         special = {token: marker for marker, token in self._markers.items() if self._added[token].special}
-        return prompt, msgspec.structs.replace(form, special=special)
+        return prompt, msgspec.structs.replace(form, special=own_markers(form, special))
 
     def thinking(self) -> Thinking:
         return self._conversation.thinking() if self._conversation else Thinking()

@@ -16,16 +16,22 @@ from peerd.protocol.requests.chat import THINK, THINK_END, ChatMessage, Tool
 from peerd.protocol.text.replies import formats
 
 _MARK = f"m{secrets.token_hex(8)}"  # no message has it, and no prompt keeps it
+_SHIELD = f"{_MARK}s"  # inside a tag, hides it from the template
 
 
 def write_prompt(
     turns: Sequence[ChatMessage], tools: Sequence[Tool], traits: Traits, variables: Mapping[str, Any]
 ) -> str:
+    told = [tool if traits.shows_schema(tool) else _with_schema_in_words(tool) for tool in tools]
     try:
-        prompt = _write(turns, tools, traits, variables)
+        prompt = _write(turns, told, traits, variables)
     except InvalidRequest:
-        simpler = [tool if traits.can_list(tool) else _with_schema_in_words(tool) for tool in tools]
-        if simpler == list(tools):
+        # Templates that rewrite schemas fail on some: gpt-oss's on an integer enum with a default.
+        simpler = [
+            each if traits.can_list(each) else replace(_with_schema_in_words(tool), parameters=None)
+            for tool, each in zip(tools, told, strict=True)
+        ]
+        if simpler == told:
             raise
         prompt = _write(turns, simpler, traits, variables)
     if traits.quotes_messages:
@@ -34,9 +40,25 @@ def write_prompt(
 
 
 def _with_schema_in_words(tool: Tool) -> Tool:
-    """Templates that rewrite schemas fail on some: gpt-oss's on an integer enum with a default."""
     words = f"Its arguments follow this JSON schema: {json.dumps(tool.parameters, ensure_ascii=False)}"
-    return replace(tool, description=f"{tool.description or ''} {words}".lstrip(), parameters=None)
+    return replace(tool, description=f"{tool.description or ''} {words}".lstrip())
+
+
+def _shielded(turn: ChatMessage, traits: Traits) -> ChatMessage:
+    """Only an answer's opening block is reasoning, for the template to cut. Other tags are quoted text."""
+
+    def shield(text: str) -> str:
+        for tag in traits.cutting_tags:
+            text = text.replace(tag, tag[: len(tag) // 2] + _SHIELD + tag[len(tag) // 2 :])
+        return text
+
+    content = shield(turn.content)
+    thoughts = formats.THOUGHT_FORMATS.get(traits.thought_format or "")
+    if thoughts and turn.role == "assistant" and turn.content.lstrip().startswith(thoughts.start):
+        before, start, rest = turn.content.partition(thoughts.start)
+        reasoning, end, answer = rest.partition(thoughts.end)
+        content = before + start + shield(reasoning) + end + shield(answer) if end else content
+    return replace(turn, content=content, reasoning=turn.reasoning and shield(turn.reasoning))
 
 
 def _write(
@@ -51,7 +73,9 @@ def _write(
             shown[index], withheld[index] = replace(turn, content="", tool_calls=(marked, *others)), text
     key = traits.reasoning_key if any(turn.reasoning for turn in turns) else None
     listed = list(map(shaped_tool, tools)) or traits.no_tools
-    pieces = re.split(rf"{_MARK}(\d+)_", traits.template.render(traits.shaped(shown, key), listed, variables))
+    messages = traits.shaped([_shielded(turn, traits) for turn in shown], key)
+    prompt = traits.template.render(messages, listed, variables).replace(_SHIELD, "")
+    pieces = re.split(rf"{_MARK}(\d+)_", prompt)
     texts = pieces[::2]
     for place, number in enumerate(pieces[1::2]):
         if text := withheld.pop(int(number), ""):

@@ -32,7 +32,7 @@ def write_grammar(
     by_member = calls is not None and isinstance(calls.body, Tags | Literals)
     arguments = {
         tool.name: _arguments(tool, options.forces_call, by_member, judge)
-        for tool in (options.tools if form.tools else ())
+        for tool in (options.offered_tools if form.tools else ())
         if not isinstance(choice, NamedTool) or choice.name == tool.name
     }
     writer = _Writer(lark, options, form, answer, arguments)
@@ -147,13 +147,23 @@ class _Writer:
             thought = rest if state == "opened" else f'("\\n"? {lark.exactly(thoughts.start)} {rest})?'
         framing = thoughts.framing[:2] if thoughts and thoughts.framing else ("", "")
         before, after = (marker and f"({lark.exactly(marker)})?" for marker in framing)
-        if not (calls and self._arguments):
+        if calls and not self._arguments and self._answer is None:
+            body = f"{before} {self._prose(calls)} {after}"
+        elif not (calls and self._arguments):
             body = f"{before} {json_value(self._answer or {})} {after}"
         elif calls.triggers:
             body = self._with_calls(calls, before, after)
         else:
             body = self._with_bare_call(calls, tagged)
         return f"{thought} {lark.rule(body)}"
+
+    def _prose(self, calls: CallFormat) -> str:
+        """Text in which no call begins."""
+        return (
+            self._lark.text(calls.triggers)
+            if calls.triggers
+            else self._lark.text([chat.PYTHON_TAG], NO_OBJECT)
+        )
 
     def _with_calls(self, calls: CallFormat, before: str, after: str) -> str:
         lark, options = self._lark, self._options
@@ -169,8 +179,7 @@ class _Writer:
             return f"{lark.exactly(trigger)} {rest}"
         if self._answer is not None:
             return f"{lark.exactly(trigger)} {rest} | {before} {json_value(self._answer)} {after}"
-        prose = lark.text(calls.triggers)
-        return f"{lark.text_until(trigger, without=others)} {rest} | {before} {prose} {after}"
+        return f"{lark.text_until(trigger, without=others)} {rest} | {before} {self._prose(calls)} {after}"
 
     def _body(self, calls: CallFormat) -> str:
         lark, body = self._lark, calls.body
@@ -192,12 +201,12 @@ class _Writer:
         """Llama's templates take one call a turn, and only its first brace tells it from text."""
         assert isinstance(calls.body, Envelope)
         objects = self._envelopes(calls, calls.body)
-        tag = f"{self._lark.exactly(chat.PYTHON_TAG)}?" if tagged else ""
-        if self._options.forces_call:
-            return f"{tag} {json_value({'anyOf': objects})}"
-        if self._answer is not None:
-            return f"{tag} {json_value({'anyOf': [*objects, _embedded(self._answer, 'answer')]})}"
-        return f"{tag} {json_value({'anyOf': objects})} | {self._lark.text([chat.PYTHON_TAG], NO_OBJECT)}"
+        call, tag = json_value({"anyOf": objects}), self._lark.exactly(chat.PYTHON_TAG)
+        if self._answer is not None and not self._options.forces_call:
+            untagged = json_value({"anyOf": [*objects, _embedded(self._answer, "answer")]})
+            return f"{tag} {call} | {untagged}" if tagged else untagged
+        call = f"{tag}? {call}" if tagged else call
+        return call if self._options.forces_call else f"{call} | {self._prose(calls)}"
 
     def _envelopes(self, calls: CallFormat, keys: Envelope) -> list[Schema]:
         call_id: Schema = {"type": "string", "pattern": f"^{calls.id}$"}

@@ -1,6 +1,7 @@
 """Reads JSON schemas, and restates in llguidance's keywords what zod and pydantic say in others."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
@@ -28,6 +29,9 @@ _FORMAT_PATTERNS = {
 _LOOKAHEADS = {r"^(?!\.)(?!.*\.\.)": r"^[^.]+(\.[^.]+)*$", r"^(?!^[-+.]*$)": "[0-9]"}
 _REFERENCE_HOPS = 16
 _MOST_BRANCHES = 256
+# A template may take a field of such a name for the keyword, as Gemma 4's does, so a probe keeps the name.
+_MISTAKEN_NAMES = {"description", "type", "properties", "required", "nullable", "items", "enum", "title"}
+MARK = re.compile("7031[0-9]{8}")
 
 
 def enforceable(schema: Schema) -> Schema:
@@ -51,6 +55,45 @@ def loosened(schema: Schema) -> Schema:
 
     loose: Schema = _each_part(schema, loosen)
     return loose
+
+
+def marked(schema: Schema) -> tuple[Schema, set[str]]:
+    """With a `MARK` for each field's name, allowed value, union and reference; and those marks."""
+    marks: set[str] = set()
+
+    def mark() -> str:
+        marks.add(new := f"7031{len(marks):08}")
+        return new
+
+    def like(value: Any) -> Any:
+        if isinstance(value, str):  # no shorter, since gpt-oss's template leaves out a long type
+            return f"m{mark()}".ljust(len(value), "m")
+        return int(mark()) if type(value) in (int, float) else value
+
+    def described(field: Any) -> Any:
+        return field | {"description": mark()} if isinstance(field, dict) else field
+
+    def change(part: Schema) -> Schema:
+        if isinstance(fields := part.get("properties"), dict):
+            names = {name: like(name) for name in fields if name not in _MISTAKEN_NAMES}
+            part["properties"] = {
+                names.get(name, name): field if name in names else described(field)
+                for name, field in fields.items()
+            }
+            if required := _listed(part.get("required")):
+                part["required"] = [names.get(str(name), name) for name in required]
+        if "const" in part:
+            part["const"] = like(part["const"])
+        if values := _listed(part.get("enum")):
+            part["enum"] = list(map(like, values))
+        for key in ("anyOf", "oneOf", "allOf"):
+            if options := _listed(part.get(key)):
+                part[key] = [*options, {"type": "string", "enum": [mark()]}]
+        if "$ref" in part:
+            part["$ref"] = f"#/$defs/d{mark()}"
+        return part
+
+    return _each_part(schema, change), marks
 
 
 def _each_part(node: Any, change: Callable[[Schema], Schema | bool]) -> Any:
@@ -188,11 +231,15 @@ def takes_bare_string(schema: Any, root: Schema) -> bool:
     return bool(strings) and all(map(is_simple_string, strings))
 
 
+def properties(schema: Schema) -> dict[str, Any]:
+    found = (resolved(schema, schema) or {}).get("properties")
+    return found if isinstance(found, dict) else {}
+
+
 def text_arguments(schema: Schema, *, enforced: bool) -> dict[str, tuple[str, ...]]:
     """For `ReplyForm`. Under a grammar, a string that is not simple is written as JSON."""
-    properties = (resolved(schema, schema) or {}).get("properties")
     found = {}
-    for key, part in properties.items() if isinstance(properties, dict) else ():
+    for key, part in properties(schema).items():
         kinds = types(part, schema)
         if takes_bare_string(part, schema) if enforced else "string" in kinds:
             found[key] = tuple(sorted(kinds - {"string"}))

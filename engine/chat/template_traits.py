@@ -2,12 +2,14 @@
 its source would.
 """
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import msgspec
 
+from peerd.engine.chat import schemas
 from peerd.engine.chat.chat_template import ChatTemplate
 from peerd.engine.chat.template_input import shaped_messages, shaped_tool
 from peerd.protocol.errors import InvalidRequest
@@ -28,6 +30,8 @@ _SYSTEM, _ANSWER = ChatMessage("system", "ProbeRules"), ChatMessage("assistant",
 _CALLING = ChatMessage("assistant", "", tool_calls=(_CALL,))
 _RESULT = ChatMessage("tool", "ProbeResult", _CALL.name, tool_call_id=_CALL.id)
 _SECOND_RESULT = ChatMessage("tool", "ProbeSecond", _SECOND_CALL.name, tool_call_id=_SECOND_CALL.id)
+_SPLIT_AT_TAG = re.compile(r"""\.split\(['"]([<\[][^'"\\]{2,})['"]""")
+_THOUGHT_TAG = re.compile(r"</?[\w:|]*think[\w:|]*>")
 
 
 class Traits:
@@ -72,6 +76,12 @@ class Traits:
         return next((name for name, row in rows if (row.sign or row.end) in source), None)
 
     @cached_property
+    def cutting_tags(self) -> set[str]:
+        """Those at which it may cut a message's text, mostly to take past reasoning out."""
+        source = self.template.source
+        return {*_SPLIT_AT_TAG.findall(source), *_THOUGHT_TAG.findall(source)}
+
+    @cached_property
     def reasoning_key(self) -> str | None:
         turns = [msgspec.structs.replace(turn, reasoning="ProbeThinks") for turn in (_CALLING, _ANSWER)]
         chats = [_ASKING, turns[0], _RESULT], [_ASKING, turns[1]]
@@ -89,6 +99,12 @@ class Traits:
 
     def can_list(self, tool: Tool) -> bool:
         return bool(self._render([_ASKING], tool=tool))
+
+    def shows_schema(self, tool: Tool) -> bool:
+        """Templates that rewrite a schema leave out what they do not know, each in its own way."""
+        parameters, marks = schemas.marked(tool.parameters or {})
+        probe = msgspec.structs.replace(PROBE_TOOL, parameters=parameters)
+        return not marks or marks <= set(schemas.MARK.findall(self._render([_ASKING], tool=probe)))
 
     @cached_property
     def written_format(self) -> str | None:
@@ -189,4 +205,6 @@ def _reads_call(name: str, turn: str) -> bool:
         return False
     parser = ReplyParser(ReplyForm(tools=(_CALL.name,), call_format=name))
     calls = message_of(parser.push(Token(0, turn[start:], finish="stop"))).tool_calls
-    return [parsed(call.arguments) for call in calls[:1]] == [parsed(_CALL.arguments)]
+    return [(call.name, parsed(call.arguments)) for call in calls[:1]] == [
+        (_CALL.name, parsed(_CALL.arguments))
+    ]

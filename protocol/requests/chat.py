@@ -9,6 +9,10 @@ CALL, CALL_END = "<tool_call>", "</tool_call>"  # Qwen and Hermes
 PYTHON_TAG = "<|python_tag|>"  # Llama 3
 CALLS, CALL_ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"  # Mistral
 
+TOOL_NAME = "[a-zA-Z0-9_.:-]{1,128}"
+NO_EFFORT = ("none", "no_think")  # as different templates have it
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+
 SCHEMA_TOO_COMPLEX = "the request's schema is too complex to follow any further; simplify it"
 
 Dialect = Literal["hermes", "llama", "mistral-list", "mistral-args"]
@@ -30,6 +34,7 @@ class Tool(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     description: str | None = None
     parameters: dict[str, Any] | None = None  # a JSON schema
     strict: bool = False  # enforce the schema whenever the tool is called
+    allowed: bool = True  # if not, it is still in the prompt, so that the prompt's start can be reused
 
 
 class NamedTool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -52,9 +57,9 @@ class ReplyForm(msgspec.Struct, frozen=True, omit_defaults=True):
     """How this model marks reasoning and tool calls in this reply. The default is plain text."""
 
     dialect: Dialect | None = None
-    tools: tuple[str, ...] = ()  # the names that may be called
+    tools: tuple[str, ...] = ()  # those that may be called; with none, nothing is a call
     reasoning: ReasoningState | None = None  # between THINK and THINK_END
-    special: dict[int, str] = {}  # the markers that are special tokens, whose text is empty
+    special: dict[int, str] = {}  # its markers that are special tokens, whose text is empty
     nonce: str = ""  # makes its calls' ids unlike any other reply's
     one_call: bool = False  # a model that was not trained for tools would repeat its call for ever
     # Clients of the first release ignore these, and so get the other formats as content.
@@ -63,6 +68,8 @@ class ReplyForm(msgspec.Struct, frozen=True, omit_defaults=True):
     thought: ReasoningState | None = None  # in place of `reasoning`, in that format
     # By tool, the arguments that are written as bare strings, and the other JSON types that each may have.
     text_arguments: dict[str, dict[str, tuple[str, ...]]] = {}
+    # By tool, all its arguments, where they stand in tags and no schema is enforced.
+    tagged_arguments: dict[str, tuple[str, ...]] = {}
 
     @property
     def reasoning_state(self) -> ReasoningState | None:
@@ -74,7 +81,7 @@ class Thinking(msgspec.Struct, frozen=True):
 
     mentioned: bool = False
     switches: tuple[str, ...] = ()  # the variables that turn it on and off
-    takes_effort: bool = False  # as the variable `reasoning_effort`
+    efforts: tuple[str, ...] = ()  # the values of `reasoning_effort` that it knows, least first
 
 
 class Prepared(msgspec.Struct, frozen=True):

@@ -13,7 +13,7 @@ import msgspec
 from peerd.protocol import limits
 from peerd.protocol.errors import InvalidRequest, TooLong
 from peerd.protocol.model import ADAPTER_NAME, ADAPTER_NAME_RULE, Sampling
-from peerd.protocol.requests.chat import ChatMessage, NamedTool, Tool, ToolChoice
+from peerd.protocol.requests.chat import TOOL_NAME, ChatMessage, NamedTool, Tool, ToolChoice
 from peerd.protocol.requests.structures import flat_function, flat_message, plain_json
 
 
@@ -51,7 +51,8 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
 
     @property
     def offered_tools(self) -> tuple[Tool, ...]:
-        return () if self.tool_choice == "none" else self.tools
+        """Those that may be called. The prompt has the others too."""
+        return () if self.tool_choice == "none" else tuple(tool for tool in self.tools if tool.allowed)
 
     @property
     def forces_call(self) -> bool:
@@ -59,8 +60,10 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
 
     @property
     def needs_grammar(self) -> bool:
+        if self.json_schema is not None or len(offered := self.offered_tools) < len(self.tools):
+            return True
         binding = self.forces_call or not self.parallel_tool_calls
-        return self.json_schema is not None or any(binding or tool.strict for tool in self.offered_tools)
+        return any(binding or tool.strict for tool in offered)
 
     def sampling(self, defaults: Sampling, grammar: str | None = None, answer_start: int = 0) -> Sampling:
         given = {name: getattr(self, name, None) for name in Sampling.__struct_fields__}
@@ -219,14 +222,15 @@ def _check_tools(options: Options) -> None:
     if len(names) > limits.TOOLS:
         raise InvalidRequest(f"tools has {len(names)} entries; the limit is {limits.TOOLS}")
     for name in names:
-        if not re.fullmatch("[a-zA-Z0-9_.:-]{1,128}", name):
+        if not re.fullmatch(TOOL_NAME, name):
             raise _refusal("tools: a name", "1 to 128 letters, digits or any of _ . : -", name)
         if names.count(name) > 1:
             raise InvalidRequest(f"tools has two named {name}; give each its own name")
-    if isinstance(choice := options.tool_choice, NamedTool) and choice.name not in names:
-        raise InvalidRequest(f"tool_choice names {show(choice.name)}, which is not among the tools")
-    if options.forces_call and not names:
-        raise InvalidRequest("tool_choice is 'required', but there are no tools; give some")
+    offered = [tool.name for tool in options.offered_tools]
+    if isinstance(choice := options.tool_choice, NamedTool) and choice.name not in offered:
+        raise InvalidRequest(f"tool_choice names {show(choice.name)}, which is not among the tools to call")
+    if options.forces_call and not offered:
+        raise InvalidRequest("tool_choice is 'required', but there are no tools to call; give some")
 
 
 def check_options(given: Mapping[str, Any]) -> Options:

@@ -7,7 +7,7 @@ import msgspec
 from peerd.daemon.gateway.anthropic.turns import Content, Turn, chat_of, system_chat
 from peerd.daemon.gateway.choices import ceiling, plan_calls
 from peerd.daemon.gateway.efforts import effort_variables, switch_variables
-from peerd.daemon.gateway.error_bodies import invalid, unsupported
+from peerd.daemon.gateway.error_bodies import invalid, unsupported, unsupported_prefill
 from peerd.daemon.gateway.reading import Neutral, convert, known_fields, read_json
 from peerd.protocol import limits
 from peerd.protocol.requests.chat import NamedTool, Thinking, Tool
@@ -110,13 +110,11 @@ class MessagesRequest(msgspec.Struct, kw_only=True):
 
     def check_ends_in_question(self) -> None:
         if self.messages and self.messages[-1].role == "assistant":
-            path = f"messages[{len(self.messages) - 1}]"
-            raise unsupported(path, "an answer cannot be begun for the model. End with a user's message")
+            raise unsupported_prefill(len(self.messages) - 1)
 
     def _variables(self, thinking: Thinking) -> dict[str, Any]:
         if self.thinks and (effort := self.output_config.effort):
-            graded = "high" if effort in ("xhigh", "max") else effort
-            return effort_variables(thinking, graded, "output_config.effort")
+            return effort_variables(thinking, effort, "output_config.effort")
         return switch_variables(thinking, on=self.thinks)
 
     def _tool_options(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import msgspec
 
 from peerd.daemon.gateway.choices import plan_calls
 from peerd.daemon.gateway.efforts import effort_variables, switch_variables
-from peerd.daemon.gateway.error_bodies import invalid, unsupported
+from peerd.daemon.gateway.error_bodies import invalid, unsupported, unsupported_prefill
 from peerd.daemon.gateway.models import Model
 from peerd.daemon.gateway.ollama_options import sampling_options
 from peerd.daemon.gateway.reading import Neutral, convert, known_fields, read_json
@@ -43,7 +43,7 @@ class Fields(msgspec.Struct, kw_only=True):
     def template_options(self, thinking: Thinking) -> dict[str, Any]:
         variables: dict[str, Any] = {}
         if isinstance(self.think, str):
-            variables = effort_variables(thinking, "high" if self.think == "max" else self.think, "think")
+            variables = effort_variables(thinking, self.think, "think")
         elif self.think is not None:
             variables = switch_variables(thinking, on=self.think)
         return {"chat_template_kwargs": variables or None}
@@ -89,7 +89,11 @@ class ChatRequest(Fields, kw_only=True):
         functions = (tool.function for tool in self.tools)
         tools = [Tool(each.name, each.description, each.parameters) for each in functions]
         options = self.common_options() | self.template_options(model.thinking) | {"tools": tools}
-        return plan_calls(options | model.selection, 1, messages=list(self._chat()))
+        chat = list(self._chat())
+        # Ollama goes on with a last answer, so to it an empty one asks for a new one.
+        if chat[-1].role == "assistant" and chat.pop() != ChatMessage("assistant", ""):
+            raise unsupported_prefill(len(chat))
+        return plan_calls(options | model.selection, 1, messages=chat)
 
     def _chat(self) -> Iterator[ChatMessage]:
         """Calls may have no ids, and results only a name or their order, but templates pair them by id."""

@@ -163,7 +163,8 @@ class ChatFields(Fields, kw_only=True):
                 raise invalid(
                     "tool_choice", f"tool_choice allows {show(min(unknown))}, which is not in tools"
                 )
-            tools, choice = [tool for tool in tools if tool.name in names], allowed.mode
+            tools = [msgspec.structs.replace(tool, allowed=tool.name in names) for tool in tools]
+            choice = allowed.mode
         elif isinstance(choice, dict):
             choice = NamedTool(function_of(choice, "tool_choice").name)
         return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}

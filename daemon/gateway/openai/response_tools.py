@@ -1,6 +1,5 @@
 """The tools of `/v1/responses`. Our models know only functions, so every other kind is offered as one."""
 
-import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -21,11 +20,6 @@ _FREE_TEXT = {
     "required": ["input"],
     "additionalProperties": False,
 }
-# OpenAI runs these itself, so a client never waits for a call to one.
-_HOSTED = re.compile(
-    r"web_search\w*|file_search|code_interpreter|image_generation|mcp|clock|tool_search"
-    r"|programmatic_tool_calling"
-)
 
 _Name = Annotated[str, msgspec.Meta(min_length=1)]
 
@@ -72,7 +66,7 @@ def read_offers(tools: list[dict[str, Any]], path: str) -> Iterator[Offer]:
         where = f"{path}[{index}]"
         if tool.get("type") == "namespace":
             yield from _members(convert(tool, _Namespace, where), where)
-        elif not _is_hosted(tool):
+        elif not _is_left_out(tool):
             yield _offer(tool, where)
 
 
@@ -106,8 +100,11 @@ def custom_input(arguments: str) -> str:
     return texts[0] if len(texts) == 1 and isinstance(texts[0], str) else arguments
 
 
-def _is_hosted(tool: dict[str, Any]) -> bool:
-    return tool.get("execution") != "client" and bool(_HOSTED.fullmatch(str(tool.get("type"))))
+def _is_left_out(tool: dict[str, Any]) -> bool:
+    """Codex adds a web search unasked. A hosted tool search would find only what the model already has."""
+    if tool.get("type") == "web_search":
+        return "external_web_access" in tool  # which tells Codex's from one that a program wants
+    return tool.get("type") == SEARCH and tool.get("execution") != "client"
 
 
 def _members(namespace: _Namespace, path: str) -> Iterator[Offer]:

@@ -6,7 +6,7 @@ the first is the usual one. The rows' names travel to clients, so they never cha
 # ruff: noqa: RUF001
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from peerd.protocol.requests import chat
@@ -237,6 +237,15 @@ _EVERY_PATTERN = " ".join(
 def is_marker(token: str) -> bool:
     """Whether a tokenizer's added token spells some of a pattern."""
     return len(token) > 2 and token.split() == [token] and token in _EVERY_PATTERN
+
+
+def own_markers(form: chat.ReplyForm, markers: Mapping[int, str]) -> dict[int, str]:
+    """Those that this reply is parsed by. Any other may be part of a stop string."""
+    calls = call_format(form)
+    harmony = _HARMONY_MARKERS if form.thought_format == HARMONY else None
+    tag = chat.PYTHON_TAG if calls and not calls.triggers else None
+    patterns = " ".join(_texts((calls, thought_format(form), harmony, tag)))
+    return {token: marker for token, marker in markers.items() if marker in patterns}
 
 
 def split_at_markers(text: str, markers: Iterable[str]) -> list[str]:

@@ -7,6 +7,7 @@ from peerd.protocol.text.replies.json_calls import read_arguments
 from peerd.protocol.text.replies.reader import Reader, Rule
 
 _ENDS = (END, *TURN_ENDS)
+_PEOPLE = ("to=user", "to=assistant", "to=all")
 _HEADER_LETTERS = 512
 _ADDRESS = re.compile(r"to=[\w.:-]+")
 
@@ -18,8 +19,8 @@ def read_harmony(reader: Reader) -> Rule[None]:
         if header is None:
             return
         address = found[0] if (found := _ADDRESS.search(header)) else ""
-        name = address.removeprefix(RECIPIENT)
-        if name in reader.form.tools and (yield from read_arguments(reader, name)):
+        name = address.removeprefix(RECIPIENT).removeprefix("to=")  # its built-in tools have no prefix
+        if address not in _PEOPLE and reader.may_call(name) and (yield from read_arguments(reader, name)):
             yield from reader.drop(*_ENDS)
             continue
         thinks = "analysis" in header and not address
@@ -27,7 +28,7 @@ def read_harmony(reader: Reader) -> Rule[None]:
         if last_spoken == add:
             add("\n\n")
         last_spoken = add
-        add(address and f"{address} ")  # no tool that was offered, so it stays content
+        add(address and f"{address} ")  # no call, so it stays content
         yield from reader.pass_on(add, _ENDS)
         if not (yield from reader.peek()):
             add(reader.take())

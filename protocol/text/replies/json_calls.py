@@ -23,7 +23,7 @@ def read_envelope(reader: Reader, keys: Envelope, *, marked: bool) -> Rule[bool]
             yield from _close_object(reader)
             return True
         value = yield from _value(reader)
-        if key == keys.name and (name := parsed(value)) not in reader.form.tools:
+        if key == keys.name and not reader.may_call(name := parsed(value), marked=marked):
             return False
         if key in _ARGUMENT_KEYS:
             arguments = text if isinstance(text := parsed(value), str) else value

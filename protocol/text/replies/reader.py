@@ -4,12 +4,21 @@ Rules are generators that pause until more text has come, so it cannot matter wh
 """
 
 import hashlib
+import re
 from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from typing import TypeVar
 
-from peerd.protocol.requests.chat import CallArguments, CallStarted, Content, Part, Reasoning, ReplyForm
-from peerd.protocol.requests.events import Token
+from peerd.protocol.requests.chat import (
+    TOOL_NAME,
+    CallArguments,
+    CallStarted,
+    Content,
+    Part,
+    Reasoning,
+    ReplyForm,
+)
+from peerd.protocol.requests.events import FinishReason, Token
 from peerd.protocol.text.replies.formats import ID, split_at_markers, words
 
 Result = TypeVar("Result")
@@ -28,14 +37,14 @@ class Reader:
         self.calls = 0
         self._taken = 0  # how many of those are in a part, or dropped
         self._letters: list[str] = []
-        self._ended = False
+        self._finish: FinishReason | None = None
         self._stand_ins = dict(zip(form.special.values(), map(chr, STAND_INS), strict=False))
         self._spellings: dict[str, list[str]] = {}
         self._runs: list[tuple[type[Part], Callable[[str], Part], list[str]]] = []
 
     def feed(self, token: Token) -> None:
         self._letters += token.text + self._stand_ins.get(self.form.special.get(token.id, ""), "")
-        self._ended = token.finish is not None
+        self._finish = token.finish
 
     def new_parts(self) -> list[Part]:
         runs, self._runs = self._runs, []
@@ -49,6 +58,13 @@ class Reader:
 
     def add_arguments(self, text: str) -> None:
         self._add(CallArguments, partial(CallArguments, self.calls - 1), text)
+
+    def may_call(self, name: object, *, marked: bool = True) -> bool:
+        """A marked call of a tool that was not offered is a call too, so that its caller can say so."""
+        if name in self.form.tools:
+            return True
+        named = isinstance(name, str) and re.fullmatch(TOOL_NAME, name) and name.strip(".:-_")
+        return bool(marked and named and self.form.tools)
 
     def start_call(self, name: str) -> None:
         self.take()
@@ -73,10 +89,14 @@ class Reader:
     def peek(self, ahead: int = 0) -> Rule[str]:
         """Empty at the end of the reply."""
         while self.at + ahead >= len(self._letters):
-            if self._ended:
+            if self._finish:
                 return ""
             yield
         return self._letters[self.at + ahead]
+
+    def has_stopped(self) -> Rule[bool]:
+        """Whether the model ended its reply here, and no limit did."""
+        return not (yield from self.peek()) and self._finish == "stop"
 
     def literal(self, text: str) -> Rule[bool]:
         for ahead, letter in enumerate(text):

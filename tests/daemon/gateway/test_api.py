@@ -291,6 +291,7 @@ def test_langchain_streams_calls_tools_and_gets_structured_output(swarm, client,
         assert Place(**call["args"])
 
 
+CODEX_SEARCH = {"type": "web_search", "external_web_access": False}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 
 
@@ -310,7 +311,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("responses", {"text": {"format": {"type": "text", "regex": "a"}}}, "text.format.regex"),
         ("responses", {"truncation": "auto"}, "truncation"),
         ("responses", {"tools": [{"type": "local_shell"}]}, "tools[0]"),
-        ("responses", {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
+        ("responses", {"tools": [CODEX_SEARCH], "tool_choice": "required"}, "tool_choice"),
         ("responses", {"tools": TOOLS, "tool_choice": {"type": "web_search"}}, "tool_choice"),
         ("responses", {"input": [{"type": "compaction", "id": "cmp_1"}]}, "input[0]"),
     ],

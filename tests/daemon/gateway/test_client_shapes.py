@@ -79,7 +79,7 @@ def answer(response):
 
 def call_of(**fields):
     request = ResponseRequest.read(json.dumps(fields).encode())
-    [call] = request.exchange("tiny", {}, Thinking(True, takes_effort=True), ResponseStore()).calls
+    [call] = request.exchange("tiny", {}, Thinking(True, efforts=("low", "high")), ResponseStore()).calls
     return call
 
 
@@ -89,6 +89,34 @@ def test_codex_is_answered_and_its_tools_are_offered_as_functions(peer):
     assert list(tools) == ["weather", "sky__weather", "apply_patch", "tool_search"]
     assert tools["sky__weather"].description == "About the sky.\n\nToday's weather."
     assert 'start: "patch"' in tools["apply_patch"].description
+
+
+@pytest.mark.parametrize("kind", ["file_search", "mcp", "code_interpreter", "image_generation", "web_search"])
+def test_a_hosted_tool_that_a_program_asks_for_is_refused_by_name(peer, kind):
+    refusal = peer.http.post("/v1/responses", json={"input": "Hi", "tools": [WEB, {"type": kind}]})
+    assert error_of(refusal) == (400, "unsupported_parameter", "tools[1]") and kind in refusal.text
+
+
+def test_restricting_the_calls_keeps_the_prompt_and_binds_every_choice(peer):
+    tools = [{"type": "function", "function": each} for each in (WEATHER, {"name": "time", "strict": True})]
+    asked = {"messages": HELLO, "tools": tools, "n": 2, "max_tokens": 80} | FORCED
+    only_time = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[1:]}}
+    free, silent, bound = (
+        post(peer, "chat/completions", **asked, tool_choice=choice) for choice in ("auto", "none", only_time)
+    )
+    for reply in (silent, bound):
+        assert reply["usage"]["prompt_tokens"] == free["usage"]["prompt_tokens"]
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+    assert [each["message"]["tool_calls"][0]["function"]["name"] for each in bound["choices"]] == ["time"] * 2
+
+
+def test_ollamas_prefill_is_refused_unless_it_is_empty(peer):
+    def ask(*more):
+        fields = {"messages": [*HELLO, *more], "stream": False, "options": {"num_predict": 1}}
+        return peer.http.post("/api/chat", json=fields).json()
+
+    assert "messages[1] is not supported" in ask({"role": "assistant", "content": "Par"})["error"]
+    assert ask({"role": "assistant", "content": ""})["prompt_eval_count"] == ask()["prompt_eval_count"]
 
 
 def test_a_call_comes_back_in_its_namespace_and_goes_in_again(peer):

@@ -121,6 +121,9 @@ def test_each_choice_admits_only_its_replies(text_of, dialect, markers):
     assert admitted(tools=[WEATHER], parallel_tool_calls=False) == calls | free | {"bad"}
     assert admitted(tools=STRICT, json_schema=CITY) == calls | several | {"json"}
     assert admitted(tools=STRICT, json_schema=CITY, tool_choice="none") == {"json"}
+    assert admitted(tools=[WEATHER], tool_choice="none") == free
+    assert admitted(tools=[WEATHER | {"allowed": False}, {"name": "time"}]) == free
+    assert admitted(tools=[WEATHER, {"name": "time", "allowed": False}]) == calls | several | free | {"bad"}
 
 
 @pytest.mark.parametrize("markers", [True, False])
@@ -264,7 +267,7 @@ def test_a_chat_reaches_the_template_in_the_shapes_of_transformers(text_of):
     turns = f"system Be brief.assistant [TOOL_CALLS]weather[CALL_ID]{short}[ARGS]{PARIS}tool Sun {short}"
     assert prompt == f"{json.dumps(tools, ensure_ascii=False)}{turns}assistant "
     assert prepared.grammar is None
-    assert text.decode(prepare(text, messages, tools=tools, tool_choice="none").ids) == f"{turns}assistant "
+    assert text.decode(prepare(text, messages, tools=tools, tool_choice="none").ids) == prompt
     for name in ("messages", "tools", "bos_token", "pad_token"):
         with pytest.raises(InvalidRequest, match=f"cannot set '{name}'"):
             prepare(text, chat_template_kwargs={name: "x"})

@@ -14,6 +14,7 @@ from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.requests.chat import ChatMessage, ToolCall
 from peerd.protocol.requests.events import Token
 from peerd.protocol.requests.options import check_options
+from peerd.protocol.text.streaming import TextStream
 from tests.daemon.gateway.calling import HELLO
 from tests.daemon.gateway.test_effort import prompt_of
 from tests.engine.chat.real_templates import (
@@ -342,8 +343,87 @@ def test_a_schema_that_breaks_the_template_is_shown_as_json_and_other_tools_as_e
     prompt, form = render(
         name, [said("user", "Well?")], tools=[*TOOLS, {"name": "odd", "parameters": schema}]
     )
-    assert (prompt.count("follow this JSON schema"), form.tools[-1]) == (1, "odd")
+    others = render(name, HELLO, tools=TOOLS)[0].count("follow this JSON schema")
+    assert (prompt.count("follow this JSON schema") - others, form.tools[-1]) == (1, "odd")
     assert json.dumps(schema) in prompt
+
+
+NESTED = {
+    "a reference": holding({"$ref": "#/$defs/a"})
+    | {"$defs": {"a": closed({"InnerField": described("string")})}},
+    "a union": holding({"anyOf": [{"type": "string", "enum": ["InnerField"]}, {"type": "null"}]}),
+    "a list": holding(described("array", items=closed({"InnerField" + "s" * 50: described("string")}))),
+    "a keyword's name": closed({"type": {"type": "string", "description": "InnerField"}}),
+}
+
+
+@pytest.mark.parametrize("name", [*ONE_OF_EACH, "Qwen3.5-4B"])
+def test_no_field_or_allowed_value_of_a_tool_is_lost(name):
+    for kind, schema in NESTED.items():
+        prompt = render(name, [said("user", "Well?")], tools=[{"name": "odd", "parameters": schema}])[0]
+        assert "InnerField" in prompt, kind
+        if FORMAT_OF[name] in ("hermes", "glm", "qwen-xml"):  # which show it as it is
+            assert prompt.count("InnerField") == 1, kind
+
+
+@pytest.mark.parametrize("name", [*FORMAT_OF, *UNKNOWN])
+def test_a_message_that_quotes_the_tags_of_reasoning_is_kept_whole(name):
+    text = "KEEP `</think>` and `<think>`, `<|channel>`, `[BEGIN FINAL RESPONSE]` or `</mm:think>` too"
+    text = text.replace("<|", "") if name == "muse-spark" else text  # which escapes that on purpose
+    chat = [said("user", text), said("assistant", text), said("user", "Well?"), *calling(text, count=1)]
+    assert render(name, chat, tools=TOOLS)[0].count(text) == 3
+
+
+@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "Qwen3.5-4B", "GLM-4.7-Flash"])
+def test_a_block_of_reasoning_that_opens_an_answer_is_still_the_templates_to_cut(name):
+    def prompt(answer):
+        return render(name, [said("user", "Hi"), said("assistant", answer), said("user", "Well?")])[0]
+
+    assert prompt("<think>\nHm\n</think>\n\nSplit on `</think>`") == prompt("Split on `</think>`")
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_marked_call_of_a_tool_that_was_not_offered_is_a_call(name):
+    form, answer, _ = own_answer(name, 1, tools=TOOLS)
+    text = text_of(name)
+    tokens = tokens_of(text, text.encode(answer.replace("edit_file", "made_up"), first=False))
+    names = [call.name for call in parse(form, tokens).tool_calls]
+    assert names == ([] if FORMAT_OF[name] == "llama" else ["made_up"])
+
+
+def test_qwen35s_slips_still_give_the_call():
+    form, answer, meant = own_answer("Qwen3.5-4B", 1, special=False, tools=TOOLS)
+    slipped = answer.replace("</think>", "").replace("</parameter>\n", "")
+    assert calls_of(parse(form, [Token(0, slipped)])) == calls_of(meant)
+    assert not render("Qwen3.5-4B", HELLO, tools=STRICT)[1].tagged_arguments
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_calls_are_restricted_by_a_grammar_and_not_by_another_prompt(name):
+    text, (_, answer, _) = text_of(name), own_answer(name, 1, tools=TOOLS)
+    plain = {"harmony": "<|channel|>final<|message|>Yes"}.get(FORMAT_OF[name], "Yes")
+    for options in (
+        {"tools": TOOLS, "tool_choice": "none"},
+        {"tools": [TOOLS[0] | {"allowed": False}, TOOLS[1]]},
+    ):
+        assert render(name, HELLO, **options)[0] == render(name, HELLO, tools=TOOLS)[0]
+        form, follower = constrained(name, True, **options)
+        thought = answer[: answer.find("Beside")] if form.reasoning_state == "opened" else ""
+        assert admits(text, follower, thought + plain) and not admits(text, follower, answer)
+
+
+@pytest.mark.parametrize(
+    ("name", "stop"),
+    [
+        ("microsoft-Phi-3.5-mini-instruct", "<|end|>"),
+        ("mistralai-Mistral-Nemo-Instruct-2407", "[TOOL_CALLS]"),
+    ],
+)
+def test_a_stop_string_may_be_a_marker_that_this_reply_has_no_use_for(name, stop):
+    text, form = text_of(name), render(name, HELLO)[1]
+    stream = TextStream(text.decode, [], [stop], spell=text.spell, form=form)
+    assert "".join(map(stream.push, text.encode(f"Paris{stop}", first=False))) == "Paris"
+    assert stream.stop_string == stop
 
 
 def test_an_effort_turns_qwen3s_thinking_on_or_off():

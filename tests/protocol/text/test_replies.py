@@ -36,6 +36,7 @@ REPLIES = [
     ("hermes", ['<tool_call>{"name": "f", "arguments": {"a": "Pa'], "", [("f", '{"a": "Pa')]),
     ("llama", [TAG, '{"name": "f", "parameters": {"a": 1}}; {"name": "g", "parameters": {}}'], "", [F, G]),
     ("llama", [' {"type": "function", "name": "f", "parameters": {"a": 1}}'], "", [F]),
+    ("llama", [TAG, '{"name": "unknown", "parameters": {}}'], "", [("unknown", "{}")]),
     ("llama", [TAG, "print(1)"], "print(1)", []),
     (
         "mistral-list",
@@ -51,7 +52,8 @@ REPLIES = [
     ),
 ]
 LOOK_ALIKES = [
-    ("hermes", CALL.replace('"f"', '"unknown"')),
+    ("hermes", CALL.replace('"f"', '"..."')),
+    ("llama", '{"name": "unknown", "parameters": {}}'),
     ("hermes", '  a <tool_call>\n{"name": "f", "argu'),
     ("hermes", "1 <tool"),
     ("hermes", '<tool_call>{"name": ["f"], "arguments": {}}'),
@@ -67,10 +69,10 @@ def form(dialect, reasoning="possible"):
     return ReplyForm(dialect, ("f", "g"), reasoning, SPECIAL)
 
 
-def parse(form, pieces):
+def parse(form, pieces, finish="length"):
     parser = ReplyParser(form)
     tokens = [Token(0, piece) if isinstance(piece, str) else Token(piece, "") for piece in pieces]
-    return [part for token in [*tokens, Token(0, "", finish="length")] for part in parser.push(token)]
+    return [part for token in [*tokens, Token(0, "", finish=finish)] for part in parser.push(token)]
 
 
 def letters(pieces):
@@ -156,9 +158,10 @@ def qwen(**values):
     return f"<tool_call>\n<function=f>\n{members}</function>\n</tool_call>"
 
 
-def in_format(name):
+def in_format(name, **more):
     thoughts = "harmony" if name == "harmony" else None
-    return ReplyForm(tools=("f", "g"), call_format=name, thought_format=thoughts, text_arguments=TEXTS)
+    arguments = {"text_arguments": TEXTS, "tagged_arguments": {"f": ("text", "maybe", "n")}}
+    return ReplyForm(tools=("f", "g"), call_format=name, thought_format=thoughts, **arguments | more)
 
 
 @pytest.mark.parametrize(
@@ -187,6 +190,81 @@ def test_arguments_become_json_of_the_schemas_types(name, reply, arguments):
     message = message_of(parse(in_format(name), reply))
     assert (message.content, message.reasoning) == ("", None)
     assert [json.loads(call.arguments) for call in message.tool_calls] == [arguments]
+
+
+def said_by(form, reply, finish="stop"):
+    message = message_of(parse(form, reply, finish))
+    assert message == message_of(parse(form, [reply], finish))
+    return message.reasoning, message.content, [json.loads(call.arguments) for call in message.tool_calls]
+
+
+ONE, TWO = qwen(n=1), qwen(n=2)
+BEGUN = "<tool_call>\n<function=f>\n<parameter=text>\nand so on"
+
+
+@pytest.mark.parametrize(
+    ("reply", "finish", "reasoning", "content", "calls"),
+    [
+        (f"Hm.\n\n{ONE}\n{TWO}\n", "stop", "Hm.", "", [1, 2]),
+        (f"Not {ONE} but <tool_call>\n{TWO}", "stop", f"Not {ONE} but <tool_call>", "", [2]),
+        (f"Hm {ONE}\n</think>\n\nNo.", "stop", f"Hm {ONE}", "No.", []),
+        (f"Hm {ONE}</think>", "stop", f"Hm {ONE}", "", []),
+        (f"{BEGUN}\n</think>\n\n{TWO}", "stop", BEGUN, "", [2]),
+        (f"{ONE} would be rash.", "stop", f"{ONE} would be rash.", "", []),
+        (f"Hm {ONE}", "length", f"Hm {ONE}", "", []),
+        (f"{ONE}\n{BEGUN}", "stop", f"{ONE}\n{BEGUN}", "", []),
+    ],
+)
+def test_calls_in_reasoning_count_only_if_they_end_the_reply(reply, finish, reasoning, content, calls):
+    form = in_format("qwen-xml", reasoning="opened")
+    assert said_by(form, reply, finish) == (reasoning, content, [{"n": n} for n in calls])
+
+
+def test_reasoning_streams_again_once_it_has_gone_on_from_a_call():
+    parser = ReplyParser(in_format("qwen-xml", reasoning="opened"))
+    assert parser.push(Token(0, f"Hm {ONE}")) == [chat.Reasoning("Hm")]
+    assert parser.push(Token(0, " or")) == [chat.Reasoning(f" {ONE} or")]
+
+
+def unclosed(call):
+    return call.replace("</parameter>\n", "", 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "calls"),
+    [
+        ("qwen-xml", unclosed(qwen(text="a.py", n=3)), [{"text": "a.py", "n": 3}]),
+        ("qwen-xml", unclosed(qwen(n=3, text="a.py")), [{"text": "a.py", "n": 3}]),
+        ("qwen-xml", f"{unclosed(ONE)}\n{unclosed(TWO)}\n", [{"n": 1}, {"n": 2}]),
+        (
+            "glm",
+            "<tool_call>f<arg_key>text</arg_key><arg_value>a<arg_key>n</arg_key><arg_value>3</tool_call>",
+            [{"text": "a", "n": 3}],
+        ),
+    ],
+)
+def test_a_value_without_its_end_tag_ends_where_the_call_goes_on(name, reply, calls):
+    assert said_by(in_format(name), reply) == (None, "", calls)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a\n<parameter=n>\n3",
+        "a\n<parameter=other>\n3",
+        "a <parameter=maybe>",
+        "a\n</function>\n</tool_call>\nb",
+    ],
+)
+def test_tags_that_cannot_be_the_calls_own_stay_in_a_value(text):
+    assert said_by(in_format("qwen-xml"), qwen(n=1, text=text))[2] == [{"n": 1, "text": text}]
+
+
+def test_harmonys_built_in_tools_are_called_by_their_address():
+    reply = '<|channel|>analysis to=browser.search code<|message|>{"query": "a"}'
+    assert [call.name for call in message_of(parse(in_format("harmony"), reply)).tool_calls] == [
+        "browser.search"
+    ]
 
 
 def test_harmonys_channels_are_apart_and_only_the_turns_end_ends_it():
@@ -229,3 +307,6 @@ def test_the_work_is_linear_in_the_replys_length(start, filler, monkeypatch):
     reply = start + filler * 300
     parse(in_format("qwen-xml"), reply)
     assert len(reply) <= len(peeks) < 20 * len(reply)
+    peeks.clear()
+    parse(in_format("qwen-xml", reasoning="opened"), reply + start * 100, "stop")
+    assert len(peeks) < 50 * len(reply + start * 100)

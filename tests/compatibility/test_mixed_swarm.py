@@ -141,6 +141,14 @@ def test_a_new_option_needs_a_current_peer_only_for_the_last_block(mixed, alone)
         assert "typical_p needs a newer peerd" in answer["message"]
 
 
+def test_either_side_follows_the_grammar_that_forbids_calls(mixed, alone, installations):
+    request = {"messages": MESSAGES, "tools": [{"name": "f"}], "tool_choice": "none", "max_new_tokens": 8}
+    request |= GREEDY
+    [answer] = installations["release"].ask(mixed.peers["current"].invite, request)
+    assert answer["ids"] == ask(alone.invite, request)[0]["ids"]
+    assert ask(mixed.peers["release"].invite, request)[0]["ids"]  # which leaves the tools out of the prompt
+
+
 def test_hidden_states_and_gradients_cross_the_route(mixed, alone):
     def gradient(peer):
         hidden = torch.randn(1, 100, 128, generator=torch.Generator().manual_seed(0), requires_grad=True)

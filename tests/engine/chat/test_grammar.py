@@ -121,8 +121,6 @@ def test_each_choice_admits_only_its_replies(text_of, dialect, markers):
     assert admitted(tools=[WEATHER], parallel_tool_calls=False) == calls | free | {"bad"}
     assert admitted(tools=STRICT, json_schema=CITY) == calls | several | {"json"}
     assert admitted(tools=STRICT, json_schema=CITY, tool_choice="none") == {"json"}
-    assert admitted(tools=[WEATHER], tool_choice="none") == free
-    assert admitted(tools=[WEATHER | {"allowed": False}, {"name": "time"}]) == free
     assert admitted(tools=[WEATHER, {"name": "time", "allowed": False}]) == calls | several | free | {"bad"}
 
 

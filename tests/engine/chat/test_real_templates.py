@@ -379,7 +379,8 @@ def test_a_block_of_reasoning_that_opens_an_answer_is_still_the_templates_to_cut
     def prompt(answer):
         return render(name, [said("user", "Hi"), said("assistant", answer), said("user", "Well?")])[0]
 
-    assert prompt("<think>\nHm\n</think>\n\nSplit on `</think>`") == prompt("Split on `</think>`")
+    answer = "Split on `</think>`"
+    assert prompt(f"<think>\nHm\n</think>\n\n{answer}") == prompt("Said").replace("Said", answer)
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)

@@ -75,7 +75,9 @@ async def take(invite: str, giver: psutil.Process) -> Fetch:
 async def fetch_from(giver: PeerProcess) -> Fetch:
     command = [sys.executable, "-m", "bench.weights", "--take", giver.invite, str(giver.process.pid)]
     with tempfile.TemporaryDirectory(prefix="peerd-") as cache:
-        done = await trio.run_process(command, capture_stdout=True, env=os.environ | {"XDG_CACHE_HOME": cache})
+        done = await trio.run_process(
+            command, capture_stdout=True, env=os.environ | {"XDG_CACHE_HOME": cache}
+        )
     return msgspec.json.decode(done.stdout, type=Fetch)
 
 
@@ -113,6 +115,7 @@ def measure(folder: Path) -> None:
     per_core = [fast.received / max(each, 0.01) for each in (fast.giver_seconds, fast.taker_seconds)]
     used, used_beside = (each.rate / LINK_BYTES_PER_SECOND for each in (slow, shared))
     ratio, kept = fast.received / fast.needed, beside / alone
+    taking = shared.taker_seconds / (shared.ended - shared.began)
     print_heading("Weights from a peer")
     print_table(
         ["Measure", "Figure", "Target"],
@@ -126,6 +129,7 @@ def measure(folder: Path) -> None:
             ],
             ["100 Mbit/s used", f"{used:.0%}", verdict("80%", used > 0.8)],
             ["100 Mbit/s used beside a stream", f"{used_beside:.0%}", verdict("80%", used_beside > 0.8)],
+            ["The taker's share of a core meanwhile", f"{taking:.0%}", ""],
             ["The stream's speed", f"{kept:.0%} of {alone:.0f} tokens/s", verdict("80%", kept >= 0.8)],
         ],
     )
@@ -140,7 +144,11 @@ def main() -> None:
     parser.add_argument("--take", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.take:
-        print(msgspec.json.encode(trio.run(take, options.take[0], psutil.Process(int(options.take[1])))).decode())
+        print(
+            msgspec.json.encode(
+                trio.run(take, options.take[0], psutil.Process(int(options.take[1])))
+            ).decode()
+        )
     elif options.inside:
         with tempfile.TemporaryDirectory(prefix="peerd-") as folder:
             os.environ["XDG_CACHE_HOME"] = folder

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -114,7 +114,8 @@ class Library:
         while host.depends_on_members:
             await catalogue.until(lambda: sources() != known)  # noqa: B023
             known = sources()
-            await self.loader.off_loop(lambda _: host.look_at_disk())
+            with suppress(OSError):  # A folder that has gone is reported if a load needs it.
+                await self.loader.off_loop(lambda _: host.look_at_disk())
             if offer := claims.intent.offer:
                 looked = {"on_disk": host.offer.on_disk, "only_on_disk": host.offer.only_on_disk}
                 claims.state(offer=msgspec.structs.replace(offer, **looked))

@@ -2,20 +2,25 @@
 
 import click
 
-from peerd.cli.arguments import json_option, revision_option
+from peerd.cli.arguments import Command, json_option, revision_option
 from peerd.cli.terminal import harmless, note, print_json, progress_bars
 
 _HEADINGS = ("name", "id", "stored", "others'", "last used")
 
 
+def _on_this_machine(command: Command) -> Command:
+    """Scripts give --state-dir to every command, but all of a user's peers share one disk."""
+    return click.option("--state-dir", hidden=True, expose_value=False)(json_option(command))
+
+
 def _size(count: int) -> str:
     from humanfriendly import format_size
 
-    return format_size(count)
+    return str(format_size(count))
 
 
 @click.command()
-@json_option
+@_on_this_machine
 def models(as_json: bool) -> None:
     """List the models on this disk, with what peerd has stored of each."""
     from peerd.daemon.disk import list_models
@@ -38,14 +43,12 @@ def models(as_json: bool) -> None:
     widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
     for row in (_HEADINGS, *rows):
         print("  ".join(map(str.ljust, row, widths)).rstrip())
-    note(
-        f"peerd stores {_size(listing.total_bytes)}, which `swarmctl rm` frees. Others' files always stay."
-    )
+    note(f"peerd stores {_size(listing.total_bytes)}, which `swarmctl rm` frees. Others' files always stay.")
 
 
 @click.command()
 @click.argument("model")
-@json_option
+@_on_this_machine
 @revision_option
 def pull(model: str, as_json: bool) -> None:
     """Download all of MODEL, named as for peerd. A peer here then needs no Hub, and can pass it on."""
@@ -59,7 +62,7 @@ def pull(model: str, as_json: bool) -> None:
 
 @click.command()
 @click.argument("model")
-@json_option
+@_on_this_machine
 def rm(model: str, as_json: bool) -> None:
     """Free what peerd has stored of MODEL, a name or id from `swarmctl models`.
 

@@ -35,7 +35,14 @@ Join = tuple[str, ...]
 
 
 @click.group(
-    commands=[*explaining.COMMANDS, *looking_after.COMMANDS, *disk.COMMANDS, *removing.COMMANDS, approving.approve, service],
+    commands=[
+        *explaining.COMMANDS,
+        *looking_after.COMMANDS,
+        *disk.COMMANDS,
+        *removing.COMMANDS,
+        approving.approve,
+        service,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(RELEASE)

@@ -96,7 +96,7 @@ class Checkpoint(Protocol):
         """Downloads all."""
 
     def download_bytes(self, blocks: Blocks, *, tied: bool, progress: OnProgress) -> int | None:
-        """What a machine with nothing of the model must get to load `blocks`, if that is known."""
+        """What a machine with nothing of the model must get to load `blocks`, at most, if known."""
 
     def advice(self, machines: int) -> list[str]:
         """What to know about the files before running them on so many machines."""
@@ -169,7 +169,7 @@ class SafetensorsCheckpoint:
             return [f"{self.source.name} has no weights yet. The peers will need them, and the tokenizer."]
         if machines > 1:
             return [
-                "The weights are one file, so each machine keeps all of it on disk, but loads only its part."
+                "The weights are one file, but a machine that gets them from another peer takes only its part."
             ]
         return []
 

@@ -54,5 +54,7 @@ async def test_followers_get_their_blocks_pass_them_on_and_return_alone(tmp_path
 
     (listed,) = json.loads(swarmctl("models", "--json", environment=own).stdout)["models"]
     assert (listed["name"], listed["in_use"]) == (str(model), False) and listed["bytes"] > size / 2
-    assert json.loads(swarmctl("rm", model, "--json", environment=own).stdout)["freed_bytes"] == listed["bytes"]
+    assert (
+        json.loads(swarmctl("rm", model, "--json", environment=own).stdout)["freed_bytes"] == listed["bytes"]
+    )
     assert not any((tmp_path / "second" / "peerd" / "pieces").glob("*/*+*"))

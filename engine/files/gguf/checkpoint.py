@@ -70,16 +70,12 @@ class GgufCheckpoint:
         self.prefetch(Blocks(0, self.info.blocks), progress)
 
     def download_bytes(self, blocks: Blocks, *, tied: bool, progress: OnProgress) -> int:
-        if not self.can_download:
-            return sum(part.header.file_size for part in self.parts)
         return sum(
             piece.size for part, pieces in self._pieces(blocks) for piece in (part.header.pieces[0], *pieces)
         )
 
     def advice(self, machines: int) -> list[str]:
-        if self.can_download or machines == 1:
-            return []
-        return ["Each machine needs a copy of the whole model on its disk, but loads only its part."]
+        return []
 
     def _pieces(self, blocks: Blocks) -> list[tuple[Part, list[Piece]]]:
         pieces: list[list[Piece]] = [[] for _ in self.parts]

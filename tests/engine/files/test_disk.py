@@ -37,7 +37,7 @@ def test_rm_frees_what_peerd_downloaded_and_nothing_that_another_program_did(hub
     replaced.unlink()
     replaced.write_text("the user's own")
     assert remove_model("TINY").freed_bytes == size - 3 * theirs.stat().st_size
-    left = {path for path in (tmp_path / "cache").glob("*/snapshots/*/*")}
+    left = set((tmp_path / "cache").glob("*/snapshots/*/*"))
     assert left == {theirs, linked, theirs.with_name(linked.name), replaced} and all(map(Path.exists, left))
     assert len(list((tmp_path / "cache").glob("*/blobs/*"))) == 3
     with pytest.raises(InvalidRequest, match=f"no model {NAME} is on this disk"):
@@ -84,7 +84,7 @@ def test_the_limit_evicts_the_least_recently_used_and_never_what_is_in_use(hub, 
 
 def test_a_whole_download_and_a_quantised_copy_keep_to_the_limit(hub, tiny):
     with tenancy(50_000):
-        with pytest.raises(OverLimit, match="no room for embedding.safetensors"):
+        with pytest.raises(OverLimit, match=r"no room for embedding\.safetensors"):
             checkpoint_of(NAME).fetch_weights(quiet)
         load_engine(checkpoint_of(tiny), BLOCK, EngineOptions(1, quantize="int8"), quiet)
         assert list_models().total_bytes <= 50_000

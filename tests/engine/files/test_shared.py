@@ -8,6 +8,7 @@ import msgspec
 import pytest
 from blake3 import blake3
 
+from peerd.daemon.disk import pull_model
 from peerd.engine.files.gguf.weights import tensors_of_span
 from peerd.engine.files.shared import file as shared_file
 from peerd.engine.files.shared.offering import offered
@@ -101,7 +102,11 @@ def model(request, tmp_path, own_cache, monkeypatch):
     manifest, files, wanted = checkpoint.info.manifest, files_of(checkpoint), bytes_of(checkpoint)
     shutil.rmtree(tmp_path / "gone")
     shutil.rmtree(own_cache)
-    return msgspec.structs.replace(manifest, pieces={}) if "without" in request.param else manifest, files, wanted
+    return (
+        msgspec.structs.replace(manifest, pieces={}) if "without" in request.param else manifest,
+        files,
+        wanted,
+    )
 
 
 def test_a_span_gets_only_its_tensors_then_needs_nobody_and_passes_them_on(model, own_cache):
@@ -173,6 +178,10 @@ def test_the_hub_is_asked_only_for_what_no_member_has(hub, hub_folder, tmp_path,
     hub.sent = 0
     assert bytes_of(joiner, rest) == last
     assert len(last) <= hub.sent < 1.1 * len(last)
+
+    pull_model(name, quiet)
+    assert all(stock.whole for stock, _ in files_of(joiner).values())
+    assert joiner.blocks_on_disk(tied=True) == [Blocks(0, 4)]
 
 
 def test_only_a_name_that_plainly_means_the_swarms_model_skips_the_hub():

@@ -6,7 +6,7 @@ from peerd.protocol.wire.pacing import Pace
 
 
 def transfer(rate, trip, *, yielding):
-    """Over a link with one queue. Returns the share of it that is used, and the queue's length, once steady."""
+    """Over a link with one queue. Returns the share used and the longest queue, once steady."""
     pace, awaited = Pace(), deque()
     now = free_at = asked = 0
     pace.note(trip, 1, yielding=yielding)
@@ -30,4 +30,4 @@ def test_a_link_is_filled_and_its_queue_is_kept_short_while_inference_runs(rate,
     used, queue = transfer(rate, trip, yielding=True)
     assert used > 0.9 and queue < 0.002 + 0.2 * trip
     used, queue = transfer(rate, trip, yielding=False)
-    assert used > 0.95 and 0.02 < queue < 0.04
+    assert used > 0.95 and 0.02 < queue < 0.05

@@ -169,7 +169,7 @@ class SafetensorsCheckpoint:
             return [f"{self.source.name} has no weights yet. The peers will need them, and the tokenizer."]
         if machines > 1:
             return [
-                "The weights are one file, but a machine that gets them from another peer takes only its part."
+                "The weights are one file, but a machine takes only its part of them from another peer."
             ]
         return []
 

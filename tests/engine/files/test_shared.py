@@ -8,7 +8,7 @@ import msgspec
 import pytest
 from blake3 import blake3
 
-from peerd.daemon.disk import pull_model
+from peerd.daemon.disk import pull_model, remove_model
 from peerd.engine.files.gguf.weights import tensors_of_span
 from peerd.engine.files.shared import file as shared_file
 from peerd.engine.files.shared.offering import offered
@@ -179,6 +179,7 @@ def test_the_hub_is_asked_only_for_what_no_member_has(hub, hub_folder, tmp_path,
     assert bytes_of(joiner, rest) == last
     assert len(last) <= hub.sent < 1.1 * len(last)
 
+    remove_model(name)
     pull_model(name, quiet)
     assert all(stock.whole for stock, _ in files_of(joiner).values())
     assert joiner.blocks_on_disk(tied=True) == [Blocks(0, 4)]

@@ -1,6 +1,7 @@
 """Models opened from scripted members: what is fetched from whom, and what their faults cost."""
 
 import shutil
+import threading
 from collections import Counter
 from contextlib import contextmanager
 
@@ -29,7 +30,7 @@ class Members:
     """Each has the files by their hashes, as a stock and all the bytes."""
 
     def __init__(self, **files):
-        self.files, self.sent, self.dies_after = files, Counter(), {}
+        self.files, self.sent, self.dies_after, self.meetings = files, Counter(), {}, {}
 
     def ask(self, sha256):
         return {peer: files[sha256][0] for peer, files in self.files.items() if sha256 in files}
@@ -39,6 +40,8 @@ class Members:
         data = self.files[peer][sha256][1]
 
         def read(ranges):
+            if meeting := self.meetings.pop(peer, None):
+                meeting.wait(timeout=30)
             for each in ranges:
                 for at in range(each.offset, each.end, 4096):
                     if self.sent[peer] >= self.dies_after.get(peer, float("inf")):
@@ -127,6 +130,17 @@ def test_a_span_gets_only_its_tensors_then_needs_nobody_and_passes_them_on(model
     assert bytes_of(third) == wanted
     with pytest.raises(SetupError, match=r"There is no f.*gone.* No other peer .* start one that has it"):
         bytes_of(third, Blocks(3, 4))
+
+
+@pytest.mark.parametrize("model", ["gguf"], indirect=True)
+def test_members_send_at_once_and_one_that_dies_leaves_its_share_to_the_other(model):
+    manifest, files, wanted = model
+    checkpoint = open_shared(manifest, members := Members(doomed=files, other=files), quiet)
+    members.sent.clear()
+    members.meetings = dict.fromkeys(members.files, threading.Barrier(2))
+    members.dies_after["doomed"] = 1
+    assert bytes_of(checkpoint) == wanted
+    assert members.sent["doomed"] > 0 and members.sent.total() == len(wanted)
 
 
 @pytest.mark.parametrize(("wrong_bytes", "wrong_hashes"), [(True, False), (False, True), (True, True)])

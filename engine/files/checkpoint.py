@@ -168,9 +168,7 @@ class SafetensorsCheckpoint:
         if WEIGHTS not in self.source.files:
             return [f"{self.source.name} has no weights yet. The peers will need them, and the tokenizer."]
         if machines > 1:
-            return [
-                "The weights are one file, but a machine takes only its part of them from another peer."
-            ]
+            return ["The weights are one file, but a machine takes only its part of them from another peer."]
         return []
 
 

@@ -96,7 +96,7 @@ class Checkpoint(Protocol):
         """Downloads all."""
 
     def download_bytes(self, blocks: Blocks, *, tied: bool, progress: OnProgress) -> int | None:
-        """What a machine with nothing of the model must get to load `blocks`, if that is known."""
+        """What a machine with nothing of the model must get to load `blocks`, at most, if known."""
 
     def advice(self, machines: int) -> list[str]:
         """What to know about the files before running them on so many machines."""
@@ -168,9 +168,7 @@ class SafetensorsCheckpoint:
         if WEIGHTS not in self.source.files:
             return [f"{self.source.name} has no weights yet. The peers will need them, and the tokenizer."]
         if machines > 1:
-            return [
-                "The weights are one file, so each machine keeps all of it on disk, but loads only its part."
-            ]
+            return ["The weights are one file, but a machine takes only its part of them from another peer."]
         return []
 
 

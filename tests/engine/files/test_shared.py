@@ -1,6 +1,7 @@
 """Models opened from scripted members: what is fetched from whom, and what their faults cost."""
 
 import shutil
+import threading
 from collections import Counter
 from contextlib import contextmanager
 
@@ -8,6 +9,7 @@ import msgspec
 import pytest
 from blake3 import blake3
 
+from peerd.daemon.disk import pull_model, remove_model
 from peerd.engine.files.gguf.weights import tensors_of_span
 from peerd.engine.files.shared import file as shared_file
 from peerd.engine.files.shared.offering import offered
@@ -28,7 +30,7 @@ class Members:
     """Each has the files by their hashes, as a stock and all the bytes."""
 
     def __init__(self, **files):
-        self.files, self.sent, self.dies_after = files, Counter(), {}
+        self.files, self.sent, self.dies_after, self.meetings = files, Counter(), {}, {}
 
     def ask(self, sha256):
         return {peer: files[sha256][0] for peer, files in self.files.items() if sha256 in files}
@@ -38,6 +40,8 @@ class Members:
         data = self.files[peer][sha256][1]
 
         def read(ranges):
+            if meeting := self.meetings.pop(peer, None):
+                meeting.wait(timeout=30)
             for each in ranges:
                 for at in range(each.offset, each.end, 4096):
                     if self.sent[peer] >= self.dies_after.get(peer, float("inf")):
@@ -101,7 +105,11 @@ def model(request, tmp_path, own_cache, monkeypatch):
     manifest, files, wanted = checkpoint.info.manifest, files_of(checkpoint), bytes_of(checkpoint)
     shutil.rmtree(tmp_path / "gone")
     shutil.rmtree(own_cache)
-    return msgspec.structs.replace(manifest, pieces={}) if "without" in request.param else manifest, files, wanted
+    return (
+        msgspec.structs.replace(manifest, pieces={}) if "without" in request.param else manifest,
+        files,
+        wanted,
+    )
 
 
 def test_a_span_gets_only_its_tensors_then_needs_nobody_and_passes_them_on(model, own_cache):
@@ -122,6 +130,17 @@ def test_a_span_gets_only_its_tensors_then_needs_nobody_and_passes_them_on(model
     assert bytes_of(third) == wanted
     with pytest.raises(SetupError, match=r"There is no f.*gone.* No other peer .* start one that has it"):
         bytes_of(third, Blocks(3, 4))
+
+
+@pytest.mark.parametrize("model", ["gguf"], indirect=True)
+def test_members_send_at_once_and_one_that_dies_leaves_its_share_to_the_other(model):
+    manifest, files, wanted = model
+    checkpoint = open_shared(manifest, members := Members(doomed=files, other=files), quiet)
+    members.sent.clear()
+    members.meetings = dict.fromkeys(members.files, threading.Barrier(2))
+    members.dies_after["doomed"] = 1
+    assert bytes_of(checkpoint) == wanted
+    assert members.sent["doomed"] > 0 and members.sent.total() == len(wanted)
 
 
 @pytest.mark.parametrize(("wrong_bytes", "wrong_hashes"), [(True, False), (False, True), (True, True)])
@@ -173,6 +192,11 @@ def test_the_hub_is_asked_only_for_what_no_member_has(hub, hub_folder, tmp_path,
     hub.sent = 0
     assert bytes_of(joiner, rest) == last
     assert len(last) <= hub.sent < 1.1 * len(last)
+
+    remove_model(name)
+    pull_model(name, quiet)
+    assert all(stock.whole for stock, _ in files_of(joiner).values())
+    assert joiner.blocks_on_disk(tied=True) == [Blocks(0, 4)]
 
 
 def test_only_a_name_that_plainly_means_the_swarms_model_skips_the_hub():

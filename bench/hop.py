@@ -51,7 +51,9 @@ def reckon(ids: list[int], client: float, peers: list[list[KernelCall]]) -> Cost
     ends = [call.ended for call in peers[-1] if call.head][-len(ids) :][_WARMING_TOKENS:]
     wholes, outsides = [], []
     for start, end in itertools.pairwise(ends):
-        inside = sum(call.ended - call.began for calls in peers for call in calls if start < call.ended <= end)
+        inside = sum(
+            call.ended - call.began for calls in peers for call in calls if start < call.ended <= end
+        )
         wholes.append(end - start)
         outsides.append(end - start - inside)
     steps = [[call for call in calls if call.ended > ends[0] and not call.head] for calls in peers]

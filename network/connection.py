@@ -10,6 +10,7 @@ from peerd.network.transport import Pipe, PipeBroken
 from peerd.protocol import limits, version
 from peerd.protocol.lifetime import next_beat
 from peerd.protocol.membership.keys import OUTDATED, REMOVED
+from peerd.protocol.waiting import ParkingSpace
 from peerd.protocol.wire.frames import Frame, FrameReader, Greeting, Kind, Malformed
 from peerd.protocol.wire.keyring import Keyring
 
@@ -30,10 +31,10 @@ class Connection:
         self._shut_out = trio.Event()
         self._scope = trio.CancelScope()
         self._writing = False
-        self._writer = trio.lowlevel.ParkingLot()
+        self._writer = ParkingSpace()
         self._flushers = trio.lowlevel.ParkingLot()
-        self._idle_ticker = trio.lowlevel.ParkingLot()
-        self._connected = False
+        self._idle_ticker = ParkingSpace()
+        self._pipe: Pipe | None = None
         self._silent_ticks = 0
         self._idle_ticks = 0
 
@@ -56,7 +57,7 @@ class Connection:
         try:
             with self._scope:
                 pipe = await connect()
-                self._connected, self._key = True, pipe.key
+                self._pipe, self._key = pipe, pipe.key
                 try:
                     self.follow_keys()
                     if self.dialled and self.table.objection:  # what waits was meant for a member
@@ -84,23 +85,32 @@ class Connection:
             self.outbox.clear()
 
     async def flush(self) -> None:
-        while self._connected and (self._writing or self.outbox.unsent_bytes) and self.failure is None:
+        while self._pipe and (self._writing or self.outbox.unsent_bytes) and self.failure is None:
             await self._flushers.park()
 
-    def _note_queued(self) -> None:
-        self._writer.unpark()
+    def _note_queued(self, alone: bool) -> None:
         self._notice_links()
+        if not (alone and self._writer.task and self._pipe and self._write_now(self._pipe)):
+            self._writer.unpark()
         if self.outbox.unsent_bytes > limits.UNSENT_BYTES:
             self.fail(f"it has not read the last {limits.UNSENT_BYTES:,} bytes sent to it")
 
     async def _write(self, pipe: Pipe) -> None:
         while True:
-            while data := self.outbox.take():
-                self._writing = True
-                await pipe.send(data)
-            self._writing = False
-            self._flushers.unpark_all()
+            while self._writing or not self._write_now(pipe):
+                await pipe.finish_sending()
+                self._writing = False
+            if self._flushers:
+                self._flushers.unpark_all()
             await self._writer.park()
+
+    def _write_now(self, pipe: Pipe) -> bool:
+        """False if the writer must take over and wait."""
+        while data := self.outbox.take():
+            if not pipe.start_sending(data):
+                self._writing = True
+                return False
+        return True
 
     async def _read(self, pipe: Pipe) -> None:
         reader = FrameReader()
@@ -118,9 +128,12 @@ class Connection:
             self.outbox.gives_credit = Greeting().check(frame).wire >= version.CREDIT_WIRE
             self.greeted = True
             self._writer.unpark()
+        elif frame.kind == Kind.MESSAGE:
+            self.table.handle(frame)
         elif frame.kind == Kind.CREDIT:
             self.outbox.window.credit(trio.current_time())
-            self._writer.unpark()
+            if self.outbox.unsent_bytes or self._flushers:
+                self._writer.unpark()
         elif frame.kind == Kind.PIECE:
             self.outbox.put(Frame(Kind.CREDIT))
             self.table.handle(frame)

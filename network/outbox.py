@@ -1,6 +1,6 @@
 """What waits to be sent on one connection, and in which order it leaves."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -26,36 +26,41 @@ class Outbox:
     A link's frames keep their order. The links of a lane take turns, a message each.
     """
 
-    def __init__(self, note_queued: Callable[[], None]) -> None:
+    def __init__(self, note_queued: Callable[[bool], None]) -> None:
+        """`note_queued` hears whether the frame is alone, so that no other is worth waiting for."""
         self._note_queued = note_queued
         self.gives_credit: bool | None = None  # of the receiver, once it has greeted
         self.window = CreditWindow()
-        self.backlog: Counter[Lane] = Counter()  # bytes
+        self.backlog = dict.fromkeys(Lane, 0)  # bytes
         self._ready = bytearray()
         self._queues: dict[int, deque[_Waiting]] = {}  # by link; each begins with a large message
         self._turns: dict[Lane, dict[int, None]] = {lane: {} for lane in Lane}  # ordered sets of links
         self._wakers: dict[Lane, dict[Callable[[], object], None]] = {lane: {} for lane in Lane}
         self._pieces_sent = 0
+        self._last_link: int | None = None  # that queued a frame
 
     @property
     def unsent_bytes(self) -> int:
-        return len(self._ready) + self.backlog.total()
+        return len(self._ready) + sum(self.backlog.values())
 
     def put(self, frame: Frame) -> None:
         """Ahead of all that waits for credit."""
         self._ready += frame.encode()
-        self._note_queued()
+        self._note_queued(False)
 
     def queue(self, frame: Frame, lane: Lane) -> None:
-        if frame.link not in self._queues and _is_small(frame):
-            self.put(frame)
-            return
-        if frame.link not in self._queues:
-            self._queues[frame.link] = deque()
-            self._turns[lane][frame.link] = None
-        self._queues[frame.link].append(_Waiting(frame, lane))
-        self.backlog[lane] += len(frame.payload)
-        self._note_queued()
+        """While links alternate, their steps are batches, which must arrive together to run together."""
+        link = frame.link
+        if link not in self._queues and _is_small(frame):
+            self._ready += frame.encode()
+        else:
+            if link not in self._queues:
+                self._queues[link] = deque()
+                self._turns[lane][link] = None
+            self._queues[link].append(_Waiting(frame, lane))
+            self.backlog[lane] += len(frame.payload)
+        alone, self._last_link = link == self._last_link, link
+        self._note_queued(alone)
 
     def discard(self, link: int) -> None:
         if queue := self._queues.pop(link, None):

@@ -34,6 +34,12 @@ class Pipe(Protocol):
     async def send(self, data: bytes) -> None:
         """Waits while the other side is not reading. After a cancelled call, only `close` is safe."""
 
+    def start_sending(self, data: bytes) -> bool:
+        """The part of `send` that never waits or raises. After False, `finish_sending` must come next."""
+
+    async def finish_sending(self) -> None:
+        """The rest of it, if there is any."""
+
     async def receive(self) -> bytes:
         """Some bytes, never none. After a cancelled call, only `close` is safe."""
 

@@ -21,6 +21,7 @@ from peerd.protocol.requests.hidden_states import Rows
 from peerd.protocol.span.ledger import CacheEdit, CacheKey, Ledger, Slot
 from peerd.protocol.span.leg_state import LegEvent, LegState
 from peerd.protocol.span.openings import objection_to
+from peerd.protocol.waiting import ParkingSpace
 from peerd.protocol.wire.links import Link, Mailbox
 from peerd.protocol.wire.messages import (
     CloseLeg,
@@ -71,12 +72,12 @@ class SpanActor:
         self._world = world
         self._engine = engine
         self._compute = compute
-        self._mailbox = Mailbox()
+        self._mailbox = Mailbox(self._take_step)
         self._dht = world.link_to_dht(self._mailbox)
         self._legs: dict[Link, Leg] = {}  # by control link
         self._edits: list[CacheEdit] = []
         self._backward: deque[BackwardLeg] = deque()  # those that have all their rows
-        self._idle = trio.lowlevel.ParkingLot()
+        self._idle = ParkingSpace()
         self._schedule = Schedule(
             info.blocks.count, world.model.blocks, info.cache.output_bytes, self._idle.unpark
         )
@@ -118,6 +119,12 @@ class SpanActor:
     def reopen(self) -> None:
         self._last_sessions = None
         self._report()
+
+    def _take_step(self, link: Link, message: Message) -> bool:
+        """Queueing a step is safe from any task, and saves each token a round of the loop."""
+        if taken := isinstance(message, Step):
+            self._handle(link, message)
+        return taken
 
     def _handle(self, link: Link, message: Message) -> None:
         leg = self._legs.get(link)

@@ -13,7 +13,7 @@ from libp2p.security.noise.exceptions import PeerIDMismatchesPubkey
 
 from peerd.network.p2p.buffered import WrongKey
 from peerd.network.p2p.handshake import HANDSHAKE_SECONDS, Secured
-from peerd.network.p2p.pipe import YamuxPipe
+from peerd.network.p2p.pipe import SecuredPipe
 from peerd.network.p2p.pool import Pool
 from peerd.network.p2p.tcp import Wire
 from peerd.network.transport import OtherKey, PipeBroken
@@ -24,7 +24,7 @@ from peerd.protocol.membership.contact import Address, Contact
 _HEAD_START_SECONDS = 0.05
 
 
-async def dial(pool: Pool, contact: Contact, protocol: str, key: bytes | None = None) -> YamuxPipe:
+async def dial(pool: Pool, contact: Contact, protocol: str, key: bytes | None = None) -> SecuredPipe:
     await trio.lowlevel.checkpoint()
     try:
         expected = ID.from_base58(contact.peer)
@@ -32,8 +32,9 @@ async def dial(pool: Pool, contact: Contact, protocol: str, key: bytes | None = 
         raise PipeBroken(f"{contact.peer!r} is not a peer's id") from None
     if not contact.addresses:
         raise PipeBroken(f"no address is known for peer {contact.peer}")
-    address, secured = await _Race(pool, expected, key or pool.credentials.keyring.key).run(contact.addresses)
-    # Only the winner opens a stream, so the other side sees one pipe however many addresses answered.
+    race = _Race(pool, expected, key or pool.credentials.keyring.key, protocol)
+    address, secured = await race.run(contact.addresses)
+    # Only the winner goes on, so the other side sees one pipe however many addresses answered.
     try:
         connection = pool.start(secured)
         with trio.fail_after(HANDSHAKE_SECONDS):
@@ -48,10 +49,11 @@ async def dial(pool: Pool, contact: Contact, protocol: str, key: bytes | None = 
 
 
 class _Race:
-    def __init__(self, pool: Pool, expected: ID, key: bytes) -> None:
+    def __init__(self, pool: Pool, expected: ID, key: bytes, protocol: str) -> None:
         self._pool = pool
         self._expected = expected
         self._key = key
+        self._protocol = protocol
         self._met_other_key = False
         self._scope = trio.CancelScope()
         self._winner: tuple[Address, Secured] | None = None
@@ -96,7 +98,9 @@ class _Race:
             wire = self._pool.add(socket.socket(family, socket.SOCK_STREAM))
             with trio.fail_after(HANDSHAKE_SECONDS):
                 await wire.connect(target)
-                secured = await self._pool.credentials.secure_outbound(wire, self._key, self._expected)
+                secured = await self._pool.credentials.secure_outbound(
+                    wire, self._key, self._expected, self._protocol
+                )
             if not self._winner:
                 self._winner, wire = (address, secured), None
                 self._scope.cancel()

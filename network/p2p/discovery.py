@@ -29,7 +29,7 @@ from multiaddr import Multiaddr
 from peerd.network.p2p import dialer
 from peerd.network.p2p.keys import Identity
 from peerd.network.p2p.multiaddrs import from_multiaddrs, to_multiaddrs
-from peerd.network.p2p.pipe import YamuxPipe
+from peerd.network.p2p.pipe import SecuredPipe
 from peerd.network.p2p.pool import Pool
 from peerd.network.transport import PipeBroken
 from peerd.protocol import limits
@@ -47,7 +47,7 @@ class _Query:
 
     metric_send_channel = None
 
-    def __init__(self, connection: YamuxPipe, silence_seconds: float) -> None:
+    def __init__(self, connection: SecuredPipe, silence_seconds: float) -> None:
         self.connection = connection
         self.muxed_conn = SimpleNamespace(peer_id=connection.remote_id)
         self._silence_seconds = silence_seconds
@@ -174,7 +174,7 @@ class Discovery:
             del acquaintances[oldest]
             self._newly_met.discard(oldest)
 
-    async def answer(self, connection: YamuxPipe) -> None:
+    async def answer(self, connection: SecuredPipe) -> None:
         with contextlib.closing(connection):
             with trio.move_on_after(_LOOKUP_SECONDS + _EXCHANGE_SECONDS):
                 await self._dht.handle_stream(cast(Any, _Query(connection, math.inf)))

@@ -1,4 +1,4 @@
-"""From a TCP connection to an authenticated one: the swarm's key, then Noise, then agreeing on yamux.
+"""From a TCP connection to an authenticated one: the swarm's key, then Noise, then records or yamux.
 
 Left alone, the library accepts plaintext, takes 40 s to fail on a wrong key and 120 s on a frozen peer,
 and has a listener greet first, so that its own greeting sent back passes for a member's.
@@ -24,10 +24,15 @@ from libp2p.utils.varint import encode_delim, read_delim
 from peerd.network.p2p.buffered import Buffered
 from peerd.network.p2p.keys import Identity
 from peerd.network.p2p.opening import GREETING, Arrival, Door, call
+from peerd.network.p2p.records import Ciphers, ciphers_after
 from peerd.network.p2p.tcp import Wire
 from peerd.protocol.wire.keyring import Keyring
 
-# A whole handshake is seven round trips. This ends one that is kept alive a byte at a time.
+# The side that dials first sends its `Contact`, with a varint length. All later bytes are the pipe's.
+PIPE_PROTOCOL = "/peerd/pipe/1.0.0"
+# Offered in a multiplexer's place: the pipe alone, in records. Older releases decline it.
+SEALED = "/peerd/sealed/1.0.0"
+# A whole handshake is up to eight round trips. This ends one that is kept alive a byte at a time.
 HANDSHAKE_SECONDS = 20
 _PROPOSALS = 3  # other libp2p hosts may try TLS first
 
@@ -40,6 +45,7 @@ class Secured:
     remote: ID
     dialled: bool
     round_trip_seconds: float
+    ciphers: Ciphers | None  # if both agreed on records, which leaves `channel` unused
 
 
 class Credentials:
@@ -50,20 +56,21 @@ class Credentials:
             identity.id, identity.keys.private_key, x25519.create_new_key_pair().private_key
         )
 
-    async def secure_outbound(self, wire: Wire, key: bytes, expected: ID) -> Secured:
+    async def secure_outbound(self, wire: Wire, key: bytes, expected: ID, protocol: str) -> Secured:
         protected = await call(wire, key)
         await protected.write(encode_delim(NOISE.encode()))
         await protected.read(len(GREETING))
         if await read_delim(cast(Any, protected)) != NOISE.encode():
             raise ValueError("the remote does not speak Noise")
         session = await self._noise.handshake_outbound(cast(Any, protected), expected)
-        return await _agree_on_yamux(wire, key, session, dialled=True)
+        offers = [SEALED, YAMUX] if protocol == PIPE_PROTOCOL else [YAMUX]
+        return await _agree(wire, key, session, offers, dialled=True)
 
     async def secure_inbound(self, arrival: Arrival) -> Secured:
         key, protected = await self._door.answer(arrival)
         await _insist_on_noise(protected)
         session = await self._noise.handshake_inbound(cast(Any, protected))
-        return await _agree_on_yamux(arrival.wire, key, session, dialled=False)
+        return await _agree(arrival.wire, key, session, [SEALED, YAMUX], dialled=False)
 
 
 async def _insist_on_noise(protected: Buffered) -> None:
@@ -76,10 +83,16 @@ async def _insist_on_noise(protected: Buffered) -> None:
     raise ValueError("the remote does not speak Noise")
 
 
-async def _agree_on_yamux(wire: Wire, key: bytes, session: ISecureConn, *, dialled: bool) -> Secured:
+async def _agree(
+    wire: Wire, key: bytes, session: ISecureConn, offers: Sequence[str], *, dialled: bool
+) -> Secured:
     channel, started = Buffered(session), trio.current_time()
-    await (propose if dialled else choose)(channel, [YAMUX])
-    return Secured(wire, key, channel, session.get_remote_peer(), dialled, trio.current_time() - started)
+    agreed = await (propose if dialled else choose)(channel, offers)
+    seconds, ciphers = (
+        trio.current_time() - started,
+        ciphers_after(session, key) if agreed == SEALED else None,
+    )
+    return Secured(wire, key, channel, session.get_remote_peer(), dialled, seconds, ciphers)
 
 
 async def propose(channel: object, protocols: Sequence[str]) -> str:

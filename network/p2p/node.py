@@ -11,10 +11,10 @@ from libp2p.utils.varint import encode_varint_prefixed, read_varint_prefixed_byt
 
 from peerd.network.p2p import dialer, interfaces, keys
 from peerd.network.p2p.buffered import WrongKey
-from peerd.network.p2p.handshake import HANDSHAKE_SECONDS, Credentials
+from peerd.network.p2p.handshake import HANDSHAKE_SECONDS, PIPE_PROTOCOL, Credentials
 from peerd.network.p2p.listeners import ChooseHosts, Listener, bind
 from peerd.network.p2p.opening import Arrival
-from peerd.network.p2p.pipe import YamuxPipe
+from peerd.network.p2p.pipe import SecuredPipe
 from peerd.network.p2p.pool import Pool
 from peerd.network.p2p.refusals import Refusals
 from peerd.network.transport import Pipe, PipeBroken
@@ -27,8 +27,6 @@ from peerd.protocol.wire.keyring import Keyring
 if TYPE_CHECKING:
     from peerd.network.p2p.discovery import Discovery
 
-# The side that dials first sends its `Contact`, with a varint length. All later bytes are the pipe's.
-PIPE_PROTOCOL = "/peerd/pipe/1.0.0"
 _CONTACT_BYTES = 8192
 _OUT_OF_FILES_SECONDS = 0.1
 
@@ -162,7 +160,7 @@ class Node:
         self._pool.close()
 
 
-async def _read_introduction(connection: YamuxPipe) -> Contact:
+async def _read_introduction(connection: SecuredPipe) -> Contact:
     encoded = await read_varint_prefixed_bytes_limited(connection, _CONTACT_BYTES)  # type: ignore[arg-type]
     return Contact(connection.remote, msgspec.msgpack.decode(encoded, type=Contact).addresses)
 

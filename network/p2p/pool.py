@@ -8,8 +8,10 @@ import trio
 
 from peerd.network.p2p.handshake import Credentials, Secured
 from peerd.network.p2p.opening import Arrival
-from peerd.network.p2p.pipe import YamuxPipe
+from peerd.network.p2p.pipe import SecuredPipe
+from peerd.network.p2p.sealed_pipe import SealedPipe
 from peerd.network.p2p.tcp import Wire
+from peerd.network.p2p.yamux_pipe import YamuxPipe
 from peerd.network.transport import PipeBroken
 from peerd.protocol import limits
 
@@ -22,7 +24,7 @@ class Pool:
         self._capacity = capacity
         self.credentials = credentials
         self._nursery = nursery
-        self._wires: dict[Wire, YamuxPipe | None] = {}
+        self._wires: dict[Wire, SecuredPipe | None] = {}
         self._arriving: dict[Wire, Arrival] = {}  # Inbound handshakes, oldest first.
         self._closed = False
 
@@ -57,14 +59,15 @@ class Pool:
         counts = Counter(each.caller for each in doubtful)
         self.drop(max(doubtful, key=lambda each: counts[each.caller]).wire)
 
-    def start(self, secured: Secured) -> YamuxPipe:
+    def start(self, secured: Secured) -> SecuredPipe:
         if secured.wire not in self._wires:
             raise EOFError
-        connection = self._wires[secured.wire] = YamuxPipe(secured)
+        connection = SealedPipe(secured, secured.ciphers) if secured.ciphers else YamuxPipe(secured)
+        self._wires[secured.wire] = connection
         self._nursery.start_soon(self._run, connection)
         return connection
 
-    async def _run(self, connection: YamuxPipe) -> None:
+    async def _run(self, connection: SecuredPipe) -> None:
         try:
             await connection.run()
         finally:

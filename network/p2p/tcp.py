@@ -74,10 +74,10 @@ class Wire:
     async def read(self, n: int | None = None) -> bytes:
         """Exactly `n` bytes, because the library takes a nonce that comes in pieces for an error."""
         if n is None:
-            return await self._receive(_RECEIVE_BYTES)
+            return await self.receive()
         data = b""
         while len(data) < n:
-            data += await self._receive(n - len(data))
+            data += await self.receive(n - len(data))
         return data
 
     def skip_unread(self) -> None:
@@ -85,7 +85,7 @@ class Wire:
         with contextlib.suppress(OSError):
             self._socket.recv(_RECEIVE_BYTES)
 
-    async def _receive(self, most: int) -> bytes:
+    async def receive(self, most: int = _RECEIVE_BYTES) -> bytes:
         while True:
             if self._silence_seconds == math.inf:
                 await trio.lowlevel.wait_readable(self._socket.fileno())
@@ -108,6 +108,10 @@ class Wire:
         raise TimeoutError
 
     async def write(self, data: bytes) -> None:
+        self.write_now(data)
+
+    def write_now(self, data: bytes) -> bool:
+        """Whether the kernel took it all."""
         if not self._backlog:
             data = data[self._send_some(data) :]
         if data:
@@ -116,6 +120,7 @@ class Wire:
             else:
                 self._backlog += data
                 self._backlog_changed.set()
+        return self.writable and not data
 
     def _send_some(self, data: bytes | bytearray) -> int:
         try:
@@ -142,6 +147,10 @@ class Wire:
                 else:
                     await self._backlog_changed.wait()
 
+    async def until_aborted(self) -> None:
+        while self._socket.fileno() != -1:
+            await self._backlog_changed.wait()
+
     def discard_backlog(self) -> None:
         self.writable = False
         self._backlog.clear()
@@ -167,8 +176,12 @@ class Wire:
         else:
             return int.from_bytes(fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
 
-    def abort(self) -> None:
-        self.discard_backlog()
+    def interrupt(self) -> None:
+        """Whoever waits on the socket gets `trio.ClosedResourceError`."""
         if self._socket.fileno() != -1:
             trio.lowlevel.notify_closing(self._socket.fileno())
-            self._socket.close()
+
+    def abort(self) -> None:
+        self.discard_backlog()
+        self.interrupt()
+        self._socket.close()

@@ -12,6 +12,7 @@ from peerd.protocol.doctor.examination import Refusal
 from peerd.protocol.errors import Internal, Unreachable
 from peerd.protocol.membership.contact import Contact
 from peerd.protocol.requests.events import Error
+from peerd.protocol.waiting import ParkingSpace
 from peerd.protocol.wire.flow import Lane, lane_of
 from peerd.protocol.wire.keyring import Keyring
 from peerd.protocol.wire.messages import LinkLost, Message, WireMessage
@@ -57,15 +58,19 @@ async def send_paced(link: Link, message: WireMessage) -> None:
 class Mailbox:
     """A bounded queue with one reader. A link whose message finds it full is closed."""
 
-    def __init__(self) -> None:
+    def __init__(self, take_at_once: Callable[[Link, Message], bool] | None = None) -> None:
+        """While the reader waits, `take_at_once` may deal with a message in its place, and say so."""
+        self._take_at_once = take_at_once
         self._letters: deque[tuple[Link, Message]] = deque()
-        self._reader = trio.lowlevel.ParkingLot()
+        self._reader = ParkingSpace()
 
     def __len__(self) -> int:
         return len(self._letters)
 
     def offer(self, link: Link, message: Message) -> bool:
         """A `LinkLost` always fits: each link has only one."""
+        if self._take_at_once and self._reader.task and self._take_at_once(link, message):
+            return True
         if len(self._letters) >= limits.MAILBOX_MESSAGES and not isinstance(message, LinkLost):
             return False
         self._letters.append((link, message))

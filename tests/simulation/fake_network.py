@@ -66,6 +66,7 @@ class FakePipe:
         self.incoming = deque()  # of (arrival time, bytes or None for the end)
         self.reader, self.writer = Alarm(), Alarm()
         self.unread = 0  # of the bytes that it has sent
+        self._unsent = deque()
         self.other = None
         self.closed = self.stranded = False
         self._internet = internet
@@ -83,17 +84,31 @@ class FakePipe:
 
     async def send(self, data):
         await trio.lowlevel.checkpoint_if_cancelled()
+        self.start_sending(data)
+        await self.finish_sending()
+
+    def start_sending(self, data):
         if self.closed:
-            raise PipeBroken("the connection was reset")
+            return False
         self._internet.bytes_sent += len(data)
         for peer in (self.local, self.remote):
             self._internet.traffic[peer] += len(data) + PACKET_BYTES
         cut = self._internet.random.randrange(8 * len(data))  # now and then a frame arrives in two parts
         for part in (data[:cut], data[cut:]):
-            for start in range(0, len(part), SEGMENT_BYTES):
-                while self.unread >= BUFFER_BYTES and not (self.closed or self.other.closed):
-                    await self.writer.wait()
-                self._post(part[start : start + SEGMENT_BYTES])
+            self._unsent += (part[at : at + SEGMENT_BYTES] for at in range(0, len(part), SEGMENT_BYTES))
+        return self._post_what_fits()
+
+    async def finish_sending(self):
+        await trio.lowlevel.checkpoint_if_cancelled()
+        while not (self.closed or self._post_what_fits()):
+            await self.writer.wait()
+        if self.closed:
+            raise PipeBroken("the connection was reset")
+
+    def _post_what_fits(self):
+        while self._unsent and (self.unread < BUFFER_BYTES or self.other.closed):
+            self._post(self._unsent.popleft())
+        return not self._unsent
 
     async def receive(self):
         await trio.lowlevel.checkpoint_if_cancelled()

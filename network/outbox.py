@@ -97,7 +97,9 @@ class Outbox:
         link = next(iter(self._turns[lane]))
         queue = self._queues[link]
         head = queue[0]
-        size = min(most, len(head.frame.payload) - head.sent)
+        size = len(head.frame.payload) - head.sent
+        if size > most and not (lane == Lane.SHORT_STEPS and self.window.takes_whole(size)):
+            size = most
         if self.gives_credit:
             self._ready += piece_of(head.frame, head.sent, size).encode()
             self.window.spend(size, trio.current_time())

@@ -1,4 +1,4 @@
-"""`Transport` on py-libp2p: TCP, the swarm's key, Noise, yamux and Kademlia.
+"""`Transport` on py-libp2p: TCP, the swarm's key, Noise, then sealed records, or yamux and Kademlia.
 
 It composes the library's layers without its host, which refuses every connection after its 250th, dials
 unasked and trims connections. The release is pinned, because some workarounds use its private names.

@@ -64,6 +64,10 @@ class CreditWindow:
             self.size, self._used = max(self.size * 0.5**halvings, limits.LEAST_CREDIT_BYTES), now
         return int(self.size) // _PIECES_PER_WINDOW if self.in_flight < self.size else 0
 
+    def takes_whole(self, size: int) -> bool:
+        """A wide model's token is a little over a piece, and cutting it would double the writes."""
+        return self.in_flight + size <= self.size * (1 - 1 / _PIECES_PER_WINDOW)
+
     def spend(self, size: int, now: float) -> None:
         self.in_flight += size
         self._pieces.append(_Piece(now, size, self.in_flight))

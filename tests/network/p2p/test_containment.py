@@ -17,7 +17,7 @@ from libp2p.utils.varint import encode_uvarint
 from peerd.network.p2p import dialer, handshake, node
 from peerd.network.p2p.buffered import Buffered
 from peerd.network.p2p.muxer import WINDOW_BYTES
-from peerd.network.p2p.pipe import YamuxPipe
+from peerd.network.p2p.pipe import SecuredPipe
 from peerd.network.p2p.tcp import Wire
 from peerd.network.transport import PipeBroken
 from peerd.protocol import limits
@@ -91,7 +91,7 @@ async def test_an_exception_in_a_handler_ends_only_its_own_connection(protocol):
         await assert_works(*await connect(dialling, listening))
 
 
-async def test_a_sender_that_ignores_the_window_is_cut_off():
+async def test_a_sender_that_ignores_the_window_is_cut_off(declining):
     async with server() as listening, client() as dialling:
         near, far = await connect(dialling, listening)
         near._stream._stream.send_window = 2**40
@@ -108,12 +108,14 @@ async def test_more_than_250_connections_in_a_lifetime_leave_nothing():
         for index in range(300):
             pipes = await connect(dialling, listening)
             pipes[index % 2].close()
+            with pytest.raises(PipeBroken):
+                await pipes[1 - index % 2].receive()
         del pipes
         await until(lambda: tasks_and_files() <= before)
         assert tasks_and_files()[1] <= before[1]
         gc.collect()
         # The accept loop's variables still hold the last wire.
-        assert sum(type(thing) in (YamuxPipe, Wire) for thing in gc.get_objects()) < 10
+        assert sum(issubclass(type(thing), SecuredPipe | Wire) for thing in gc.get_objects()) < 10
 
 
 async def test_half_open_connections_cannot_lock_members_out(monkeypatch):

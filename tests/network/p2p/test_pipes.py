@@ -18,6 +18,9 @@ from tests.network.p2p.helpers import (
     server,
 )
 
+pytestmark = pytest.mark.usefixtures("either_pipe")
+UNBUFFERABLE = 8 * WINDOW_BYTES  # more than yamux's window, and than two sockets hold
+
 
 @pytest.fixture
 async def pipes():
@@ -45,7 +48,7 @@ async def test_large_messages_cross_in_both_directions_at_once(pipes):
 
 async def test_a_stalled_reader_holds_the_sender_for_any_length_of_time(mock_clock):
     mock_clock.rate = 1
-    data = os.urandom(2 * WINDOW_BYTES)
+    data = os.urandom(UNBUFFERABLE)
     async with server() as listening, client() as dialling, trio.open_nursery() as nursery:
         near, far = await connect(dialling, listening)
         nursery.start_soon(near.send, data)
@@ -100,7 +103,7 @@ async def test_closing_wakes_a_blocked_reader_and_a_blocked_sender(pipes):
     with trio.fail_after(10):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(breaks, near.receive)
-            nursery.start_soon(breaks, near.send, bytes(2 * WINDOW_BYTES))
+            nursery.start_soon(breaks, near.send, bytes(UNBUFFERABLE))
             await trio.testing.wait_all_tasks_blocked(0.05)
             near.close()
             near.close()
@@ -111,7 +114,7 @@ async def test_a_cancelled_send_leaves_other_pipes_to_that_peer_alone():
         near, _ = await connect(dialling, listening)
         others = await connect(dialling, listening)
         with trio.move_on_after(0.01) as scope:
-            await near.send(bytes(2 * WINDOW_BYTES))
+            await near.send(bytes(UNBUFFERABLE))
         assert scope.cancelled_caught
         near.close()
         await assert_works(*others)
@@ -138,7 +141,7 @@ async def test_a_frozen_peer_delays_neither_cancelling_nor_leaving():
                 pipe = await dialling.dial(remote)
                 process.send_signal(signal.SIGSTOP)
                 with trio.move_on_after(0.2) as scope:
-                    await pipe.send(bytes(8 * WINDOW_BYTES))
+                    await pipe.send(bytes(UNBUFFERABLE))
                 assert scope.cancelled_caught
                 patience.relative_deadline = 2.5
             await trio.lowlevel.checkpoint()

@@ -5,6 +5,7 @@ the figure for an idle machine. On a busy one, go by the best tenth of the token
 """
 
 import itertools
+import os
 import shlex
 import statistics
 import sys
@@ -91,6 +92,7 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--options", type=shlex.split, default="--quantize int8", help="for each peer")
     given = parser.parse_args()
+    busy = os.getloadavg()[0] > (os.cpu_count() or 1)
     costs = {n: measure(given.model, n, given.tokens, given.temperature, given.options) for n in given.peers}
 
     def ms(*seconds: float) -> str:
@@ -112,7 +114,10 @@ def main() -> None:
     fewest, most = min(costs), max(costs)
     if most > fewest:
         added = (costs[most].outside - costs[fewest].outside) / (most - fewest)
-        print(f"\nOne more peer adds {ms(added)} ms. {report.verdict('At most 0.5', added <= 0.0005)}")
+        spent = [sum(costs[peers].loops + costs[peers].computes) for peers in (fewest, most)]
+        print(f"\nOne more peer takes {ms((spent[1] - spent[0]) / (most - fewest))} ms of processor.")
+        verdict = f"It adds {ms(added)} ms to a token. {report.verdict('At most 0.5', added <= 0.0005)}"
+        print("The machine was too busy to tell what it adds to a token." if busy else verdict)
     conditions = report.Conditions()
     conditions.require(all(each.ids == costs[most].ids for each in costs.values()), "the tokens differ")
     conditions.exit()

@@ -43,6 +43,7 @@ class Answer:
         )
         self._pieces: list[str] = []
         self._guessed = self.accepted = 0
+        self.steps_ahead = 0  # that were of use
 
     @property
     def completion_tokens(self) -> int:
@@ -60,9 +61,10 @@ class Answer:
         ends = tuple(sorted(self._end_tokens))
         return (Ban(ends, self._min_new_tokens),) if ends and self._min_new_tokens else ()
 
-    def count_guesses(self, sent: int, accepted: int) -> None:
+    def count_guesses(self, sent: int, accepted: int, *, ahead: bool) -> None:
         self._guessed += sent
         self.accepted += accepted
+        self.steps_ahead += ahead
 
     def add(self, token: int, scores: Scores | None = None) -> Token:
         self.tokens.append(token)

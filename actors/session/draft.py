@@ -1,5 +1,6 @@
 """A small model on the entry, whose tokens serve as guesses at the swarm's."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import trio
@@ -8,6 +9,7 @@ from peerd.actors.span.turn import describe_failure, run_turn
 from peerd.actors.world import Compilers, Offload
 from peerd.protocol.engine import Compiled, Engine, EngineLost, Work
 from peerd.protocol.model import Sampling
+from peerd.protocol.span.joined_tokens import JoinedTokens
 from peerd.protocol.span.ledger import CacheEdit, CacheKey, Ledger, Slot, common_prefix
 
 _READ_TOKENS = 32
@@ -42,8 +44,8 @@ class Drafter:
     def lags(self, tokens: list[int]) -> bool:
         return len(tokens) - len(self._slot.ids if self._slot else ()) > _READ_TOKENS
 
-    async def run(self, tokens: list[int], count: int) -> list[int]:
-        """Goes on from `tokens` for `count` more, drawing with the session's seed. For 0, reads a little."""
+    async def run(self, tokens: list[int], count: int, sent: Sequence[int] = ()) -> list[int]:
+        """Draws `count` tokens to follow the guesses `sent`, with the session's seed. For 0, reads a little."""
         draft, edit = self._draft, None
         await self._compile()
         async with draft.turn:
@@ -54,9 +56,10 @@ class Drafter:
                 self._slot, edit = reservation
             slot, agreed = self._slot, min(self._agreed, len(self._slot.ids))
             ids, slot.ids = slot.ids, []  # until the engine has returned, nothing is known to be there
-            position = agreed + common_prefix(ids[agreed:], tokens[agreed : len(ids)])
-            ids[position:] = tokens[position : None if count else position + _READ_TOKENS]
-            self._agreed = len(ids)
+            text = JoinedTokens(tokens, len(tokens), list(sent))
+            position = agreed + common_prefix(ids[agreed:], text[agreed : len(ids)])
+            ids[position:] = text[position : None if count else position + _READ_TOKENS]
+            self._agreed = min(len(ids), len(tokens))
             edits = [edit] if edit else []
             try:
                 guesses = await draft.compute(partial(self._go_on, slot, edits, ids, position, count))

@@ -1,17 +1,14 @@
 """Sends a session's tokens round one route: first those that the legs lack, then the new ones."""
 
-import itertools
 from collections.abc import Callable
 
-import trio
-
 from peerd.actors.session.answer import Answer
+from peerd.actors.session.flights import Flights
 from peerd.actors.session.guessing import Guesser
 from peerd.actors.session.prompt_scores import PromptScorer
 from peerd.actors.session.route import CurrentRoute
 from peerd.protocol import limits
 from peerd.protocol.requests.events import Token
-from peerd.protocol.span.ledger import common_prefix
 from peerd.protocol.wire.messages import StepDone
 
 
@@ -56,22 +53,18 @@ async def decode(
     A guess counts only if it is what the last leg sampled before it, so guessing never changes the answer.
     """
     tokens, sampled = answer.tokens, done.sampled
+    flights = Flights(route, tokens, timed=guesser is not None)
     while sampled:
         scores = iter(done.scores)
         for token in sampled:
             emit(answer.add(token, next(scores, None)))
             if answer.finish or len(tokens) >= room:
                 return
-        most = min(limits.GUESSES, min(room, answer.limit) - len(tokens) - 1)
-        proposed = await guesser.propose(most, route.sharers) if guesser else []
-        guesses = list(itertools.takewhile(route.vocabulary.__contains__, proposed))
-        started = trio.current_time()
-        route.feed(len(tokens) - 1, [tokens[-1], *guesses], 1 + len(guesses))
         if guesser:
-            await guesser.catch_up()
-        done = await route.acknowledged(len(tokens) + len(guesses), 1 + len(guesses))
-        accepted = common_prefix(guesses, done.sampled)
-        if guesser:
-            guesser.learn(len(guesses), accepted, trio.current_time() - started)
-        answer.count_guesses(len(guesses), accepted)
+            before = guesser.sent
+            flight, done, accepted = await guesser.take_turn(flights, min(room, answer.limit))
+            answer.count_guesses(guesser.sent - before, accepted, ahead=flight.ahead)
+        else:
+            flights.send([])
+            _, done, accepted = await flights.land()
         sampled = done.sampled[: accepted + 1]

@@ -52,6 +52,7 @@ class Generation(Call[Generate]):
         if (answer := self._answer) and (error is None or answer.completion_tokens):
             self._entry.prefixes.remember(answer.tokens, self._route.hops, self._adapter)
             self._log = self._log.bind(accepted_guesses=answer.accepted) if answer.accepted else self._log
+            self._log = self._log.bind(steps_ahead=answer.steps_ahead) if answer.steps_ahead else self._log
         await super()._end(error)
 
     async def _serve(self) -> None:
@@ -126,8 +127,8 @@ class Generation(Call[Generate]):
         scorer = self._scorer if self._scorer and self._scorer.pending else None
         first = await read_tokens(route, tokens, 0 if answer.finish else 1, self._note_reached, scorer)
         allowed = self.request.options.speculate and all(hop.holder.span.rewinds for hop in route.hops)
-        draft = self._entry.settings.draft
-        with guessing(tokens, room, sampling, draft, self._log) if allowed else nullcontext() as guesser:
+        guesses = guessing(tokens, room, sampling, self._entry, route, self._log)
+        with guesses if allowed else nullcontext() as guesser:
             await decode(route, answer, first, room, guesser, self._emit)
 
     def _note_reached(self, position: int) -> None:

@@ -222,9 +222,12 @@ class CurrentRoute:
                 seconds -= limits.TICK_SECONDS
         waiting.cancel()
 
-    def feed(self, position: int, ids: list[int], samples: int) -> None:
+    def feed(
+        self, position: int, ids: list[int], samples: int, *, ahead: bool = False, timed: bool = False
+    ) -> None:
         first, *later = self._legs
-        first.link.send(Step(first.id, position, ids, tuple(leg.known or 0 for leg in later), samples))
+        known = tuple(leg.known or 0 for leg in later)
+        first.link.send(Step(first.id, position, ids, known, samples, ahead=ahead, stays=() if timed else None))
 
     async def acknowledged(self, end: int, samples: int) -> StepDone:
         """Waits for the oldest step to leave the last leg, and returns what was sampled there."""

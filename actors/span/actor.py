@@ -286,7 +286,7 @@ class SpanActor:
             leg.note(LegEvent.RETURN)
             if leg.slot not in failures:
                 self._schedule.expect_back(leg, seconds)
-                leg.finish(work, outcomes[leg.slot])
+                leg.finish(work, outcomes[leg.slot], sharers=len(self._schedule.legs))
             self._catch_up(leg)
 
     async def _run_backward(self, leg: BackwardLeg) -> None:

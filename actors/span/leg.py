@@ -4,6 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
+import trio
 from structlog.typing import FilteringBoundLogger
 
 from peerd.protocol import limits
@@ -13,7 +14,7 @@ from peerd.protocol.span.joined_tokens import JoinedTokens
 from peerd.protocol.span.ledger import Slot, common_prefix
 from peerd.protocol.span.leg_state import LegEvent, LegState, next_state
 from peerd.protocol.wire.links import Link
-from peerd.protocol.wire.messages import Fault, LegFailed, Message, OpenLeg, Step, StepDone
+from peerd.protocol.wire.messages import Fault, LegFailed, Message, OpenLeg, Stay, Step, StepDone
 
 _SCORES_PER_TURN = 32  # each takes a row of logits, as wide as the vocabulary
 
@@ -33,6 +34,11 @@ class Leg:
     has_sent: bool = False  # any activations
     link_waited: float = 0  # seconds for which a full link has held it back
     prompt_scores: list[Scores] = field(default_factory=list)  # of its first step, so far
+    arrivals: deque[float] = field(default_factory=lambda: deque(maxlen=limits.WINDOW_STEPS))  # of its steps
+    begun: Step | None = None  # that of its latest turn
+    turn_began: float = 0
+    working: float = 0  # seconds, on that step
+    sequel: tuple[int, int] | None = None  # the position and token that a last leg knows to come next
 
     @property
     def halted(self) -> bool:
@@ -66,6 +72,7 @@ class Leg:
         self.note(LegEvent.HALT)
         self.due = 0
         self.steps.clear()
+        self.begun = None
         self.outlet.discard()
 
     def note_full_link(self, seconds: float) -> None:
@@ -86,6 +93,8 @@ class Leg:
     def queue(self, step: Step) -> None:
         if self.halted:
             return
+        if self.steps and self.steps[-1].ahead and not step.ahead:  # the entry has seen a wrong guess
+            self.steps.clear()
         if len(self.steps) >= limits.WINDOW_STEPS:
             self.fail("peer", f"more than {limits.WINDOW_STEPS} steps are waiting")
         elif step.position + len(step.ids) > self.opening.reserve:
@@ -94,6 +103,7 @@ class Leg:
             self.fail("peer", "a step does not fit this leg's place in the route")
         else:
             self.steps.append(step)
+            self.arrivals.append(trio.current_time())
 
     @property
     def awaits_token(self) -> bool:
@@ -104,7 +114,11 @@ class Leg:
 
     def need(self) -> int | None:
         """How many tokens of its first step the leg lacks. None if it has no step that it can run."""
-        if not self.steps or self.state is not LegState.OPEN:
+        if self.state is not LegState.OPEN:
+            return None
+        while self.steps and self._refutes(self.steps[0]):
+            self.steps.popleft()
+        if not self.steps:
             return None
         step, held = self.steps[0], self.slot.ids
         if step.position > len(held):
@@ -116,6 +130,10 @@ class Leg:
             self.fail("peer", f"a step lacks the activations from position {end - need}")
             return None
         return need
+
+    def _refutes(self, step: Step) -> bool:
+        """So nothing is sampled after a wrong guess of an earlier step, which may break the grammar."""
+        return step.ahead and self.opening.next is None and (step.position, step.ids[0]) != self.sequel
 
     def begin(self, need: int, share: int) -> Work:
         """Takes `share` of the `need` tokens. A step yields its results with its last share."""
@@ -132,6 +150,9 @@ class Leg:
             scored = self._unscored[:_SCORES_PER_TURN]
             samples = step.samples if scored == self._unscored else 0
         self.note(LegEvent.START)
+        if step is not self.begun:
+            self.begun, self.working = step, 0
+        self.turn_began = trio.current_time()
         return Work(
             self.slot.cache,
             tokens,
@@ -148,18 +169,27 @@ class Leg:
             rivals=self.opening.scoring.rivals if self.opening.scoring else 0,
         )
 
-    def finish(self, work: Work, outcome: Outcome) -> None:
+    def finish(self, work: Work, outcome: Outcome, sharers: int) -> None:
+        now = trio.current_time()
+        self.working += now - self.turn_began
         if outcome.catching_up:
             return
         self.slot.ids += work.tokens[work.position :]
-        if self.halted or len(work.tokens) < self.steps[0].position + len(self.steps[0].ids):
+        if not self.steps or (step := self.steps[0]) is not self.begun:  # it was halted, or corrected
+            return
+        if (end := len(work.tokens)) < step.position + len(step.ids):
             return
         self.prompt_scores += outcome.prompt_scores
         if self._unscored:
             return
-        step, end = self.steps.popleft(), len(work.tokens)
+        if (stays := step.stays) is not None:
+            stays += (Stay(now - self.arrivals[-len(self.steps)], self.working, sharers),)
+        self.steps.popleft()
+        self.begun = None
         if self.opening.next is None:
-            self.control.send(StepDone(end, list(outcome.sampled), list(outcome.scores), self.prompt_scores))
+            sampled = list(outcome.sampled)
+            self.sequel = (end, sampled[-1]) if sampled and sampled[:-1] == step.ids[1:] else None
+            self.control.send(StepDone(end, sampled, list(outcome.scores), self.prompt_scores, stays or ()))
             self.prompt_scores = []
             return
         onward = Step(
@@ -170,6 +200,8 @@ class Leg:
             samples=step.samples,
             hidden=outcome.hidden,
             hidden_position=end - work.outputs,
+            ahead=step.ahead,
+            stays=stays,
         )
         self.has_sent = self.has_sent or work.outputs > 0
         self.outlet.send(onward)

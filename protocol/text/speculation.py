@@ -1,7 +1,7 @@
-"""Guesses the next tokens, and decides how many are worth sending. A wrong guess costs only time."""
+"""Guesses the next tokens, and keeps track of how often it is right. A wrong guess costs only time."""
 
 import bisect
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 # How many of the last tokens were seen before. The more, the likelier that what followed comes again.
@@ -9,8 +9,6 @@ _MATCH_LENGTHS = (2, 3, 4, 8, 16)
 _MATCH_PRIORS = (0.25, 0.35, 0.5, 0.7, 0.85)
 _DRAFT_PRIOR = 0.7
 _SEARCHED_TOKENS = 32768
-_GUESS_COST_PRIOR = 0.1  # of a trip without guesses
-_LEAST_GAIN = 1.05
 
 
 @dataclass
@@ -50,13 +48,15 @@ class TextGuesser:
         self._text = self._text[-_SEARCHED_TOKENS:] + chr(token)
         self._search()
 
-    def guess(self, most: int) -> tuple[list[int], list[float]]:
-        """The guesses, and each one's chance if those before it are right."""
+    def guess(self, count: int) -> list[int]:
         if not self._matched:
-            return [], []
-        cycle = self._text[self._source : self._source + most]  # a repeating text runs into its own end
-        guesses = [ord(cycle[index % len(cycle)]) for index in range(most)]
-        return guesses, [self._odds_after(self._matched + index).chance for index in range(most)]
+            return []
+        cycle = self._text[self._source : self._source + count]  # a repeating text runs into its own end
+        return [ord(cycle[index % len(cycle)]) for index in range(count)]
+
+    def chances(self, count: int) -> list[float]:
+        """Of each guess, if those before it are right."""
+        return [self._odds_after(self._matched + at).chance for at in range(count if self._matched else 0)]
 
     def _search(self) -> None:
         """A longer match cannot end after the latest shorter one, so the text is passed over only once."""
@@ -72,48 +72,11 @@ class TextGuesser:
 
 
 @dataclass
-class TripCost:
-    """Seconds for a trip round the ring: `plain`, and `per_guess` more for each guess that it carries."""
-
-    plain: float | None = None
-    per_guess: float = 0.0
-
-    def record(self, guesses: int, seconds: float) -> None:
-        if self.plain is None:
-            self.plain, self.per_guess = seconds, seconds * _GUESS_COST_PRIOR
-        elif guesses:
-            self.plain = min(self.plain, seconds)
-            self.per_guess += 0.2 * ((seconds - self.plain) / guesses - self.per_guess)
-        else:
-            self.plain += 0.2 * (seconds - self.plain)
-            # Drifts back, so that one slow trip does not end the guessing for good.
-            self.per_guess += 0.02 * (self.plain * _GUESS_COST_PRIOR - self.per_guess)
-
-    def best(self, chances: Iterable[float], sharers: int, making: float = 0) -> tuple[float, int]:
-        """The greatest expected speed-up, and the number of guesses that gives it: (1, 0) if none pays.
-
-        A guess delays all the `sharers` of the route, and takes `making` seconds to come up with.
-        """
-        best, survival, tokens = (_LEAST_GAIN, 0), 1.0, 1.0
-        for count, chance in enumerate(chances if self.plain else (), 1):
-            assert self.plain is not None
-            survival *= chance
-            tokens += survival
-            seconds = self.plain + count * (self.per_guess + making) * sharers
-            best = max(best, (tokens * self.plain / seconds, count))
-        return best if best[1] else (1, 0)
-
-
-@dataclass
 class DraftRecord:
     """What a draft model's guesses have been worth."""
 
     odds: Odds = field(default_factory=lambda: Odds.presumed(_DRAFT_PRIOR))
     seconds: float = 0.0  # for one guess
-
-    def score(self, sent: int, accepted: int) -> None:
-        for index in range(min(sent, accepted + 1)):
-            self.odds.score(index < accepted)
 
     def time(self, seconds: float) -> None:
         self.seconds += (0.3 if self.seconds else 1) * (seconds - self.seconds)

@@ -20,6 +20,7 @@ from peerd.protocol.membership.records import (
     Name,
     PeerRecord,
     Rumour,
+    Seconds,
     SignedRecord,
     SpanLoad,
 )
@@ -171,6 +172,14 @@ class LegOpened(_Message, frozen=True):
     load: SpanLoad | None = None  # fresher than its peer's record
 
 
+class Stay(msgspec.Struct, frozen=True, array_like=True):
+    """A step's time on one leg."""
+
+    seconds: Seconds
+    working: Seconds  # the part that its turns took
+    sharers: Positive  # the open legs of that span
+
+
 class Step(_Message, frozen=True):
     leg: str
     position: Count
@@ -179,6 +188,8 @@ class Step(_Message, frozen=True):
     samples: Count = 0  # the last leg samples after this many of the last ids
     hidden: Tensor | None = None
     hidden_position: Count = 0
+    ahead: bool = False  # even its first id is a guess; it is dropped if that or an earlier one was wrong
+    stays: tuple[Stay, ...] | None = None  # unless None, each leg adds its own
 
 
 class StepDone(_Message, frozen=True):
@@ -186,6 +197,7 @@ class StepDone(_Message, frozen=True):
     sampled: list[int] = []
     scores: list[Scores] = []  # one for each, if the leg was opened with `logprobs`
     prompt_scores: list[Scores] = []  # of those of the step's ids that the leg's `scoring` covers
+    stays: tuple[Stay, ...] = ()  # if the step asked, and every leg knows of them and of `ahead`
 
 
 Fault = Literal["busy", "draining", "peer", "link", "request", "schema"]

@@ -98,7 +98,9 @@ class Guesser:
         if self._drafts:
             started = trio.current_time()
             guesses = await self._run_draft(count, sent)
-            self._record.time((trio.current_time() - started) / count)
+            contended = self._ring.draft_device is not None and self._drafted  # by a step in the ring
+            if not (contended and self._record.seconds):
+                self._record.time((trio.current_time() - started) / count)
         else:
             guesses = self._text.guess(len(sent) + count)
             guesses = guesses[len(sent) :] if guesses[: len(sent)] == sent else []

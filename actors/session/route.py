@@ -227,7 +227,9 @@ class CurrentRoute:
     ) -> None:
         first, *later = self._legs
         known = tuple(leg.known or 0 for leg in later)
-        first.link.send(Step(first.id, position, ids, known, samples, ahead=ahead, stays=() if timed else None))
+        first.link.send(
+            Step(first.id, position, ids, known, samples, ahead=ahead, stays=() if timed else None)
+        )
 
     async def acknowledged(self, end: int, samples: int) -> StepDone:
         """Waits for the oldest step to leave the last leg, and returns what was sampled there."""

@@ -93,7 +93,9 @@ class Ring:
         Otherwise it waits for any dead step that has begun, and then makes a whole trip.
         """
         drafting = length * making
-        work = [cost.of(length) + drafting * (at == self.draft_device) for at, cost in enumerate(self.devices)]
+        work = [
+            cost.of(length) + drafting * (at == self.draft_device) for at, cost in enumerate(self.devices)
+        ]
         sending = (length - 1) * self.links.per_guess
         if not (beat := max(*work, drafting, sending)):
             return

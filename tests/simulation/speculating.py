@@ -16,6 +16,7 @@ from tests.simulation.swarm import Peer, open_swarm
 from tests.simulation.virtual_time import run_seeded
 
 VOCABULARY = 2000
+SLICE_SECONDS = 0.01
 HALVES = [(0, 3), (3, 6)]
 
 
@@ -47,11 +48,11 @@ def words(source, count):
 
 
 def editing(every, tokens=400):
-    """The answer is the prompt, with a word changed once in `every`."""
+    """The answer is the prompt, but once in `every` it has one token for the two of a misspelt word."""
     source = random.Random(1)
-    prompt = words(source, tokens)
-    changed = set(source.sample(range(tokens), tokens // every))
-    return Story(prompt, [words(source, 1)[0] if at in changed else old for at, old in enumerate(prompt)])
+    answer, misspelt = words(source, tokens), set(source.sample(range(tokens), tokens // every))
+    spelt = (words(source, 2) if at in misspelt else [token] for at, token in enumerate(answer))
+    return Story([token for word in spelt for token in word], answer)
 
 
 def chatting(acceptance, tokens=400):
@@ -71,7 +72,7 @@ class ErringDraft(FakeDraft):
 
 
 class OneCore(Peer):
-    """Its span and its draft take turns on `core`."""
+    """Its span and its draft share `core`, a slice at a time."""
 
     def __init__(self, swarm, blocks, costs, acceptance, core):
         overhead = (costs.plain - costs.per_guess) * (blocks[1] - blocks[0]) / BLOCKS
@@ -85,16 +86,22 @@ class OneCore(Peer):
             self.draft.engine, self.draft.compute = ErringDraft(self._draft_errors), self._compute_draft
 
     async def _compute(self, function):
-        async with self._core:
-            return await super()._compute(function)
+        before, result = self.engine.computed, function()
+        await self._occupy(self.overhead + self.seconds * (self.engine.computed - before))
+        return result
 
     async def _compute_draft(self, function):
-        engine = self.draft.engine
-        async with self._core:
-            calls, result = len(engine.batches), function()
-            with trio.CancelScope(shield=True):
-                await trio.sleep(sum(DRAFT.plain + DRAFT.per_guess * (n - 1) for (n,) in engine.batches[calls:]))
+        batches = self.draft.engine.batches
+        before, result = len(batches), function()
+        await self._occupy(sum(DRAFT.plain + DRAFT.per_guess * (count - 1) for (count,) in batches[before:]))
         return result
+
+    async def _occupy(self, seconds):
+        with trio.CancelScope(shield=True):
+            while seconds > 0:
+                async with self._core:
+                    await trio.sleep(min(seconds, SLICE_SECONDS))
+                seconds -= SLICE_SECONDS
 
 
 def telling(story):

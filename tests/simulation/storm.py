@@ -18,6 +18,7 @@ from peerd.protocol.requests.options import Options
 from peerd.protocol.span import batching
 from peerd.protocol.wire.messages import Accepted, Generate
 from tests.simulation.fake_model import BLOCKS, POISON, WORDS, reference
+from tests.simulation.running_ahead import check_steps_were_understood, reckless_plans
 from tests.simulation.self_placing import SelfPlacing, covered, start_together
 from tests.simulation.swarm import open_swarm
 from tests.simulation.virtual_time import run_seeded
@@ -68,7 +69,7 @@ def run_storm(seed):
             return swarm.observer.events
 
     try:
-        with small_steps():
+        with small_steps(), reckless_plans(seed):
             return run_seeded(seed, main)
     except Exception as error:
         error.add_note(f"Replay with: python -m tests.simulation --seed {seed}")
@@ -112,6 +113,7 @@ class Storm:
             await self.heal()
         await self.demand_progress()
         self.check_links()
+        check_steps_were_understood(self.swarm.observer)
 
     async def build_self_placing(self):
         sizes = self.random.choice([(3, 3, 3), (2, 2, 2, 2), (4, 2, 3), (6, 3, 3)])

@@ -16,6 +16,21 @@ async def test_a_draft_guesses_within_the_grammar(tiny_model):
     assert {"x", "y"} >= set(load_text(checkpoint_of(tiny_model)).decode(guesses)) != set()
 
 
+async def test_a_draft_goes_on_from_guesses_and_takes_back_the_wrong_ones():
+    tokens = [2, 3, 4]
+    with open_compute_thread() as compute:
+
+        def new_drafter():
+            return Drafter(
+                Draft(FakeDraft(1000), compute, new_compilers(), cache_bytes=2**24), 64, Sampling()
+            )
+
+        drafter = new_drafter()
+        assert await drafter.run(tokens, 8, [5, 6, 7]) == await new_drafter().run([*tokens, 5, 6, 7], 8)
+        tokens += [5, 9, 7]
+        assert await drafter.run(tokens, 8) == await new_drafter().run(tokens, 8)
+
+
 async def test_a_draft_far_from_its_snapshot_catches_up_a_little_at_a_time():
     async def run(engine, tokens, drafter=None):
         drafter, before = drafter or Drafter(drafts[engine], 200, Sampling()), engine.computed

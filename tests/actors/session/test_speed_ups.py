@@ -95,6 +95,7 @@ async def test_guesses_pay_on_a_slow_ring(swarm, draft_errors, gain):
 @pytest.mark.parametrize("draft_errors", [None, 1])
 @simulated
 async def test_guessing_turns_itself_off_where_a_guess_costs_as_much_as_a_token(swarm, draft_errors):
+    swarm.addresses = (Address("one-host", 1),)  # or the guesses would run on a peer that is idle anyway
     await swarm.add_peers(*HALVES, draft_errors=draft_errors)
     _, done = await seconds_for(await swarm.add_client(), speculate=True)
     assert 0 < done.guessed_tokens < 60

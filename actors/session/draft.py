@@ -42,7 +42,8 @@ class Drafter:
         self._agreed = 0  # how many of the slot's ids are known to be the session's, whose list only grows
 
     def lags(self, tokens: list[int]) -> bool:
-        return len(tokens) - len(self._slot.ids if self._slot else ()) > _READ_TOKENS
+        """A first run also compiles the grammar, which would pass for the cost of a guess."""
+        return self._slot is None or len(tokens) - len(self._slot.ids) > _READ_TOKENS
 
     async def run(self, tokens: list[int], count: int, sent: Sequence[int] = ()) -> list[int]:
         """Draws `count` tokens to follow the guesses `sent`, with the session's seed. For 0, reads a little."""

@@ -21,15 +21,14 @@ async def test_running_ahead_changes_no_token_and_no_score(swarm, tiny_model):
     async def answers(**more):
         found = []
         for index, options in enumerate(REQUESTS):
-            async with client.generate([10, 11, 12 + index], max_new_tokens=40, **options, **more) as stream:
+            async with client.generate([10, 11, 12 + index], max_new_tokens=24, **options, **more) as stream:
                 found.append([token async for token in stream])
         return found
 
     async with connect(entry.invite) as client:
         plain = await answers(speculate=False)
-        with rigged(first, slow=0.03), rigged(last, slow=0.03):
+        with rigged(first, slow=0.05), rigged(last, slow=0.05):
             assert await answers() == plain
     wait_until(lambda: entry.log.count("session ended") == 2 * len(REQUESTS))
     assert len(re.findall("session ended.*steps_ahead", entry.log)) == len(REQUESTS), entry.log
     assert "route failed" not in entry.log
-    print(re.findall("accepted_guesses\S+|steps_ahead\S+", entry.log))

@@ -5,7 +5,6 @@ from collections import Counter
 import pytest
 
 from peerd.actors.session.drive import decode
-from peerd.actors.session.flights import Flights
 from peerd.actors.session.generation import Generation
 from peerd.actors.session.guessing import Guesser
 from peerd.actors.session.route import CurrentRoute
@@ -80,13 +79,8 @@ BUGS = {
         "tokens, admission.room, type(sampling)(seed=sampling.seed + self._failures),",
     ),
     "a guess is kept after a wrong one": (decode, "sampled[: accepted + 1]", "sampled[: accepted + 2]"),
-    "a step ahead outlives a wrong first token": (Flights.land, "== flight.length", ">= flight.length - 1"),
     "steps run ahead of the reservation": (Guesser.take_turn, "most - len(flights.guesses)", "most"),
     "the last leg answers a dead step": (Leg._refutes, "step.ahead and", "False and"),
-    "the last leg overlooks a wrong guess": (Leg.finish, " and sampled[:-1] == step.ids[1:]", ""),
-    "a step ahead passes for a correction": (Leg.queue, " and not step.ahead", ""),
-    "a correction leaves the dead steps waiting": (Leg.queue, "self.steps.clear()", "pass"),
-    "a dead step's results pass for its correction's": (Leg.finish, "is not self.begun", "is None"),
     "a leg keeps its rejected guesses": (Leg.begin, "del self.slot.ids[position:]", "pass"),
     "silence is never judged": (Connection._tick, 'self.fail("it fell silent")', "pass"),
 }

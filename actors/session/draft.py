@@ -46,7 +46,7 @@ class Drafter:
         return self._slot is None or len(tokens) - len(self._slot.ids) > _READ_TOKENS
 
     async def run(self, tokens: list[int], count: int, sent: Sequence[int] = ()) -> list[int]:
-        """Draws `count` tokens to follow the guesses `sent`, with the session's seed. For 0, reads a little."""
+        """Draws `count` tokens after the guesses `sent`, with the session's seed. For 0, reads a little."""
         draft, edit = self._draft, None
         await self._compile()
         async with draft.turn:

@@ -53,7 +53,7 @@ async def decode(
     A guess counts only if it is what the last leg sampled before it, so guessing never changes the answer.
     """
     tokens, sampled = answer.tokens, done.sampled
-    flights = Flights(route, tokens, timed=guesser is not None)
+    flights = Flights(route, tokens)
     while sampled:
         scores = iter(done.scores)
         for token in sampled:

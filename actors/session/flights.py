@@ -26,23 +26,22 @@ class Landing(NamedTuple):
 class Flights:
     """Holds only live steps. The last leg finds the dead ones by the same rule, and answers none of them."""
 
-    def __init__(self, route: CurrentRoute, tokens: list[int], *, timed: bool) -> None:
+    def __init__(self, route: CurrentRoute, tokens: list[int]) -> None:
         self.guesses: list[int] = []  # all that were sent to follow `tokens`
         self._route = route
         self._tokens = tokens
-        self._timed = timed
         self._flights: deque[Flight] = deque()
 
     def __len__(self) -> int:
         return len(self._flights)
 
-    def send(self, guesses: list[int]) -> Flight:
+    def send(self, guesses: list[int], *, timed: bool = False) -> Flight:
         """An empty ring gets the session's last token too."""
         ahead = bool(self._flights)
         ids = guesses if ahead else [self._tokens[-1], *guesses]
         self.guesses += guesses
         end = len(self._tokens) + len(self.guesses)
-        self._route.feed(end - len(ids), ids, len(ids), ahead=ahead, timed=self._timed)
+        self._route.feed(end - len(ids), ids, len(ids), ahead=ahead, timed=timed)
         self._flights.append(Flight(len(ids), end, trio.current_time(), ahead))
         return self._flights[-1]
 

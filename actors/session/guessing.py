@@ -19,6 +19,7 @@ from peerd.protocol.text.ring import Plan, Ring
 from peerd.protocol.text.speculation import DraftRecord, TextGuesser
 
 _GLANCE_SECONDS = 5e-4  # enough to send a step, and to take an answer that has come
+_TIMED_EVERY = 8  # tokens, while there is nothing to guess
 _REPLAYED_TOKENS = 64  # half of the way between a recurrent state's snapshots
 
 
@@ -59,6 +60,12 @@ class Guesser:
     async def take_turn(self, flights: Flights, limit: int) -> Landing:
         """Sends what is worth sending of an answer that ends at `limit`, until a step comes back."""
         most = limit - len(self._tokens) - 1
+        for token in self._tokens[self._followed :]:
+            self._text.add(token)
+        self._followed = len(self._tokens)
+        if not (flights or self._drafter or self._text.matches) and self._followed % _TIMED_EVERY:
+            flights.send([])
+            return await flights.land()
         plan = self._plan(most)
         if not flights:
             self._send(flights, await self._propose(min(plan.length - 1, most), []))
@@ -74,9 +81,6 @@ class Guesser:
         return self._learn(await flights.land())
 
     def _plan(self, most: int) -> Plan:
-        for token in self._tokens[self._followed :]:
-            self._text.add(token)
-        self._followed = len(self._tokens)
         most, sharers = min(most, 1 + limits.GUESSES), max(self._sharers, self._route.sharers)
         plan = self._ring.best(self._text.chances(most), sharers)
         self._drafts = self._draft_lags = False
@@ -107,7 +111,7 @@ class Guesser:
         return list(itertools.takewhile(self._route.vocabulary.__contains__, guesses))
 
     def _send(self, flights: Flights, guesses: list[int]) -> None:
-        flight = flights.send(guesses)
+        flight = flights.send(guesses, timed=True)
         self.sent += len(guesses)
         self._drafted += [self._drafts] * len(guesses)
         if self._ring.draft_device == 0 and self._ring.devices:

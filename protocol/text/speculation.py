@@ -42,6 +42,7 @@ class TextGuesser:
         # A character for each token, because `str.rfind` searches at the speed of C.
         self._text = "".join(map(chr, tokens[-_SEARCHED_TOKENS:]))
         self._odds = [Odds.presumed(chance) for chance in _MATCH_PRIORS]
+        self._matched = self._source = 0
         self._resuming_odds = Odds.presumed(_RESUMING_PRIOR)
         self._resumed = False  # the match is one token long, just past the place where a copy broke off
         self._broke_off = 0  # that place
@@ -66,6 +67,10 @@ class TextGuesser:
             if self._matched < _COPYING and self._since_break < _EDIT_TOKENS:
                 self._resume()
         self._since_break += 1
+
+    @property
+    def matches(self) -> bool:
+        return self._matched > 0
 
     def guess(self, count: int) -> list[int]:
         if not self._matched:

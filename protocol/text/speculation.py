@@ -1,16 +1,17 @@
-"""Guesses the next tokens, and decides how many are worth sending. A wrong guess costs only time."""
+"""Guesses the next tokens, and keeps track of how often it is right. A wrong guess costs only time."""
 
 import bisect
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 # How many of the last tokens were seen before. The more, the likelier that what followed comes again.
 _MATCH_LENGTHS = (2, 3, 4, 8, 16)
 _MATCH_PRIORS = (0.25, 0.35, 0.5, 0.7, 0.85)
+_COPYING = 8  # a match so long is a copy, which is likely to go on after an edit
+_EDIT_TOKENS = 6  # the most that such an edit takes out, or puts in
+_RESUMING_PRIOR = 0.7
 _DRAFT_PRIOR = 0.7
 _SEARCHED_TOKENS = 32768
-_GUESS_COST_PRIOR = 0.1  # of a trip without guesses
-_LEAST_GAIN = 1.05
 
 
 @dataclass
@@ -41,22 +42,45 @@ class TextGuesser:
         # A character for each token, because `str.rfind` searches at the speed of C.
         self._text = "".join(map(chr, tokens[-_SEARCHED_TOKENS:]))
         self._odds = [Odds.presumed(chance) for chance in _MATCH_PRIORS]
+        self._matched = self._source = 0
+        self._resuming_odds = Odds.presumed(_RESUMING_PRIOR)
+        self._resumed = False  # the match is one token long, just past the place where a copy broke off
+        self._broke_off = 0  # that place
+        self._since_break = _EDIT_TOKENS
         self._search()
 
     def add(self, token: int) -> None:
         """Scores the guess for this position whether or not it was sent, so learning costs nothing."""
+        right = self._matched > 0 and self._text[self._source] == chr(token)
         if self._matched:
-            self._odds_after(self._matched).score(self._text[self._source] == chr(token))
-        self._text = self._text[-_SEARCHED_TOKENS:] + chr(token)
-        self._search()
+            self._odds_of(0).score(right)
+        copying = self._matched >= _COPYING
+        if copying and not right and not self._resumed:
+            self._broke_off, self._since_break = self._source, 0
+        dropped = len(self._text) > _SEARCHED_TOKENS
+        self._text = self._text[dropped:] + chr(token)
+        self._broke_off, self._resumed = max(0, self._broke_off - dropped), False
+        if copying and right:
+            self._matched, self._source = self._matched + 1, self._source + 1 - dropped
+        else:
+            self._search()
+            if self._matched < _COPYING and self._since_break < _EDIT_TOKENS:
+                self._resume()
+        self._since_break += 1
 
-    def guess(self, most: int) -> tuple[list[int], list[float]]:
-        """The guesses, and each one's chance if those before it are right."""
+    @property
+    def matches(self) -> bool:
+        return self._matched > 0
+
+    def guess(self, count: int) -> list[int]:
         if not self._matched:
-            return [], []
-        cycle = self._text[self._source : self._source + most]  # a repeating text runs into its own end
-        guesses = [ord(cycle[index % len(cycle)]) for index in range(most)]
-        return guesses, [self._odds_after(self._matched + index).chance for index in range(most)]
+            return []
+        cycle = self._text[self._source : self._source + count]  # a repeating text runs into its own end
+        return [ord(cycle[index % len(cycle)]) for index in range(count)]
+
+    def chances(self, count: int) -> list[float]:
+        """Of each guess, if those before it are right."""
+        return [self._odds_of(index).chance for index in range(count if self._matched else 0)]
 
     def _search(self) -> None:
         """A longer match cannot end after the latest shorter one, so the text is passed over only once."""
@@ -67,41 +91,15 @@ class TextGuesser:
                 return
             self._matched, self._source = length, start + length
 
-    def _odds_after(self, matched: int) -> Odds:
-        return self._odds[bisect.bisect_right(_MATCH_LENGTHS, matched) - 1]
+    def _resume(self) -> None:
+        end = min(self._broke_off + _EDIT_TOKENS, len(self._text) - 1)
+        if (found := self._text.find(self._text[-1], self._broke_off, end)) >= 0:
+            self._matched, self._source, self._resumed = _COPYING, found + 1, True
 
-
-@dataclass
-class TripCost:
-    """Seconds for a trip round the ring: `plain`, and `per_guess` more for each guess that it carries."""
-
-    plain: float | None = None
-    per_guess: float = 0.0
-
-    def record(self, guesses: int, seconds: float) -> None:
-        if self.plain is None:
-            self.plain, self.per_guess = seconds, seconds * _GUESS_COST_PRIOR
-        elif guesses:
-            self.plain = min(self.plain, seconds)
-            self.per_guess += 0.2 * ((seconds - self.plain) / guesses - self.per_guess)
-        else:
-            self.plain += 0.2 * (seconds - self.plain)
-            # Drifts back, so that one slow trip does not end the guessing for good.
-            self.per_guess += 0.02 * (self.plain * _GUESS_COST_PRIOR - self.per_guess)
-
-    def best(self, chances: Iterable[float], sharers: int, making: float = 0) -> tuple[float, int]:
-        """The greatest expected speed-up, and the number of guesses that gives it: (1, 0) if none pays.
-
-        A guess delays all the `sharers` of the route, and takes `making` seconds to come up with.
-        """
-        best, survival, tokens = (_LEAST_GAIN, 0), 1.0, 1.0
-        for count, chance in enumerate(chances if self.plain else (), 1):
-            assert self.plain is not None
-            survival *= chance
-            tokens += survival
-            seconds = self.plain + count * (self.per_guess + making) * sharers
-            best = max(best, (tokens * self.plain / seconds, count))
-        return best if best[1] else (1, 0)
+    def _odds_of(self, index: int) -> Odds:
+        if self._resumed and not index:
+            return self._resuming_odds
+        return self._odds[bisect.bisect_right(_MATCH_LENGTHS, self._matched + index) - 1]
 
 
 @dataclass
@@ -110,10 +108,6 @@ class DraftRecord:
 
     odds: Odds = field(default_factory=lambda: Odds.presumed(_DRAFT_PRIOR))
     seconds: float = 0.0  # for one guess
-
-    def score(self, sent: int, accepted: int) -> None:
-        for index in range(min(sent, accepted + 1)):
-            self.odds.score(index < accepted)
 
     def time(self, seconds: float) -> None:
         self.seconds += (0.3 if self.seconds else 1) * (seconds - self.seconds)

@@ -93,6 +93,8 @@ def _with_hint(mistake: click.UsageError) -> str:
         return f"{mistake.option_name} is an option of `peerd`, not of this command."
     if "extra argument" in message and mistake.ctx and mistake.ctx.info_name == "plan":
         return f"{message} Repeat --memory for each machine."
+    if "extra argument" in message and mistake.ctx and mistake.ctx.info_name == "chat":
+        return f"{message} Pick a model with --model, or ask one question with `swarmctl generate --chat`."
     return f"{message} Put text with spaces in quotes." if "extra argument" in message else message
 
 

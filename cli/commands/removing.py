@@ -6,6 +6,7 @@ import msgspec
 from peerd.cli.arguments import Target, target_options
 from peerd.cli.terminal import harmless, note, print_json
 from peerd.daemon.admin.commands import ask_peer
+from peerd.protocol.doctor.status import Status
 from peerd.protocol.errors import InvalidRequest
 from peerd.protocol.membership.keys import Removal, listed
 
@@ -28,6 +29,8 @@ def remove(peer: str, join: tuple[str, ...], state_dir: str | None, as_json: boo
         print_json(msgspec.structs.asdict(removal))
     else:
         _report(removal)
+        if missing := ask_peer(folder, "status", Status).unclaimed:
+            note(f"Nobody holds blocks {' and '.join(map(str, missing))} now; see `swarmctl doctor`.")
     if removal.awaited:
         raise click.exceptions.Exit(1)
 

@@ -75,11 +75,15 @@ def _check_fit(checkpoint: Checkpoint, live: Sequence[PeerRecord]) -> None:
     for record in seen_from(info, available):
         if record.intent.offer and not record.models.follows:
             memories += [device.memory for device in record.intent.offer.devices]
+    staying = [
+        r.label for r in available if r.spans and not r.models.follows and r.model != info.manifest.digest
+    ]
+    enlist = (
+        f" {', '.join(staying)} named a model, and would stay with it; restarted as `peerd --forget` with its "
+        "other options, a peer follows."
+    ) * bool(staying)
     if not followers:
-        raise SetupError(
-            "no peer that holds blocks follows the swarm, so none would move. "
-            "A peer follows if it joins without naming a model."
-        )
+        raise SetupError(f"no peer that holds blocks follows the swarm, so none would move.{enlist}")
     usual = Counter(record.intent.quantization or "none" for record in followers).most_common(1)[0][0]
     options = EngineOptions(threads=1, quantize=usual if can_quantize(checkpoint) else "none")
     sizes, tokens = footprint(checkpoint, options), sharing.least_tokens(info.context)
@@ -89,7 +93,7 @@ def _check_fit(checkpoint: Checkpoint, live: Sequence[PeerRecord]) -> None:
         raise SetupError(
             f"{info.manifest.name} does not fit the {format_size(sum(memories))} of the peers that would "
             f"hold it, so nothing was changed. Add a peer with {format_size(lacking)}, or take a "
-            "smaller model."
+            f"smaller model.{enlist}"
         )
 
 

@@ -322,6 +322,8 @@ def load_settings(
 
 def checked_settings(merged: Mapping[str, Any], *, returning: bool = False) -> Settings:
     """A peer that is `returning` to the swarm of its state folder needs neither a model nor an invite."""
+    if re.fullmatch(r"peerd\d+_[a-z2-7]{64,}", merged.get("model", "")):  # which no message may repeat
+        raise SetupError("that is an invite, not a model; put --join before it.")
     if "model" not in merged and merged.get("new_model"):
         raise SetupError("--new-model brings a model to the swarm; name it, or leave the option out.")
     if "model" not in merged and (merged.get("revision") or merged.get("adapter")):

@@ -4,6 +4,7 @@ import ipaddress
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -134,10 +135,11 @@ def announce(value: Any) -> Address:
 
 
 def http(value: Any) -> Address:
-    host, port = listen(value)
-    if port is None:
-        raise ValueError("it must be a host and a port, like 127.0.0.1:8000")
-    return Address(host, port)
+    with suppress(ValueError):  # whose example is a peer's address
+        host, port = listen(value)
+        if port is not None:
+            return Address(host, port)
+    raise ValueError("it must be a host and a port, like 127.0.0.1:8000")
 
 
 def api_key(value: Any) -> str:

@@ -105,3 +105,13 @@ def test_a_folders_name_holds_no_revision(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine@").mkdir()
     assert load_settings({"model": "mine@"}, {}).model == "mine@"
+
+
+def test_an_invite_in_place_of_the_model_is_refused_and_not_repeated():
+    with pytest.raises(SetupError, match=r"^that is an invite, not a model; put --join before it.$"):
+        load_settings({"model": "peerd1_" + "a" * 150}, {})
+
+
+def test_a_port_alone_is_refused_with_an_example_on_loopback():
+    with pytest.raises(SetupError, match=r"like 127.0.0.1:8000"):
+        load_settings({"model": "a/b", "http": "8000"}, {})

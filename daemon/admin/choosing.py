@@ -79,8 +79,8 @@ def _check_fit(checkpoint: Checkpoint, live: Sequence[PeerRecord]) -> None:
         r.label for r in available if r.spans and not r.models.follows and r.model != info.manifest.digest
     ]
     enlist = (
-        f" {', '.join(staying)} named a model, and would stay with it; restarted as `peerd --forget` with its "
-        "other options, a peer follows."
+        f" {', '.join(staying)} named a model, and would stay with it; restarted as `peerd --forget` with "
+        "its other options, a peer follows."
     ) * bool(staying)
     if not followers:
         raise SetupError(f"no peer that holds blocks follows the swarm, so none would move.{enlist}")

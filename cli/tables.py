@@ -116,6 +116,10 @@ def _remarks(status: Status) -> Iterator[str]:
         if sum(other.name == adapter.name for other in status.adapters) > 1:
             state = "is refused while other files have its name"
         yield f"Adapter {adapter.name} ({adapter.digest[:12]}) {state}, on {named(status, adapter.peers)}."
+    for peer in status.peers:
+        for spare in peer.spares:
+            progress = f"{spare.cached:,} of a session's {spare.tokens:,} tokens"
+            yield f"Warm spare for blocks {spare.blocks}: {peer.label}, with {progress}."
     if outbound := [peer.id for peer in status.peers if not peer.inbound]:
         yield f"Reachable only outbound: {named(status, outbound)}."
 
@@ -148,6 +152,9 @@ def print_sessions(sessions: Sequence[SessionInfo]) -> None:
         table.add_column(heading, no_wrap=heading == "id")
     for session in sessions:
         route = "\n".join(f"{leg.start}:{leg.end} {label_of(leg.peer, leg.name)}" for leg in session.legs)
+        for spare in session.spares:
+            share = spare.cached / max(1, session.prompt_tokens + session.completion_tokens)
+            route += f"\n{spare.start}:{spare.end} {label_of(spare.peer, spare.name)} (spare, {share:.0%})"
         counts = (session.prompt_tokens, session.completion_tokens, session.reserved_tokens)
         table.add_row(
             *map(harmless, (session.id, session.state, f"{session.seconds:.0f} s", *map(str, counts), route))

@@ -78,6 +78,7 @@ class Outbox:
         """The bytes to write now, which may be none. A piece at most, so that control can follow each."""
         if self._queues and self.gives_credit is not None and (most := self._most_bytes()):
             lanes = [lane for lane in Lane if self._turns[lane]]
+            lanes = [lane for lane in lanes if lane is not Lane.BACKGROUND] or lanes
             self._pieces_sent += 1
             self._advance(lanes[0 if self._pieces_sent % _PIECES_PER_ROUND else -1], most)
         data = bytes(self._ready)

@@ -23,6 +23,7 @@ from peerd.protocol.routes.routing import (
     overlap,
     plan_route,
 )
+from peerd.protocol.routes.spares import with_spares
 from peerd.protocol.routes.waiting import Patience, loading, why_no_route, why_waiting
 
 _FIRST_IN_QUEUE_SECONDS = 0.1
@@ -67,6 +68,7 @@ class Admission:
         self._link_was_full = False
         self._length = 0
         self._cached: dict[Hop, int] = {}
+        self._warmed: dict[Hop, int] = {}
         self._stay_until = 0.0
         self._turned_away: dict[Holder, float] = {}  # until when
         self._patience = Patience()
@@ -115,6 +117,10 @@ class Admission:
             self._entry.avoid(self._raised.peer)
             self._raised = None
 
+    def usable(self) -> list[Holder]:
+        """The spans that this call's next route could have."""
+        return self._holders()
+
     def can_leave(self) -> bool:
         """Whether a route that leaves some draining span is worth trying now."""
         plan = self._plan_staying(self._holders(), set())
@@ -123,6 +129,7 @@ class Admission:
     async def admit(self, tokens: list[int], open_route: Callable[[list[Hop]], Awaitable[None]]) -> None:
         """Returns once `open_route` has. A failure other than a refusal is the caller's to handle."""
         self._length, self._cached = len(tokens), self._entry.prefixes.cached(tokens, self._adapter)
+        self._warmed = self._entry.warmed.cached(tokens, self._adapter)
         busy: set[str] = set()
         try:
             while True:
@@ -203,8 +210,11 @@ class Admission:
     def _plan_among(self, holders: list[Holder], room: int, busy: set[str]) -> list[Hop] | None:
         entry, new_tokens = self._entry, self._demand.max_new_tokens
         expected = _USUAL_ANSWER_TOKENS if new_tokens is None else min(new_tokens + 1, _USUAL_ANSWER_TOKENS)
-        forecast = entry.forecaster.forecast(self._cached, expected, trio.current_time())
         penalties = entry.penalties(busy, self._shunned)
+        cached = with_spares(
+            self._cached, self._warmed, {h.name for h in holders if not penalties.get(h.peer)}
+        )
+        forecast = entry.forecaster.forecast(cached, expected, trio.current_time())
         return plan_route(holders, entry.world.model.blocks, room, self._previous, penalties, forecast)
 
     async def _queue(self) -> None:

@@ -10,6 +10,7 @@ import trio
 from peerd.actors.session.admit import Admission, SpanFilter
 from peerd.actors.session.entry import Entry
 from peerd.actors.session.route import CurrentRoute, RouteFailed, Vacated
+from peerd.actors.session.spares import Spares
 from peerd.protocol import limits
 from peerd.protocol.errors import (
     ClosedLeg,
@@ -28,7 +29,7 @@ from peerd.protocol.requests.reports import Stopwatch
 from peerd.protocol.routes.admission import Demand
 from peerd.protocol.routes.routing import Hop
 from peerd.protocol.wire.links import Link
-from peerd.protocol.wire.messages import Generate, SessionInfo
+from peerd.protocol.wire.messages import Generate, SessionInfo, Vacate
 
 _BACKOFF_SECONDS = 0.05
 
@@ -51,6 +52,7 @@ class Call(ABC, Generic[Request]):
         self._started = trio.current_time()
         self._interruption: SwarmError | None = None
         self._admission: Admission | None = None
+        self._spares: Spares | None = None  # of its latest route
         self._last_closed: list[ClosedLeg] = []
         self._cached_tokens: int | None = None
         self._reached = 0  # the furthest position that has passed through every block
@@ -88,6 +90,7 @@ class Call(ABC, Generic[Request]):
             completion_tokens=self._watch.tokens,
             reserved_tokens=admission.room if admission and legs else 0,
             legs=legs,
+            spares=self._spares.describe() if self._spares else [],
         )
 
     async def run(self) -> None:
@@ -133,8 +136,14 @@ class Call(ABC, Generic[Request]):
         self._admission = Admission(
             self._entry, self._route, demand, self._log, self._client.send, span_filter, adapter, new=new
         )
-        self._route.can_leave = self._admission.can_leave
+        self._route.can_leave = self._can_leave
         return self._admission
+
+    def _can_leave(self, notice: Vacate) -> bool:
+        assert self._admission is not None
+        if notice.may_wait and self._spares and self._spares.warming_successor():
+            return False
+        return self._admission.can_leave()
 
     async def _see_through(
         self,

@@ -53,6 +53,7 @@ class Entry:
         self.legs_on: Counter[str] = Counter()
         self.forecaster = Forecaster(world.network.peer, world.model.blocks, self.legs_on)
         self.prefixes = Prefixes()
+        self.warmed = Prefixes()  # those that spares hold
         self._dht = dht
         self._arrivals = 0
         self._hidden: set[str] = set()

@@ -1,11 +1,12 @@
 """A call that generates text: validate, tokenize, then drive tokens round each route."""
 
-from contextlib import nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 
 import msgspec
 import trio
 
+from peerd.actors.session.admit import Admission
 from peerd.actors.session.answer import Answer
 from peerd.actors.session.call import Call
 from peerd.actors.session.drive import decode, read_tokens
@@ -14,8 +15,10 @@ from peerd.actors.session.guessing import guessing
 from peerd.actors.session.prompt import check_request, prepare
 from peerd.actors.session.prompt_scores import PromptScorer
 from peerd.actors.session.route import CurrentRoute
+from peerd.actors.session.spares import Followable, Spares
 from peerd.protocol import limits
 from peerd.protocol.errors import ClosedLeg, SwarmError
+from peerd.protocol.lifetime import running
 from peerd.protocol.membership.records import entries_among
 from peerd.protocol.model import AdapterId, Sampling
 from peerd.protocol.requests import events
@@ -100,10 +103,19 @@ class Generation(Call[Generate]):
 
         async def drive() -> bool:
             answer.ceiling = admission.ceiling
-            await self._drive(answer, admission.room, sampling)
+            async with self._followed_by_spares(answer, admission):
+                await self._drive(answer, admission.room, sampling)
             return answer.finish is not None
 
         await self._see_through(admission, answer.tokens, open_route, drive)
+
+    def _followed_by_spares(self, answer: Answer, admission: Admission) -> AbstractAsyncContextManager[None]:
+        if admission.room < limits.SPARE_TOKENS:
+            return nullcontext()
+        session, room = self.request.session, admission.room
+        call = Followable(session, answer.tokens, answer.start, room, self._adapter, admission.usable)
+        self._spares = Spares(self._entry, self._route, call, self._log)
+        return running(self._spares.run)
 
     def _sampling(self, answer: Answer, grammar: str | None) -> Sampling:
         options, live, model = self.request.options, self._entry.live, self._entry.world.model
@@ -131,6 +143,8 @@ class Generation(Call[Generate]):
             await decode(route, answer, first, room, guesser, self._emit)
 
     def _note_reached(self, position: int) -> None:
+        if self._spares:
+            self._spares.note_passed(position)
         if not self._watch.tokens and self._note_progress(position):
             self._client.send(events.Progress(position, self.prompt_tokens))
 
@@ -140,6 +154,8 @@ class Generation(Call[Generate]):
         self._failures = 0
         self._watch.note_token(trio.current_time())
         self._client.send(token)
+        if self._spares:
+            self._spares.note_passed(len(self._answer.tokens) - 1)
         if (cut := self.request.cut) and cut.after == self._answer.completion_tokens and not token.finish:
             failure = self._route.cut(cut.block)
             self._admission.shun(failure.peer)

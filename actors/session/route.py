@@ -102,7 +102,7 @@ class CurrentRoute:
         self.window = StepWindow()
         self.has_opened = False
         self.link_wait: float | None = None  # how long the next route waits for a place on a full link
-        self.can_leave: Callable[[], bool] = lambda: False  # asked when a span wants its leg gone
+        self.can_leave: Callable[[Vacate], bool] = lambda _: False  # asked when a span wants its leg gone
         self.vocabulary = range(entry.world.model.vocabulary)
 
     @property
@@ -315,7 +315,7 @@ class CurrentRoute:
     async def _receive_or_leave(self) -> tuple[_Leg, Message]:
         leg, message = await self._receive()
         while isinstance(message, Vacate):
-            if self.can_leave():
+            if self.can_leave(message):
                 raise Vacated
             leg, message = await self._receive()
         return leg, message

@@ -9,13 +9,15 @@ import trio
 from structlog.typing import FilteringBoundLogger
 
 from peerd.actors.span.backward_leg import BackwardLeg
+from peerd.actors.span.following import Following, Host, Turn
 from peerd.actors.span.grammars import Grammars
 from peerd.actors.span.leg import Leg
+from peerd.actors.span.lending import Lending
 from peerd.actors.span.schedule import Schedule
 from peerd.actors.span.turn import Failure, run_turn
 from peerd.actors.world import Compilers, Offload, Result, World
 from peerd.protocol import limits
-from peerd.protocol.engine import Engine, EngineLost, Work
+from peerd.protocol.engine import Engine, EngineLost, Outcome, Work
 from peerd.protocol.membership.records import SpanInfo, SpanLoad
 from peerd.protocol.requests.hidden_states import Rows
 from peerd.protocol.span.ledger import CacheEdit, CacheKey, Ledger, Slot
@@ -38,6 +40,7 @@ from peerd.protocol.wire.messages import (
 _WATCH_SECONDS = 10
 _DEFERRED_MESSAGES = 8
 _VACATE_SECONDS = 0.5
+_WARMING_SHARE = 0.75  # of a drain's time; the rest is for the handover
 
 
 class SpanActor:
@@ -85,6 +88,19 @@ class SpanActor:
         self._withdrawn = False
         self._last_sessions: set[str] | None = None  # while it drains, the only ones that it serves
         self._emptied = trio.lowlevel.ParkingLot()
+        host = Host(
+            self.info,
+            self.ledger,
+            self._schedule,
+            self._mailbox,
+            run=self._run_aside,
+            owe=self._owe,
+            wake=self._idle.unpark,
+            report=self._report,
+            refusal=lambda: self._outage if self._last_sessions is None else "it is draining",
+        )
+        self._following = Following(world, host)
+        self._lending = Lending(host, self._following.slot_of)
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         async with trio.open_nursery() as nursery:
@@ -99,6 +115,7 @@ class SpanActor:
                         self._handle(*await self._mailbox.receive())
             finally:
                 self._dht.close()
+                self._following.end_all("the span is stopping")
                 for leg in self._schedule.legs.values():
                     self._stop(leg)
 
@@ -106,11 +123,14 @@ class SpanActor:
         """Takes no new session until `reopen`, and asks its own to leave. False if some are still here."""
         if self._last_sessions is None:
             self._last_sessions = {leg.opening.session for leg in self._legs.values()}
+            self._following.end_all("it is draining")
             self._report()
+        warm_until = trio.current_time() + seconds * _WARMING_SHARE
         with trio.move_on_after(seconds):
             while self._legs:
+                may_wait = trio.current_time() + _VACATE_SECONDS < warm_until
                 for link in self._legs:
-                    link.send(Vacate())  # again and again, as a spare may appear
+                    link.send(Vacate(may_wait))  # again and again, as a spare may appear
                 with trio.move_on_after(_VACATE_SECONDS):
                     await self._emptied.park()
         return not self._legs
@@ -135,6 +155,10 @@ class SpanActor:
                 if leg:
                     leg.halt()
                     self._idle.unpark()
+            case _ if not leg and (
+                self._following.takes(link, message) or self._lending.takes(link, message)
+            ):
+                pass
             case _ if leg and leg.running:
                 self._defer(leg, message)
             case OpenLeg():
@@ -249,6 +273,7 @@ class SpanActor:
             self.ledger.cached_bytes,
             self._schedule.pace.decoding,
             draining=self._last_sessions is not None,
+            spares=self._following.progress,
         )
 
     def _report(self) -> None:
@@ -263,10 +288,30 @@ class SpanActor:
             batch = self._schedule.choose()
             if batch or self._edits:
                 await self._run(batch)
-            elif not self._backward:
+            elif not self._backward and not self._turn_for_spares():
                 await self._idle.park()
             if self._backward:  # a slice between two turns, so that neither kind starves the other
                 await self._run_backward(self._backward[0])
+            await self._run_for_spares()
+
+    def _turn_for_spares(self) -> Turn | None:
+        """Until its edits are done, a cache does not hold what its slot says."""
+        return None if self._edits else self._lending.next_turn() or self._following.next_turn()
+
+    async def _run_for_spares(self) -> None:
+        if turn := self._turn_for_spares():
+            await turn()
+
+    async def _run_aside(self, slot: Slot, work: Work) -> Outcome | None:
+        try:
+            outcomes, failures = await self._watched(partial(run_turn, self._engine, [], {slot: work}))
+        except EngineLost as error:
+            self._lose_caches(str(error))
+            return None
+        if failures and not work.outputs:  # a failure to read a leg's cache is only the spare's
+            self._contain(failures)
+            self._report()
+        return outcomes.get(slot)
 
     async def _run(self, batch: dict[Leg, Work]) -> None:
         edited, edits, self._edits = bool(self._edits), self._edits, []
@@ -342,6 +387,7 @@ class SpanActor:
         self._withdrawn = outage is not None
         if outage:
             self._dht.close()  # which withdraws the span from the peer's record
+            self._following.end_all(outage)
             for leg in self._schedule.legs.values():
                 leg.fail("peer", outage)
         elif withdrawn:
@@ -353,6 +399,7 @@ class SpanActor:
         reported = None
         while True:
             await trio.sleep(_WATCH_SECONDS)
+            self.ledger.age(_WATCH_SECONDS)
             if self._turn_seconds is not None:
                 self._turn_seconds += _WATCH_SECONDS
             self._withdraw_or_return()

@@ -8,7 +8,7 @@ import msgspec
 from peerd.protocol.doctor.health import single_losses, taking_sessions, usable_context
 from peerd.protocol.membership.models import by_name, seen_from, short_digest
 from peerd.protocol.membership.naming import label_of
-from peerd.protocol.membership.records import Claim, PeerRecord
+from peerd.protocol.membership.records import Claim, PeerRecord, SpareProgress
 from peerd.protocol.model import AdapterId, Blocks, ModelInfo
 from peerd.protocol.routes.adapter_names import AdapterStatus, adapters_among, serving
 from peerd.protocol.routes.routing import missing_blocks
@@ -40,6 +40,7 @@ class PeerStatus(msgspec.Struct, frozen=True):
     model: str | None = None  # None in an older peer's answer
     wire: int = 1  # likewise
     name: str | None = None
+    spares: list[SpareProgress] = []  # one for each leg that it is a warm spare for
 
     def __post_init__(self) -> None:
         """Derived here, so that an older peer's answer has it too."""
@@ -128,6 +129,7 @@ def peer_status(record: PeerRecord, model: str | None = None, *, gone: bool = Fa
         model=model,
         wire=record.wire,
         name=record.name,
+        spares=[] if gone else [spare for load in record.spans for spare in load.spares],
     )
 
 

@@ -34,6 +34,14 @@ class SpanInfo(msgspec.Struct, frozen=True):
     adapters: Adapters = ()
 
 
+class SpareProgress(msgspec.Struct, frozen=True, order=True):
+    """A session that a span follows as a warm spare for these blocks."""
+
+    blocks: Blocks
+    cached: Count
+    tokens: Count
+
+
 class SpanLoad(msgspec.Struct, frozen=True, tag="span_load"):
     span: SpanInfo
     legs: Count = 0
@@ -43,6 +51,7 @@ class SpanLoad(msgspec.Struct, frozen=True, tag="span_load"):
         None  # for one token; None until measured
     )
     draining: bool = False  # it takes no new sessions, and its own are to go elsewhere
+    spares: Annotated[tuple[SpareProgress, ...], msgspec.Meta(max_length=limits.SPARES_PER_SPAN)] = ()
 
 
 class DeviceOffer(msgspec.Struct, frozen=True):

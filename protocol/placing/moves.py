@@ -24,7 +24,9 @@ from peerd.protocol.placing.holdings import (
 )
 from peerd.protocol.placing.placement import CONTEXTS, LONG_CONTEXT
 from peerd.protocol.placing.rearranging import LEAST_GAIN, Search, Shift, TooHard
+from peerd.protocol.placing.single_losses import SingleLosses
 from peerd.protocol.placing.timing import ROUNDING, StreamTiming, route_seconds
+from peerd.protocol.version import SPARES_WIRE
 
 Reason = Literal["join", "gap", "context", "speed", "spare"]
 
@@ -47,10 +49,12 @@ def next_move(records: Sequence[PeerRecord], me: str, total: int) -> Move | None
         return Move(claim.blocks, "join")
     swarm = _swarm_seen_by(mine, records, total)
     index = [other.peer for other in swarm.members].index(me)
+    # Older peers place spares by blocks alone, and would undo what leaves more of those with one holder.
+    by_peers = all(r.wire >= SPARES_WIRE for r in records if r.intent.offer and r.intent.offer.movable)
     if not member.holding:
-        window = swarm.place_to_join(index, claim.blocks if claim else None)
+        window = swarm.place_to_join(index, claim.blocks if claim else None, by_peers)
         return Move(window.blocks, "join") if window else None
-    move = swarm.move_of(index)
+    move = swarm.move_of(index, by_peers)
     if not move or move.blocks == member.holding.blocks:
         return None
     if swarm.complete:
@@ -116,7 +120,7 @@ class _Swarm:
         capped = {min(tokens, cap) for tokens in CONTEXTS for cap in (min(lengths), max(lengths))}
         self._contexts = sorted(capped | {1}, reverse=True)
 
-    def move_of(self, index: int) -> Move | None:
+    def move_of(self, index: int, by_peers: bool) -> Move | None:
         if self.complete and (self._claimed or self._awaits_joiner):
             return None  # one move at a time, so each is judged among peers that really serve
         shifts, reason, tokens, route = self._course
@@ -127,18 +131,18 @@ class _Swarm:
         window = self._faster_place(index, tokens, LEAST_GAIN) if route is None else None
         if window and self._slows_none(index, window):
             return Move(window.blocks, "speed")
-        window = None if needed else self._better_spare(index, tokens)
+        window = None if needed else self._better_spare(index, tokens, by_peers)
         if window and self._slows_none(index, window):
             return Move(window.blocks, "spare" if tokens == self._context else "context")
         return None
 
-    def place_to_join(self, index: int, claimed: Blocks | None) -> Window | None:
+    def place_to_join(self, index: int, claimed: Blocks | None, by_peers: bool) -> Window | None:
         shifts, _, tokens, route = self._course
         if planned := next((window for mover, window in shifts if mover == index), None):
             return planned
         if route is None and self._context and (faster := self._faster_place(index, self._context, 0)):
             return faster
-        places = (self._neediest(index, t, shifts, claimed) for t in self._contexts if t <= tokens)
+        places = (self._neediest(index, t, by_peers, shifts, claimed) for t in self._contexts if t <= tokens)
         return next(filter(None, places), None)
 
     def can_do_without(self, index: int, longest: int) -> bool:
@@ -268,20 +272,28 @@ class _Swarm:
         ]
         return min(found)[1] if found else None
 
-    def _holders(self, tokens: int, without: int, shifts: Sequence[Shift] = ()) -> list[int]:
+    def _others(self, tokens: int, without: int, shifts: Sequence[Shift] = ()) -> list[Window]:
+        return list((dict(enumerate(self._windows(tokens))) | dict(shifts) | {without: NOTHING}).values())
+
+    def _holders(self, windows: Sequence[Window]) -> list[int]:
         changes = [0] * (self._total + 1)
-        for _, end, limit in (
-            dict(enumerate(self._windows(tokens))) | dict(shifts) | {without: NOTHING}
-        ).values():
+        for _, end, limit in windows:
             changes[end - limit] += 1
             changes[end] -= 1
         return list(itertools.accumulate(changes[:-1]))
 
     def _neediest(
-        self, index: int, tokens: int, shifts: Sequence[Shift] = (), claimed: Blocks | None = None
+        self,
+        index: int,
+        tokens: int,
+        by_peers: bool,
+        shifts: Sequence[Shift] = (),
+        claimed: Blocks | None = None,
     ) -> Window | None:
-        """The span over the most blocks with the fewest other holders."""
-        member, holders = self.members[index], self._holders(tokens, index, shifts)
+        """The span that removes the most single losses, then has the most blocks with the fewest holders."""
+        member, others = self.members[index], self._others(tokens, index, shifts)
+        holders = self._holders(others)
+        losses = SingleLosses(others if by_peers and 0 not in holders else (), holders)
         need = [
             0,
             *itertools.accumulate(self._total ** max(0, 3 - count) * 720 // (1 + count) for count in holders),
@@ -307,20 +319,24 @@ class _Swarm:
             )
 
         windows = reach_of(member.offer, tokens, self._total).windows
-        best = max(windows, key=worth, default=None)
+        best = max(windows, key=lambda window: (losses.removed_by(window), worth(window)), default=None)
         # A spare's claim stands unless it is far worse, or each new claim would unsettle all later ones.
         if best and claimed and 0 not in holders:
             kept = next((w for w in windows if (w.start, w.end) == (claimed.start, claimed.end)), best)
             return kept if 2 * worth(kept)[0] > worth(best)[0] else best
         return best
 
-    def _better_spare(self, index: int, tokens: int) -> Window | None:
-        """Worth a move if it leaves no block with one holder, or fewer by a quarter of the span."""
-        holders, held = self._holders(tokens, index), self.members[index].window(tokens)
+    def _better_spare(self, index: int, tokens: int, by_peers: bool) -> Window | None:
+        """Fewer single losses; or as many, and no block with one holder or fewer by a quarter of the span."""
+        others, held = self._others(tokens, index), self.members[index].window(tokens)
+        holders = self._holders(others)
         lone = [0, *itertools.accumulate(count < 2 for count in holders)]
         spared = lone[held.end] - lone[held.end - held.limit]
-        if spared == lone[-1] or not (window := self._neediest(index, tokens)):
+        if spared == lone[-1] or not (window := self._neediest(index, tokens, by_peers)):
             return None
+        losses = SingleLosses(others if by_peers and 0 not in holders else (), holders)
+        if gain := losses.removed_by(window) - losses.removed_by(held):
+            return window if gain > 0 else None
         would_spare = lone[window.end] - lone[window.start]
         return window if would_spare == lone[-1] or would_spare - spared >= window.limit / 4 else None
 

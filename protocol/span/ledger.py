@@ -1,5 +1,6 @@
 """A span's cache accounting: free plus reserved plus cached equals the budget."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,6 +26,11 @@ class Slot:
     key: CacheKey
     cache: Cache
     ids: list[int] = field(default_factory=list)
+    unused: float = 0  # seconds since a leg had a use for it; without end if a spare made it
+
+    @property
+    def expendable(self) -> bool:
+        return self.unused >= limits.STALE_PREFIX_SECONDS
 
 
 class CacheEdit(NamedTuple):
@@ -62,6 +68,7 @@ class Ledger:
         self._rewinds = rewinds
         self._reserved: dict[Slot, int] = {}
         self._cached: dict[Slot, int] = {}  # least recently used first
+        self._followed: dict[Slot, Callable[[], None]] = {}  # the cached ones that spares are extending
 
     @property
     def reserved_bytes(self) -> int:
@@ -95,21 +102,67 @@ class Ledger:
         source, length = self._best_prefix(key, tokens, previous)
         edit = None
         if source in self._cached and (
-            length == len(source.ids) or source is previous or self._cached[source] > spare
+            length == len(source.ids)
+            or source is previous
+            or self._cached[source] > spare
+            or (source.expendable and size > self.free_bytes)
         ):
             slot = source
-            del self._cached[slot]
+            if length < len(slot.ids) or slot in self._followed:
+                edit = CacheEdit(slot, length)
+            self._drop(slot)
+        else:
+            slot = Slot(key, self._new_cache(key.blocks, key.adapter))
+            if source is not None:
+                edit = CacheEdit(slot, length, source)
+                self._touch(source)
+        slot.ids, slot.unused = tokens[:length], 0
+        self._reserved[slot] = size
+        self._evict(spare)
+        return slot, edit
+
+    def follow(
+        self, key: CacheKey, tokens: list[int], room: int, lost: Callable[[], None], *, evicts: bool = False
+    ) -> tuple[Slot, CacheEdit | None] | None:
+        """Like `reserve`, for a spare. Its slot counts as cached, and `lost` is called if that is taken.
+
+        It gets only what is free or expendable, unless it `evicts` as the leg that it is to become would.
+        """
+        size = self._shape.size(key.blocks.count, room)
+        source, length = self._best_prefix(key, tokens, None)
+        idle = [slot for slot in self._cached if slot not in self._followed]
+        victims = [slot for slot in idle if evicts or slot.expendable]
+        others = sorted((slot for slot in victims if slot is not source), key=self._worth)
+        available = self.free_bytes + sum(self._cached[slot] for slot in others)
+        edit = None
+        if (
+            source
+            and source in idle
+            and (length == len(source.ids) or (source in victims and size > available))
+        ):
+            slot, available = source, available + self._cached[source]
             if length < len(slot.ids):
                 edit = CacheEdit(slot, length)
         else:
             slot = Slot(key, self._new_cache(key.blocks, key.adapter))
             if source is not None:
                 edit = CacheEdit(slot, length, source)
-                self._touch(source)
-        slot.ids = tokens[:length]
-        self._reserved[slot] = size
-        self._evict(spare)
+        if size > available or len(self._cached.keys() - {slot, *others}) >= limits.CACHED_PREFIXES:
+            return None
+        slot.ids, slot.unused = tokens[:length], math.inf
+        self._cached[slot], self._followed[slot] = size, lost
+        while self.free_bytes < 0 or len(self._cached) > limits.CACHED_PREFIXES:
+            self._drop(others.pop(0))
         return slot, edit
+
+    def unfollow(self, slot: Slot) -> None:
+        del self._followed[slot], self._cached[slot]
+        self._keep(slot)
+
+    def age(self, seconds: float) -> None:
+        """Or a span that once ran requests would never have idle cache again."""
+        for slot in self._cached:
+            slot.unused += seconds
 
     def reserve_bytes(self, key: CacheKey, size: int) -> Slot | None:
         """Working memory, which holds no cache."""
@@ -139,14 +192,20 @@ class Ledger:
     def release(self, slot: Slot) -> None:
         """What the slot holds stays as a cached prefix until the room is needed."""
         del self._reserved[slot]
+        self._keep(slot)
+
+    def _keep(self, slot: Slot) -> None:
         if not slot.ids:
             return
-        for other in [other for other in self._cached if other.key == slot.key]:
+        for other in [
+            other for other in self._cached if other.key == slot.key and other not in self._followed
+        ]:
             shared = self._usable(other, slot.ids)
             if shared == len(other.ids) and (self._rewinds or shared == len(slot.ids)):
+                slot.unused = min(slot.unused, other.unused)
                 del self._cached[other]
             elif shared == len(slot.ids):
-                self._touch(other)
+                self._touch(other, slot.unused)
                 return
         self._cached[slot] = self._shape.size(slot.key.blocks.count, len(slot.ids))
         self._evict(self.budget)
@@ -154,7 +213,7 @@ class Ledger:
     def spoil(self, slot: Slot) -> None:
         """The engine failed on this cache, so nothing in it may be reused."""
         slot.ids = []
-        self._cached.pop(slot, None)
+        self._drop(slot)
 
     def spoil_all(self) -> None:
         for slot in [*self._reserved, *self._cached]:
@@ -178,11 +237,21 @@ class Ledger:
         length = common_prefix(slot.ids, tokens)
         return length if self._rewinds or length == len(slot.ids) else 0
 
-    def _touch(self, slot: Slot) -> None:
-        if slot in self._cached:
-            self._cached[slot] = self._cached.pop(slot)
+    def _touch(self, slot: Slot, unused: float = 0) -> None:
+        if slot in self._cached and slot not in self._followed:
+            self._cached[slot], slot.unused = self._cached.pop(slot), min(slot.unused, unused)
+
+    def _worth(self, slot: Slot) -> tuple[bool, bool]:
+        return not slot.expendable, slot in self._followed
+
+    def _drop(self, slot: Slot) -> None:
+        self._cached.pop(slot, None)
+        if lost := self._followed.pop(slot, None):
+            lost()
 
     def _evict(self, allowed: int) -> None:
         held = self.cached_bytes
         while held > allowed or len(self._cached) > limits.CACHED_PREFIXES:
-            held -= self._cached.pop(next(iter(self._cached)))
+            slot = min(self._cached, key=self._worth)
+            held -= self._cached[slot]
+            self._drop(slot)

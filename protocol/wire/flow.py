@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from peerd.protocol import limits
 from peerd.protocol.requests.hidden_states import Rows
-from peerd.protocol.wire.messages import OpenLeg, Step, WireMessage
+from peerd.protocol.wire.messages import Advance, Follow, Lent, OpenLeg, Step, WireMessage
 
 _PIECES_PER_WINDOW = 4
 _HALF_LIFE_SECONDS = 1.0  # of a window that is not used, since the path may have slowed meanwhile
@@ -21,6 +21,7 @@ class Lane(enum.IntEnum):
     CONTROL = 0
     SHORT_STEPS = 1  # decoding, and prompts that add only a few tokens
     PROMPTS = 2
+    BACKGROUND = 3  # only while the others are empty
 
 
 def is_short(tokens: int) -> bool:
@@ -33,6 +34,8 @@ def lane_of(message: WireMessage) -> Lane:
             return Lane.SHORT_STEPS
         case Step() | Rows() | OpenLeg():
             return Lane.PROMPTS
+        case Follow() | Advance() | Lent():
+            return Lane.BACKGROUND
     return Lane.CONTROL
 
 

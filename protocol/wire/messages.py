@@ -125,6 +125,7 @@ class SessionInfo(msgspec.Struct, frozen=True):
     completion_tokens: int
     reserved_tokens: int
     legs: list[RouteLeg]
+    spares: list[RouteLeg] = []  # `cached` is how far each has come
 
 
 class Sessions(_Message, frozen=True):
@@ -201,6 +202,8 @@ class LegFailed(_Message, frozen=True):
 class Vacate(_Message, frozen=True):
     """The leg's span is draining. The leg runs on until it is closed."""
 
+    may_wait: bool = False  # there is still time to warm a successor
+
 
 class Halt(_Message, frozen=True):
     pass
@@ -214,6 +217,46 @@ class CloseLeg(_Message, frozen=True):
 
 class LegClosed(_Message, frozen=True):
     pass
+
+
+# Between a session and a warm spare, and from the spare to its source. Closing a link ends or refuses it.
+
+
+class Follow(_Message, frozen=True):
+    """Asks a span to cache what a leg with these fields would. Answered by `Followed`, as is each batch."""
+
+    spare: Name
+    session: Name
+    model: str
+    blocks: Blocks
+    tokens: Tokens
+    reserve: Positive
+    upstream: str
+    source: NextLeg | None  # the leg or spare before these blocks
+    adapter: Digest | None = None
+    answer_start: Count = 0
+    successor: bool = False  # of a draining leg
+
+
+class Advance(_Message, frozen=True):
+    ids: Tokens  # that the session has gained
+    allowed: Count  # the source holds the tokens before this position
+
+
+class Followed(_Message, frozen=True):
+    known: Count
+
+
+class Borrow(_Message, frozen=True):
+    """Asks for a leg's outputs at these ids. Answered by `Lent`, before which no other may be sent."""
+
+    leg: Name
+    position: Count
+    ids: Annotated[list[int], msgspec.Meta(min_length=1, max_length=limits.STEP_TOKENS)]
+
+
+class Lent(_Message, frozen=True):
+    hidden: Tensor
 
 
 # To and from a DHT actor
@@ -372,6 +415,11 @@ WireMessage = (
     | Halt
     | CloseLeg
     | LegClosed
+    | Follow
+    | Advance
+    | Followed
+    | Borrow
+    | Lent
     | Hello
     | Welcome
     | Swap

@@ -86,6 +86,12 @@ class WatchedSpan(SpanActor):
         rooms = [leg.outlet.room(lane) for leg in batch for lane in Lane]
         self.observer.least_room = min([self.observer.least_room, *rooms])
 
+    async def _run_aside(self, slot, work):
+        spare = next((each for each in self._following._spares.values() if each.slot is slot), None)
+        idle = work.outputs or spare.order.successor or not self._schedule.legs
+        self.observer.require(idle, "a spare computed beside an open leg")
+        return await super()._run_aside(slot, work)
+
     def _close(self, leg, *, keep):
         self.observer.require(not leg.running, "a reservation was released under the engine")
         super()._close(leg, keep=keep)

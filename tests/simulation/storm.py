@@ -19,6 +19,7 @@ from peerd.protocol.span import batching
 from peerd.protocol.wire.messages import Accepted, Generate
 from tests.simulation.fake_model import BLOCKS, POISON, WORDS, reference
 from tests.simulation.self_placing import SelfPlacing, covered, start_together
+from tests.simulation.spares import strike_beside_a_spare
 from tests.simulation.swarm import open_swarm
 from tests.simulation.virtual_time import run_seeded
 
@@ -54,6 +55,8 @@ def small_steps():
         "SMALL_MESSAGE_BYTES": 2000,
         "LEAST_CREDIT_BYTES": 4000,
         "BACKLOG_BYTES": 4000,
+        "SPARE_TOKENS": 6,
+        "SPARE_BATCH_TOKENS": 2,
     }
     with mock.patch.multiple(limits, **small), mock.patch.object(batching, "SHORT_STEP_TOKENS", 2):
         yield
@@ -83,6 +86,7 @@ class Storm:
         self.common = self.words(14)  # prompts share a start, so that cached prefixes are reused
         self.running = []
         self.struck = set()
+        self.spared = False  # whether some peer might become a warm spare
         self.safe = []  # if any, peers that cover the model and meet no fault, so that no request may fail
 
     def words(self, most):
@@ -103,6 +107,8 @@ class Storm:
                 users.start_soon(self.use, 0 if burst else self.random.uniform(0, 0.4))
             for _ in range(3 * self.self_placing):  # these meet the moves that the faults set off
                 users.start_soon(self.use, self.random.uniform(1, 10))
+            if self.spared and self.random.random() < 0.7:
+                await strike_beside_a_spare(self)
             for _ in range(self.random.randint(1, 5)):
                 await trio.sleep(self.random.choice([0.002, 0.03, 0.1, 0.2, 0.3, 3.5]) * self.random.random())
                 self.strike()
@@ -139,16 +145,17 @@ class Storm:
                 width=WIDTH,
                 draft_errors=random.choice([None, None, 5]),
             )
+        self.spared = len(swarm.peers) > len(spans) and not swarm.addresses
         if len(swarm.peers) > len(spans) and random.random() < 0.5:
             self.safe = swarm.peers[: len(spans)]
 
-    def strike(self):
+    def strike(self, victim=None, fault=None):
         random, swarm = self.random, self.swarm
         exposed = [peer for peer in swarm.peers if peer not in self.safe]
-        victim = random.choice(exposed + swarm.clients[1:])
+        victim = victim or random.choice(exposed + swarm.clients[1:])
         # An entry that cannot reach a block's only holder has no route, so the safe peers stay in touch.
         other = random.choice(exposed + swarm.clients if self.safe else swarm.peers + swarm.clients)
-        fault = random.choice(FAULTS)
+        fault = fault or random.choice(FAULTS)
         swarm.observer.note(victim.name, f"FAULT {fault}", {"other": other.name})
         self.struck |= {victim.name} if fault != "cancel" else set()
         match fault:

@@ -317,6 +317,7 @@ class Swarm:
             if peer.span:
                 ledger = peer.span.ledger
                 held |= {"legs": peer.span._legs, "reserved bytes": ledger.reserved_bytes}
+                held["spares"] = peer.span._load.spares
                 held["bytes unaccounted for"] = peer.engine.held_bytes - ledger.cached_bytes
             found += [f"{peer.name} has {what}: {amount}" for what, amount in held.items() if amount]
         return found

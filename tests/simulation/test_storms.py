@@ -8,6 +8,7 @@ from peerd.actors.session.drive import decode
 from peerd.actors.session.generation import Generation
 from peerd.actors.session.route import CurrentRoute
 from peerd.actors.span.actor import SpanActor
+from peerd.actors.span.following import Following
 from peerd.actors.span.leg import Leg
 from peerd.client.transcript import Transcript
 from peerd.network.connection import Connection
@@ -28,7 +29,7 @@ def test_storms_break_no_invariant():
             seen["unconfirmed"] += fields.get("confirmed") is False
     # Or the storms have grown too mild to prove anything.
     endings = ["done", "cancelled", "deadline_exceeded", "too_long", "no_route", "internal", "unreachable"]
-    others = ["route failed", "link", "guessed", "resumed", "unconfirmed", "moving"]
+    others = ["route failed", "link", "guessed", "resumed", "unconfirmed", "moving", "spare opened"]
     assert all(seen[what] for what in [*endings, *others]), seen
 
 
@@ -78,6 +79,16 @@ BUGS = {
     ),
     "a guess is kept after a wrong one": (decode, "sampled[: accepted + 1]", "sampled[: accepted + 2]"),
     "a leg keeps its rejected guesses": (Leg.begin, "del self.slot.ids[position:]", "pass"),
+    "a spare counts a token that it never computed": (
+        Following._compute,
+        "JoinedTokens(spare.tokens, end, [])",
+        "JoinedTokens(spare.tokens, end - 1, [])",
+    ),
+    "a spare keeps its cache past its end": (
+        Following._end,
+        "self._host.ledger.unfollow(spare.slot)",
+        "pass",
+    ),
     "silence is never judged": (Connection._tick, 'self.fail("it fell silent")', "pass"),
 }
 

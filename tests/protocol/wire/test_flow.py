@@ -6,7 +6,7 @@ from peerd.protocol import limits
 from peerd.protocol.span.joined_tokens import JoinedTokens
 from peerd.protocol.wire.flow import CreditWindow, Lane, lane_of
 from peerd.protocol.wire.frames import Frame, Kind, Malformed, PieceReader, piece_of
-from peerd.protocol.wire.messages import Halt, Step
+from peerd.protocol.wire.messages import Advance, Halt, Step
 from tests.protocol.seeded import seeded
 
 
@@ -38,7 +38,7 @@ def test_credit_for_nothing_is_ignored():
 
 def test_control_goes_first_and_prompts_last():
     decoding, prompt = Step("a", 9, [1, 2], (), 2), Step("a", 0, [1] * 17, (), 1)
-    assert [lane_of(message) for message in (Halt(), decoding, prompt)] == list(Lane)
+    assert [lane_of(message) for message in (Halt(), decoding, prompt, Advance([], 0))] == list(Lane)
 
 
 @seeded()

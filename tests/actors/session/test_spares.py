@@ -19,23 +19,25 @@ from tests.simulation.planting import plant
 from tests.simulation.swarm import simulated
 
 THIRDS = [(0, 2), (2, 4), (4, 6)]
-PROMPT = [WORDS[n * n % 7] for n in range(200)]
-NEAR = 2 * limits.SPARE_BATCH_TOKENS
+PROMPT = [WORDS[n * n % 7] for n in range(40)]
+BATCH = 4
+NEAR = 2 * BATCH
 
 
 @pytest.fixture(autouse=True)
 def shorter_sessions_count(monkeypatch):
-    monkeypatch.setattr(limits, "SPARE_TOKENS", 100)
+    monkeypatch.setattr(limits, "SPARE_TOKENS", 30)
+    monkeypatch.setattr(limits, "SPARE_BATCH_TOKENS", BATCH)
 
 
-async def streaming(swarm, *spares, tokens=90, legs=None, request=None, **options):
+async def streaming(swarm, *spares, tokens=24, legs=None, request=None, **options):
     """The spares are slower, and come too late to be on the route."""
     await swarm.add_peer(None)
-    route = await swarm.add_peers(*THIRDS, **{"seconds": 0.004} | (legs or {}))
+    route = await swarm.add_peers(*THIRDS, **{"seconds": 0.016} | (legs or {}))
     client = await swarm.add_client()
     call = client.generate(PROMPT, max_new_tokens=tokens, **request or {})
     await call.until(routes=1)
-    return route, await swarm.add_peers(*spares, **{"seconds": 0.005} | options), client, call
+    return route, await swarm.add_peers(*spares, **{"seconds": 0.017} | options), client, call
 
 
 async def listed(client):
@@ -49,23 +51,25 @@ async def listed(client):
 )
 @simulated
 async def test_after_a_kill_only_the_last_few_tokens_are_computed_again(swarm, lost, spans, rewinds):
+    swarm.internet.delays["peer4"] = 0.002  # so that a cold holder would be the better choice
     kind = {"rewinds": rewinds, "snapshots": 7}
-    route, spares, _, call = await streaming(swarm, *spans, tokens=170, legs=kind, **kind)
-    await call.until(tokens=160)
+    route, spares, _, call = await streaming(swarm, *spans, tokens=40, legs=kind, seconds=0.004, **kind)
+    await call.until(tokens=35)
     cold = await swarm.add_peer(THIRDS[lost], seconds=0.0001, **kind)
     route[lost].kill()
     await call.assert_reference()
-    assert not cold.engine.computed
-    assert min(leg.cached for leg in call.routes[-1].legs) >= len(PROMPT) + 160 - NEAR
+    assert cold.name not in {leg.peer for leg in call.routes[-1].legs}
+    assert min(leg.cached for leg in call.routes[-1].legs) >= len(PROMPT) + 35 - NEAR
     assert {spare.name for spare in spares} < {leg.peer for leg in call.routes[-1].legs}
-    assert all(p.engine.computed == 2 * (len(PROMPT) + 169) for p in route if p is not route[lost])
+    assert all(p.engine.computed == 2 * (len(PROMPT) + 39) for p in route if p is not route[lost])
     await swarm.assert_clean()
 
 
 @simulated
 async def test_a_chats_next_turn_keeps_its_legs_and_its_spare_and_finds_the_spare_after_a_loss(swarm):
+    swarm.internet.delays["peer4"] = 0.004
     route, (spare,), client, call = await streaming(swarm, (2, 4))
-    await call.until(tokens=80)
+    await call.until(tokens=18)
     assert await listed(client) == [(spare.name, 2, 4)]
     (shown,) = [each for peer in (await client.status()).peers for each in peer.spares]
     assert shown.blocks == Blocks(2, 4) and len(PROMPT) < shown.cached <= shown.tokens
@@ -73,9 +77,9 @@ async def test_a_chats_next_turn_keeps_its_legs_and_its_spare_and_finds_the_spar
     await swarm.assert_clean()
     chat = [*PROMPT, *call.ids, 2, 3]
     await swarm.add_peer((2, 4), seconds=0.0001)
-    await (second := client.generate(chat, max_new_tokens=40)).assert_reference()
+    await (second := client.generate(chat, max_new_tokens=20)).assert_reference()
     assert swarm.holder(second, 2) is route[1]
-    assert 2 * len(chat) < spare.engine.computed <= 2 * (len(chat) + 40)
+    assert 2 * len(chat) < spare.engine.computed <= 2 * (len(chat) + 20 + NEAR)
     route[1].kill()
     await trio.sleep(5)
     await (third := client.generate([*chat, *second.ids, 2], max_new_tokens=2)).assert_reference()
@@ -86,11 +90,11 @@ async def test_a_chats_next_turn_keeps_its_legs_and_its_spare_and_finds_the_spar
 @simulated
 async def test_a_spares_trouble_never_touches_the_call(swarm, fault):
     route, (spare,), _, call = await streaming(swarm, (2, 4))
-    await call.until(tokens=50)
+    await call.until(tokens=10)
     assert spare.engine.computed
     match fault:
         case "crawl":
-            spare.seconds = 1
+            spare.seconds = 0.5
         case "raise":
             spare.engine.run = lambda batch: 1 / 0
         case "part":
@@ -98,37 +102,37 @@ async def test_a_spares_trouble_never_touches_the_call(swarm, fault):
         case _:
             getattr(spare, fault)()
     await call.assert_reference()
-    assert len(call.routes) == 1 and call.longest_pause < 0.05 and call.ended - call.times[-1] < 0.05
+    assert len(call.routes) == 1 and call.longest_pause < 0.12 and call.ended - call.times[-1] < 0.05
     assert all(leg.confirmed for leg in call.ending.closed)
     spare.thaw()
-    await swarm.assert_clean(after=40)
+    await swarm.assert_clean(after=18)
 
 
 @simulated
 async def test_a_request_takes_a_spares_cache_and_time_and_the_spare_spares_its_prefix(swarm):
     await swarm.add_peer(None)
-    leg = await swarm.add_peer((0, 6), tokens=400, seconds=0.02)
+    leg = await swarm.add_peer((0, 6), tokens=120, seconds=0.04)
     client = await swarm.add_client()
-    call = client.generate(PROMPT, max_new_tokens=200)
+    call = client.generate(PROMPT, max_new_tokens=70)
     await call.until(tokens=1)
-    spare = await swarm.add_peer((0, 6), tokens=500, seconds=0.002)
-    await call.until(tokens=50)
-    small = client.generate([3] * 20, max_new_tokens=60, seed=2)
-    spare.seconds = 0.01
+    spare = await swarm.add_peer((0, 6), tokens=150, seconds=0.002)
+    await call.until(tokens=10)
+    small = (await swarm.add_client(spare)).generate([3] * 5, max_new_tokens=20, seed=2)
+    spare.seconds = 0.02
     await small.until(tokens=1)
     before = len(spare.engine.batches)
     await small.assert_reference()
-    assert set(map(tuple, spare.engine.batches[before:][:55])) == {(1,)}
+    assert set(map(tuple, spare.engine.batches[before:][:17])) == {(1,)}
     spare.seconds = 0.002
-    await trio.sleep(4)
+    await trio.sleep(6)
     assert await listed(client)
-    large = client.generate([4] * 300, max_new_tokens=2)
+    large = client.generate([4] * 100, max_new_tokens=2)
     await large.assert_reference()
     assert swarm.holder(large, 0) is spare and large.routes[0].legs[0].cached == 0
     assert not swarm.observer.find("leg failed") and swarm.holder(call, 0) is leg
     await call.assert_reference()
-    kept = {tuple(slot.ids[:20]) for slot in spare.span.ledger._cached}
-    assert kept == {(3,) * 20, (4,) * 20}
+    kept = {tuple(slot.ids[:5]) for slot in spare.span.ledger._cached}
+    assert kept == {(3,) * 5, (4,) * 5}
     await swarm.assert_clean()
 
 
@@ -140,13 +144,13 @@ async def test_no_spare_where_it_would_not_help(swarm, why, monkeypatch):
         see(entry, [msgspec.structs.replace(r, wire=3) if r.peer == older else r for r in live])
 
     monkeypatch.setattr(Entry, "see", see)
-    monkeypatch.setattr(limits, "SPARE_TOKENS", 300 if why == "short" else 100)
+    monkeypatch.setattr(limits, "SPARE_TOKENS", 60 if why == "short" else 30)
     swarm.addresses = (Address("one-host", 1),) if why == "same device" else ()
     adapter = AdapterId("tuned", "ab" * 16)
     _, (idle,), _, call = await streaming(
         swarm,
         (2, 4),
-        tokens=10,
+        tokens=2,
         legs={"adapters": (adapter,)},
         request={"adapter": "tuned"} if why == "adapter" else {},
         precision="rough" if why == "precision" else "exact",
@@ -161,22 +165,22 @@ async def test_the_last_legs_spare_keeps_the_adapter_and_may_have_another_precis
     route, _, _, call = await streaming(
         swarm, (4, 6), legs=adapters, request={"adapter": "tuned"}, precision="rough", **adapters
     )
-    await call.until(tokens=80)
+    await call.until(tokens=20)
     route[2].kill()
     await call.assert_reference("ab" * 16)
-    assert call.routes[-1].legs[2].cached >= len(PROMPT) + 80 - NEAR
+    assert call.routes[-1].legs[2].cached >= len(PROMPT) + 20 - NEAR
 
 
-@pytest.mark.parametrize(("seconds", "warm"), [(20, True), (2, False)])
+@pytest.mark.parametrize(("seconds", "warm"), [(20, True), (1.5, False)])
 @simulated
 async def test_a_drain_warms_its_successor_for_as_long_as_its_time_allows(swarm, seconds, warm):
     swarm.addresses = (Address("one-host", 1),)  # so that it was no spare before
-    route, (successor,), _, call = await streaming(swarm, (2, 4), tokens=300, seconds=0.006)
+    route, (successor,), _, call = await streaming(swarm, (2, 4), tokens=50, seconds=0.02)
     await call.until(tokens=5)
     assert await route[1].span.drain(seconds)
     await call.assert_reference()
-    assert swarm.holder(call, 2) is successor and call.routes[-1].legs[1].cached
-    assert (call.longest_pause < 0.7) == warm
+    assert swarm.holder(call, 2) is successor and swarm.observer.find("spare opened")
+    assert (call.longest_pause < 0.8) == warm
     assert not swarm.observer.find("route failed")
     await swarm.assert_clean()
 

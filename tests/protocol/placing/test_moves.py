@@ -1,3 +1,4 @@
+import itertools
 import math
 import random
 
@@ -255,3 +256,36 @@ def test_only_the_chosen_experts_count_for_speed_once_no_peer_is_too_old_for_tha
         swarm.records["slow"] = replace(swarm.records["slow"], wire=1)
     members = moves._swarm_seen_by(swarm.records["fast"], list(swarm.records.values()), TOTAL).members
     assert {member.reads.block for member in members} == {BLOCK if older_peer else BLOCK // 10_000}
+
+
+def beside_fixed_peers(cuts):
+    spans = itertools.pairwise(cuts)
+    return swarm_of(**{f"from{a}": (offer(b - a, 1e12, movable=False), a, b) for a, b in spans})
+
+
+def test_a_spare_stands_in_for_a_whole_peer_rather_than_for_part_of_one():
+    swarm = beside_fixed_peers([0, 5, 8, 12])
+    swarm.add("spare", offer(3))
+    assert swarm.ask("spare") == Move(Blocks(5, 8), "join")
+    swarm.add("spare", offer(3), Blocks(0, 3))
+    assert swarm.ask("spare") == Move(Blocks(5, 8), "spare")
+    swarm.add("older", offer(1), Blocks(11, 12))
+    swarm.records["older"] = replace(swarm.records["older"], wire=3)
+    assert swarm.ask("spare") is None
+
+
+@seeded(25)
+@given(chances)
+def test_spares_settle_beside_older_ones_that_count_only_blocks(chance):
+    swarm = beside_fixed_peers([0, *sorted(chance.sample(range(1, TOTAL), 3)), TOTAL])
+    older = {f"spare{n}" for n in range(4) if chance.random() < 0.4}
+
+    def ask(peer):
+        wires = {other: 3 if {peer, other} & older else r.wire for other, r in swarm.records.items()}
+        return moves.next_move([replace(r, wire=wires[r.peer]) for r in swarm.records.values()], peer, TOTAL)
+
+    swarm.ask = ask
+    for n in range(4):
+        swarm.add(f"spare{n}", offer(chance.randint(2, 5)))
+        swarm.settle()
+    assert len(swarm.moves) <= 4 and not swarm.uncoverings

@@ -38,6 +38,7 @@ class Span(RuleBasedStateMachine):
         self.ledger = new_ledger(80, rewinds)
         self.rooms = {}
         self.edits = []
+        self.spares = {}  # their rooms, by slot
 
     def pick(self, index):
         return list(self.rooms)[index % len(self.rooms)]
@@ -63,11 +64,27 @@ class Span(RuleBasedStateMachine):
             self.rooms[slot] = room
             self.edits += [edit] if edit else []
 
+    @rule(key=keys, tokens=prompts, more=st.integers(1, 4))
+    def follow(self, key, tokens, more):
+        precious, place = [slot for slot in self.ledger._cached if not slot.expendable], None
+        place = self.ledger.follow(key, tokens, len(tokens) + more, lambda: self.spares.pop(place[0]))
+        if place:
+            slot, edit = place
+            assert slot.ids == tokens[: len(slot.ids)] and slot not in {**self.rooms, **self.spares}
+            self.spares[slot] = len(tokens) + more
+            self.edits += [edit] if edit else []
+        assert all(slot in self.ledger._cached for slot in precious)
+
+    @precondition(lambda self: self.spares)
+    @rule()
+    def unfollow(self):
+        self.ledger.unfollow(self.spares.popitem()[0])
+
     @precondition(lambda self: self.rooms)
     @rule(index=picks, back=st.integers(0, 2), tokens=prompts)
     def take_turn(self, index, back, tokens):
         for slot, length, source in self.edits:
-            assert self.rewinds, "a cache that cannot go back is neither cut nor copied"
+            assert self.rewinds or length == len((source or slot).cache), "it cannot go back"
             assert source is None or not slot.cache
             slot.cache[:] = (source or slot).cache[:length]
         self.edits.clear()
@@ -90,7 +107,8 @@ class Span(RuleBasedStateMachine):
     @invariant()
     def the_books_balance(self):
         ledger = self.ledger
-        cached = sum(SHAPE.size(slot.key.blocks.count, len(slot.ids)) for slot in ledger._cached)
+        rooms = {slot: len(slot.ids) for slot in ledger._cached} | self.spares
+        cached = sum(SHAPE.size(slot.key.blocks.count, room) for slot, room in rooms.items())
         assert (ledger.reserved_bytes, ledger.cached_bytes) == (self.promised(), cached)
         assert 0 <= ledger.free_bytes == ledger.budget - self.promised() - cached
 
@@ -98,6 +116,18 @@ class Span(RuleBasedStateMachine):
 @pytest.mark.parametrize("rewinds", [True, False])
 def test_caches_hold_what_the_ledger_says_within_the_budget(rewinds):
     run_state_machine_as_test(lambda: Span(rewinds), settings=settings(seeded(50), stateful_step_count=30))
+
+
+def test_a_spare_gets_the_room_of_a_prefix_only_once_that_is_stale_or_it_is_a_successor():
+    for seconds, evicts, placed in [
+        (1, False, False),
+        (1, True, True),
+        (limits.STALE_PREFIX_SECONDS, False, True),
+    ]:
+        ledger = new_ledger(SHAPE.size(1, 8))
+        serve(ledger, [0] * 6)
+        ledger.age(seconds)
+        assert bool(ledger.follow(KEY, [1], 4, lambda: None, evicts=evicts)) == placed
 
 
 def serve(ledger, tokens):

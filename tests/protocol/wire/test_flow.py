@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from peerd.network.outbox import Outbox
 from peerd.protocol import limits
 from peerd.protocol.span.joined_tokens import JoinedTokens
 from peerd.protocol.wire.flow import CreditWindow, Lane, lane_of
@@ -39,6 +40,14 @@ def test_credit_for_nothing_is_ignored():
 def test_control_goes_first_and_prompts_last():
     decoding, prompt = Step("a", 9, [1, 2], (), 2), Step("a", 0, [1] * 17, (), 1)
     assert [lane_of(message) for message in (Halt(), decoding, prompt, Advance([], 0))] == list(Lane)
+
+
+async def test_background_work_leaves_only_when_no_other_lane_waits():
+    outbox = Outbox(lambda: None)
+    outbox.gives_credit = False  # so that messages leave whole
+    for link, lane in enumerate([Lane.BACKGROUND, Lane.PROMPTS, *[Lane.SHORT_STEPS] * 8]):
+        outbox.queue(Frame(Kind.MESSAGE, link, bytes([lane]) * 2 * limits.SMALL_MESSAGE_BYTES), lane)
+    assert [outbox.take()[-1] for _ in range(10)] == [1, 1, 1, 2, 1, 1, 1, 1, 1, 3]
 
 
 @seeded()

@@ -6,10 +6,11 @@ model, on another core and another loopback address, so that it counts as anothe
 - Cost: sampled streams after the same long prompt, with the spare following and with it frozen and gone,
   in the order with, without, without, with. Each has a seed of its own, so the spare has all of it to
   compute. The figure compares the median rates.
-- Pause: the last leg is killed, and in another stream the first, once the spare has caught up. The figure
+- Pause: one leg is killed in a last stream, after the spare has caught up. The figure
   is the longest gap between tokens from then on. The tokens must equal those of an undisturbed stream.
 """
 
+import argparse
 import os
 import signal
 import statistics
@@ -27,12 +28,14 @@ from peerd.protocol import limits
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPTIONS = ("--quantize", "int8", "--threads", "1")
+LEGS = ("first", "last")
 TARGET_PAUSE, TARGET_COST = 0.5, 0.05
 
 _PATIENCE_SECONDS = 120
 _LONGEST_WARMING = 1500  # tokens
 _BEFORE_KILL = 3 * limits.SPARE_BATCH_TOKENS - 1  # so that the spare lacks nearly a whole batch
 _AFTER_KILL = 16
+_KILLED_SEED = 1000
 
 
 def _sampled(tokens: int, seed: int) -> dict[str, Any]:
@@ -66,8 +69,7 @@ class Trials:
         return any(peer.id == self._spare.id for peer in (await self._swarm.status()).peers)
 
     async def warm(self) -> None:
-        """Starts a stream without the spare, and ends it once that has followed both legs."""
-        await self.set_spare(present=False)
+        """Brings the spare back during a stream, which ends once it has caught up with both legs."""
         async with self._swarm.generate(self._prompt, **_sampled(_LONGEST_WARMING, 0)) as stream:
             await anext(stream)
             await self.set_spare(present=True)
@@ -93,7 +95,7 @@ class Trials:
             self._require(followed >= 2 * present, "the spare did not follow both legs")
         return rates
 
-    async def kill(self, leg: int, expected: Trace, seed: int) -> float:
+    async def kill(self, leg: int, expected: Trace) -> float:
         struck = []
 
         def strike(trace: Trace) -> None:
@@ -101,35 +103,27 @@ class Trials:
                 self._local.peer(trace.routes[0].legs[leg].peer).process.send_signal(signal.SIGKILL)
                 struck.append(time.perf_counter())
 
-        trace = await self.stream(len(expected.ids), seed, strike)
+        trace = await self.stream(len(expected.ids), _KILLED_SEED, strike)
         new = trace.routes[-1].legs[leg]
         self._require(new.peer == self._spare.id, "the spare did not take over")
         self._require(trace.ids == expected.ids, f"tokens {trace.ids} differ from {expected.ids}")
         note(f"the spare held {new.cached:,} of {len(self._prompt) + _BEFORE_KILL:,} tokens")
-        self._local.peer(trace.routes[0].legs[leg].peer).kill()
         return trace.longest_pause(since=struck[0])
 
 
 async def measure(
-    local: LocalSwarm, context: int, rounds: int, tokens: int, conditions: Conditions
-) -> tuple[dict[bool, list[float]], list[float]]:
+    local: LocalSwarm, options: argparse.Namespace, conditions: Conditions
+) -> tuple[dict[bool, list[float]], float]:
     async with connect(local.invite) as swarm:
-        trials = Trials(local, swarm, Prompts().cold(context), conditions)
+        trials = Trials(local, swarm, Prompts().cold(options.context), conditions)
         note("reading the prompt")
-        await trials.set_spare(present=False)
-        # Without the spare, which would otherwise hold the answers beforehand.
-        expected = {seed: await trials.stream(_BEFORE_KILL + _AFTER_KILL, seed) for seed in (1000, 1001)}
+        await trials.set_spare(present=False)  # or it would hold this answer beforehand
+        expected = await trials.stream(_BEFORE_KILL + _AFTER_KILL, _KILLED_SEED)
         note("warming the spare")
         await trials.warm()
         note("timing streams")
-        rates = await trials.rates(rounds, tokens)
-        pauses = [await trials.kill(1, expected[1000], 1000)]
-        note("restoring the killed peer")
-        local.peers[2].launch()
-        await trio.to_thread.run_sync(local.peers[2].wait_ready)
-        await trials.warm()
-        pauses.append(await trials.kill(0, expected[1001], 1001))
-    return rates, pauses
+        rates = await trials.rates(options.rounds, options.tokens)
+        return rates, await trials.kill(LEGS.index(options.leg), expected)
 
 
 def main() -> None:
@@ -137,6 +131,7 @@ def main() -> None:
     parser.add_argument("--context", type=positive, default=4000, help="tokens of prompt")
     parser.add_argument("--rounds", type=positive, default=2, help="of four streams each")
     parser.add_argument("--tokens", type=positive, default=128, help="of each timed stream")
+    parser.add_argument("--leg", choices=LEGS, default="last", help="to kill")
     options = parser.parse_args()
     if options.context < limits.SPARE_TOKENS:
         parser.error(f"sessions get spares from {limits.SPARE_TOKENS} tokens on; raise --context")
@@ -150,18 +145,12 @@ def main() -> None:
         spare = local.launch("0:30", *OPTIONS, "--listen", "127.0.0.2:0")
         os.sched_setaffinity(0, cores[:1])
         spare.wait_ready()
-        rates, pauses = trio.run(measure, local, options.context, options.rounds, options.tokens, conditions)
+        rates, pause = trio.run(measure, local, options, conditions)
 
     followed, alone = (statistics.median(rates[present]) for present in (True, False))
     cost = 1 - followed / alone
-    rows = [
-        [
-            f"Pause after the {leg} leg is killed",
-            duration(pause),
-            verdict("under 0.5 s", pause < TARGET_PAUSE),
-        ]
-        for leg, pause in zip(("last", "first"), pauses, strict=True)
-    ]
+    event = f"Pause after the {options.leg} leg is killed"
+    rows = [[event, duration(pause), verdict("under 0.5 s", pause < TARGET_PAUSE)]]
     figure = f"{cost:.1%} ({followed:.1f} against {alone:.1f} tokens/s)"
     rows.append(["What the spare costs the stream", figure, verdict("under 5%", cost < TARGET_COST)])
     print_heading(f"{MODEL} in int8")

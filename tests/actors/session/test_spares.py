@@ -51,7 +51,7 @@ async def listed(client):
 )
 @simulated
 async def test_after_a_kill_only_the_last_few_tokens_are_computed_again(swarm, lost, spans, rewinds):
-    swarm.internet.delays["peer4"] = 0.002  # so that a cold holder would be the better choice
+    swarm.internet.delays["peer4"] = 0.0001  # so that a cold holder would be the better choice
     kind = {"rewinds": rewinds, "snapshots": 7}
     route, spares, _, call = await streaming(swarm, *spans, tokens=40, legs=kind, seconds=0.004, **kind)
     await call.until(tokens=35)

@@ -26,7 +26,6 @@ from peerd.protocol.placing.placement import CONTEXTS, LONG_CONTEXT
 from peerd.protocol.placing.rearranging import LEAST_GAIN, Search, Shift, TooHard
 from peerd.protocol.placing.single_losses import SingleLosses
 from peerd.protocol.placing.timing import ROUNDING, StreamTiming, route_seconds
-from peerd.protocol.version import SPARES_WIRE
 
 Reason = Literal["join", "gap", "context", "speed", "spare"]
 
@@ -49,12 +48,10 @@ def next_move(records: Sequence[PeerRecord], me: str, total: int) -> Move | None
         return Move(claim.blocks, "join")
     swarm = _swarm_seen_by(mine, records, total)
     index = [other.peer for other in swarm.members].index(me)
-    # Older peers place spares by blocks alone, and would undo what leaves more of those with one holder.
-    by_peers = all(r.wire >= SPARES_WIRE for r in records if r.intent.offer and r.intent.offer.movable)
     if not member.holding:
-        window = swarm.place_to_join(index, claim.blocks if claim else None, by_peers)
+        window = swarm.place_to_join(index, claim.blocks if claim else None)
         return Move(window.blocks, "join") if window else None
-    move = swarm.move_of(index, by_peers)
+    move = swarm.move_of(index)
     if not move or move.blocks == member.holding.blocks:
         return None
     if swarm.complete:
@@ -120,7 +117,7 @@ class _Swarm:
         capped = {min(tokens, cap) for tokens in CONTEXTS for cap in (min(lengths), max(lengths))}
         self._contexts = sorted(capped | {1}, reverse=True)
 
-    def move_of(self, index: int, by_peers: bool) -> Move | None:
+    def move_of(self, index: int) -> Move | None:
         if self.complete and (self._claimed or self._awaits_joiner):
             return None  # one move at a time, so each is judged among peers that really serve
         shifts, reason, tokens, route = self._course
@@ -131,18 +128,18 @@ class _Swarm:
         window = self._faster_place(index, tokens, LEAST_GAIN) if route is None else None
         if window and self._slows_none(index, window):
             return Move(window.blocks, "speed")
-        window = None if needed else self._better_spare(index, tokens, by_peers)
+        window = None if needed else self._better_spare(index, tokens)
         if window and self._slows_none(index, window):
             return Move(window.blocks, "spare" if tokens == self._context else "context")
         return None
 
-    def place_to_join(self, index: int, claimed: Blocks | None, by_peers: bool) -> Window | None:
+    def place_to_join(self, index: int, claimed: Blocks | None) -> Window | None:
         shifts, _, tokens, route = self._course
         if planned := next((window for mover, window in shifts if mover == index), None):
             return planned
         if route is None and self._context and (faster := self._faster_place(index, self._context, 0)):
             return faster
-        places = (self._neediest(index, t, by_peers, shifts, claimed) for t in self._contexts if t <= tokens)
+        places = (self._neediest(index, t, shifts, claimed) for t in self._contexts if t <= tokens)
         return next(filter(None, places), None)
 
     def can_do_without(self, index: int, longest: int) -> bool:
@@ -283,17 +280,12 @@ class _Swarm:
         return list(itertools.accumulate(changes[:-1]))
 
     def _neediest(
-        self,
-        index: int,
-        tokens: int,
-        by_peers: bool,
-        shifts: Sequence[Shift] = (),
-        claimed: Blocks | None = None,
+        self, index: int, tokens: int, shifts: Sequence[Shift] = (), claimed: Blocks | None = None
     ) -> Window | None:
-        """The span that removes the most single losses, then has the most blocks with the fewest holders."""
+        """The span that is the best spare, then that over the most blocks with the fewest other holders."""
         member, others = self.members[index], self._others(tokens, index, shifts)
         holders = self._holders(others)
-        losses = SingleLosses(others if by_peers and 0 not in holders else (), holders)
+        losses = SingleLosses(others, holders)
         need = [
             0,
             *itertools.accumulate(self._total ** max(0, 3 - count) * 720 // (1 + count) for count in holders),
@@ -319,24 +311,28 @@ class _Swarm:
             )
 
         windows = reach_of(member.offer, tokens, self._total).windows
-        best = max(windows, key=lambda window: (losses.removed_by(window), worth(window)), default=None)
+        best = max(windows, key=lambda window: (losses.relief(window), worth(window)), default=None)
         # A spare's claim stands unless it is far worse, or each new claim would unsettle all later ones.
         if best and claimed and 0 not in holders:
             kept = next((w for w in windows if (w.start, w.end) == (claimed.start, claimed.end)), best)
             return kept if 2 * worth(kept)[0] > worth(best)[0] else best
         return best
 
-    def _better_spare(self, index: int, tokens: int, by_peers: bool) -> Window | None:
-        """Fewer single losses; or as many, and no block with one holder or fewer by a quarter of the span."""
+    def _better_spare(self, index: int, tokens: int) -> Window | None:
+        """Worth a move if it leaves no block with one holder, or fewer by a quarter of the span.
+
+        So is one that removes a single loss. It leaves no more such blocks, so no older peer would undo it.
+        """
         others, held = self._others(tokens, index), self.members[index].window(tokens)
         holders = self._holders(others)
         lone = [0, *itertools.accumulate(count < 2 for count in holders)]
         spared = lone[held.end] - lone[held.end - held.limit]
-        if spared == lone[-1] or not (window := self._neediest(index, tokens, by_peers)):
+        if spared == lone[-1] or not (window := self._neediest(index, tokens)):
             return None
-        losses = SingleLosses(others if by_peers and 0 not in holders else (), holders)
-        if gain := losses.removed_by(window) - losses.removed_by(held):
-            return window if gain > 0 else None
+        losses = SingleLosses(others, holders)
+        now, then = losses.relief(held), losses.relief(window)
+        if then.blocks >= now.blocks and then.peers > now.peers:
+            return window
         would_spare = lone[window.end] - lone[window.start]
         return window if would_spare == lone[-1] or would_spare - spared >= window.limit / 4 else None
 

@@ -1,20 +1,30 @@
-"""Which peers the swarm cannot lose, and how many of them one spare would stand in for."""
+"""Which peers the swarm cannot lose, and what one spare would do about that."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from peerd.protocol.placing.holdings import Window
 
 
+class Relief(NamedTuple):
+    """Blocks count first: several spares may be needed for a large peer, which until then cannot move."""
+
+    blocks: int = 0  # that gain a second holder
+    peers: int = 0  # that then hold none alone
+
+
 class SingleLosses:
     def __init__(self, windows: Sequence[Window], holders: Sequence[int]) -> None:
-        """`holders` counts the `windows` over each block."""
-        lone = sum(1 << block for block, count in enumerate(holders) if count == 1)
-        self._held_alone = [alone for window in windows if (alone := _served(window) & lone)]
+        """`holders` counts the `windows` over each block. While blocks are missing, nothing is a spare."""
+        self._lone = 0 if 0 in holders else sum(1 << at for at, count in enumerate(holders) if count == 1)
+        self._held_alone = [alone for window in windows if (alone := _served(window) & self._lone)]
 
-    def removed_by(self, spare: Window) -> int:
-        """A peer counts only if the spare has all the blocks that it alone holds."""
-        return sum(not alone & ~_served(spare) for alone in self._held_alone)
+    def relief(self, spare: Window) -> Relief:
+        served = _served(spare)
+        return Relief(
+            (served & self._lone).bit_count(), sum(not alone & ~served for alone in self._held_alone)
+        )
 
 
 def _served(window: Window) -> int:
-    return window._replace(start=window.end - window.limit).mask
+    return (1 << window.end) - (1 << window.end - window.limit)

@@ -1,6 +1,8 @@
 import itertools
 import math
 import random
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -23,6 +25,7 @@ from peerd.protocol.membership.records import Claim, DeviceOffer, Intent, Offer
 from peerd.protocol.model import Blocks, CacheShape, Footprint
 from peerd.protocol.placing import moves
 from peerd.protocol.placing.moves import Move
+from peerd.protocol.placing.single_losses import Relief, SingleLosses
 from tests.protocol.seeded import seeded
 
 BLOCK, TOTAL = 10**8, 12
@@ -269,9 +272,6 @@ def test_a_spare_stands_in_for_a_whole_peer_rather_than_for_part_of_one():
     assert swarm.ask("spare") == Move(Blocks(5, 8), "join")
     swarm.add("spare", offer(3), Blocks(0, 3))
     assert swarm.ask("spare") == Move(Blocks(5, 8), "spare")
-    swarm.add("older", offer(1), Blocks(11, 12))
-    swarm.records["older"] = replace(swarm.records["older"], wire=3)
-    assert swarm.ask("spare") is None
 
 
 @seeded(25)
@@ -281,8 +281,10 @@ def test_spares_settle_beside_older_ones_that_count_only_blocks(chance):
     older = {f"spare{n}" for n in range(4) if chance.random() < 0.4}
 
     def ask(peer):
-        wires = {other: 3 if {peer, other} & older else r.wire for other, r in swarm.records.items()}
-        return moves.next_move([replace(r, wire=wires[r.peer]) for r in swarm.records.values()], peer, TOTAL)
+        with (
+            mock.patch.object(SingleLosses, "relief", lambda *_: Relief()) if peer in older else nullcontext()
+        ):
+            return Swarm.ask(swarm, peer)
 
     swarm.ask = ask
     for n in range(4):

@@ -8,7 +8,7 @@ import msgspec
 from peerd.protocol.doctor.health import single_losses, taking_sessions, usable_context
 from peerd.protocol.membership.models import by_name, seen_from, short_digest
 from peerd.protocol.membership.naming import label_of
-from peerd.protocol.membership.records import Claim, PeerRecord
+from peerd.protocol.membership.records import Claim, PeerRecord, SpareProgress
 from peerd.protocol.model import AdapterId, Blocks, ModelInfo
 from peerd.protocol.routes.adapter_names import AdapterStatus, adapters_among, serving
 from peerd.protocol.routes.routing import missing_blocks
@@ -41,6 +41,7 @@ class PeerStatus(msgspec.Struct, frozen=True):
     wire: int = 1  # likewise
     name: str | None = None
     received_weight_bytes: int = 0
+    spares: list[SpareProgress] = []  # one for each leg that it is a warm spare for
 
     def __post_init__(self) -> None:
         """Derived here, so that an older peer's answer has it too."""
@@ -130,6 +131,7 @@ def peer_status(record: PeerRecord, model: str | None = None, *, gone: bool = Fa
         wire=record.wire,
         name=record.name,
         received_weight_bytes=record.received_weight_bytes,
+        spares=[] if gone else [spare for load in record.spans for spare in load.spares],
     )
 
 

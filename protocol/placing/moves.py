@@ -24,6 +24,7 @@ from peerd.protocol.placing.holdings import (
 )
 from peerd.protocol.placing.placement import CONTEXTS, LONG_CONTEXT
 from peerd.protocol.placing.rearranging import LEAST_GAIN, Search, Shift, TooHard
+from peerd.protocol.placing.single_losses import SingleLosses
 from peerd.protocol.placing.timing import ROUNDING, StreamTiming, route_seconds
 
 Reason = Literal["join", "gap", "context", "speed", "spare"]
@@ -268,11 +269,12 @@ class _Swarm:
         ]
         return min(found)[1] if found else None
 
-    def _holders(self, tokens: int, without: int, shifts: Sequence[Shift] = ()) -> list[int]:
+    def _others(self, tokens: int, without: int, shifts: Sequence[Shift] = ()) -> list[Window]:
+        return list((dict(enumerate(self._windows(tokens))) | dict(shifts) | {without: NOTHING}).values())
+
+    def _holders(self, windows: Sequence[Window]) -> list[int]:
         changes = [0] * (self._total + 1)
-        for _, end, limit in (
-            dict(enumerate(self._windows(tokens))) | dict(shifts) | {without: NOTHING}
-        ).values():
+        for _, end, limit in windows:
             changes[end - limit] += 1
             changes[end] -= 1
         return list(itertools.accumulate(changes[:-1]))
@@ -280,8 +282,10 @@ class _Swarm:
     def _neediest(
         self, index: int, tokens: int, shifts: Sequence[Shift] = (), claimed: Blocks | None = None
     ) -> Window | None:
-        """The span over the most blocks with the fewest other holders."""
-        member, holders = self.members[index], self._holders(tokens, index, shifts)
+        """The span that is the best spare, then that over the most blocks with the fewest other holders."""
+        member, others = self.members[index], self._others(tokens, index, shifts)
+        holders = self._holders(others)
+        losses = SingleLosses(others, holders)
         need = [
             0,
             *itertools.accumulate(self._total ** max(0, 3 - count) * 720 // (1 + count) for count in holders),
@@ -307,7 +311,7 @@ class _Swarm:
             )
 
         windows = reach_of(member.offer, tokens, self._total).windows
-        best = max(windows, key=worth, default=None)
+        best = max(windows, key=lambda window: (losses.relief(window), worth(window)), default=None)
         # A spare's claim stands unless it is far worse, or each new claim would unsettle all later ones.
         if best and claimed and 0 not in holders:
             kept = next((w for w in windows if (w.start, w.end) == (claimed.start, claimed.end)), best)
@@ -315,12 +319,20 @@ class _Swarm:
         return best
 
     def _better_spare(self, index: int, tokens: int) -> Window | None:
-        """Worth a move if it leaves no block with one holder, or fewer by a quarter of the span."""
-        holders, held = self._holders(tokens, index), self.members[index].window(tokens)
+        """Worth a move if it leaves no block with one holder, or fewer by a quarter of the span.
+
+        So is one that removes a single loss. It leaves no more such blocks, so no older peer would undo it.
+        """
+        others, held = self._others(tokens, index), self.members[index].window(tokens)
+        holders = self._holders(others)
         lone = [0, *itertools.accumulate(count < 2 for count in holders)]
         spared = lone[held.end] - lone[held.end - held.limit]
         if spared == lone[-1] or not (window := self._neediest(index, tokens)):
             return None
+        losses = SingleLosses(others, holders)
+        now, then = losses.relief(held), losses.relief(window)
+        if then.blocks >= now.blocks and then.peers > now.peers:
+            return window
         would_spare = lone[window.end] - lone[window.start]
         return window if would_spare == lone[-1] or would_spare - spared >= window.limit / 4 else None
 

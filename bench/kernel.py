@@ -104,6 +104,13 @@ def bandwidth_meter(size: int, threads: int) -> Iterator[Callable[[], float]]:
         yield lambda: max(speed(streams, ahead) for streams in (1, 2, 4, 8, 16) for ahead in (0, 16, 64))
 
 
+def load_whole(model: str, threads: int, quantize: str) -> Backend:
+    checkpoint = open_checkpoint(model, progress=lambda *_: None)
+    weights, blocks = checkpoint.weights(lambda *_: None), Blocks(0, checkpoint.info.blocks)
+    formats = native.Formats(quantize, "auto")
+    return native.load(weights, blocks, threads=threads, progress=lambda *_: None, formats=formats)
+
+
 def prefill(backend: Backend, tokens: int) -> SequenceState:
     state = backend.new_state(backend.info.blocks)
     for position in range(0, tokens, CHUNK):

@@ -1,6 +1,7 @@
-"""A TCP proxy on loopback that delays bytes by half a round trip in each direction, at any bandwidth."""
+"""A TCP proxy on loopback that delays bytes by half a round trip each way, and may limit their rate."""
 
 import contextlib
+import math
 import multiprocessing
 import queue
 import socket
@@ -18,7 +19,9 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _carry(source: socket.socket, sink: socket.socket, round_trip: "Synchronized[float]") -> None:
+def _carry(
+    source: socket.socket, sink: socket.socket, round_trip: "Synchronized[float]", rate: float
+) -> None:
     """Reading goes on while earlier bytes wait, so delays overlap as they do on a wire."""
     in_flight: queue.SimpleQueue[tuple[float, bytes]] = queue.SimpleQueue()
 
@@ -32,26 +35,29 @@ def _carry(source: socket.socket, sink: socket.socket, round_trip: "Synchronized
 
     deliverer = threading.Thread(target=deliver)
     deliverer.start()
+    sent = 0.0  # when the wire is free
     with contextlib.suppress(OSError):
-        while data := source.recv(2**18):
-            in_flight.put((time.perf_counter() + round_trip.value / 2, data))
+        while data := source.recv(2**16):
+            sent = max(sent, time.perf_counter()) + len(data) / rate
+            in_flight.put((sent + round_trip.value / 2, data))
     in_flight.put((0, b""))
     deliverer.join()
 
 
-def _bridge(near: socket.socket, target: int, round_trip: "Synchronized[float]") -> None:
+def _bridge(near: socket.socket, target: int, round_trip: "Synchronized[float]", rate: float) -> None:
     with near, contextlib.suppress(OSError), socket.create_connection((HOST, target)) as far:
         for side in (near, far):
             side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        back = threading.Thread(target=_carry, args=(far, near, round_trip))
+        back = threading.Thread(target=_carry, args=(far, near, round_trip, rate))
         back.start()
-        _carry(near, far, round_trip)
+        _carry(near, far, round_trip, rate)
         back.join()
 
 
-def _serve(listener: socket.socket, target: int, round_trip: "Synchronized[float]") -> None:
+def _serve(listener: socket.socket, target: int, round_trip: "Synchronized[float]", rate: float) -> None:
     while True:
-        threading.Thread(target=_bridge, args=(listener.accept()[0], target, round_trip), daemon=True).start()
+        near = listener.accept()[0]
+        threading.Thread(target=_bridge, args=(near, target, round_trip, rate), daemon=True).start()
 
 
 @dataclass(frozen=True)
@@ -61,12 +67,17 @@ class Proxy:
 
 
 @contextlib.contextmanager
-def delaying_proxy(target: int, round_trip: float) -> Iterator[Proxy]:
-    """Runs in a process of its own, so that the benchmark's interpreter cannot add to the delay."""
+def delaying_proxy(
+    target: int, round_trip: float, rate: float = math.inf, host: str = HOST
+) -> Iterator[Proxy]:
+    """Runs in a process of its own, so that the benchmark's interpreter cannot add to the delay.
+
+    `rate` is in bytes a second, for each direction of each connection.
+    """
     processes = multiprocessing.get_context("spawn")
     shared = processes.Value("d", round_trip)
-    with socket.create_server((HOST, 0)) as listener:
-        process = processes.Process(target=_serve, args=(listener, target, shared), daemon=True)
+    with socket.create_server((host, 0)) as listener:
+        process = processes.Process(target=_serve, args=(listener, target, shared, rate), daemon=True)
         process.start()
         try:
             yield Proxy(listener.getsockname()[1], shared)

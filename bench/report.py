@@ -1,6 +1,7 @@
 """What every benchmark prints: a Markdown table, and the correctness conditions that failed."""
 
 import argparse
+import statistics
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -28,6 +29,13 @@ def duration(seconds: float) -> str:
 
 def verdict(target: str, met: bool) -> str:
     return f"{target}: {'met' if met else 'MISSED'}"
+
+
+def ratio_cells(ratios: Sequence[float], target: float | None) -> list[str]:
+    """The median of the rounds' ratios, their range, and the verdict."""
+    ratio = statistics.median(ratios)
+    goal = verdict(str(target), ratio >= target) if target else ""
+    return [f"{ratio:.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}", goal]
 
 
 def print_heading(subject: str) -> None:

@@ -31,6 +31,10 @@ def request(tokens: int, *, speculate: bool = False, **options: Any) -> dict[str
     return {"max_new_tokens": tokens, "ignore_eos": True, "temperature": 0, "speculate": speculate} | options
 
 
+def sampling(seed: int) -> dict[str, Any]:
+    return {"temperature": 0.8, "top_k": 40, "seed": seed}
+
+
 @dataclass
 class Trace:
     began: float = field(default_factory=time.perf_counter)

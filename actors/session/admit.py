@@ -23,6 +23,7 @@ from peerd.protocol.routes.routing import (
     overlap,
     plan_route,
 )
+from peerd.protocol.routes.spreading import Workload, spread
 from peerd.protocol.routes.waiting import Patience, loading, why_no_route, why_waiting
 
 _FIRST_IN_QUEUE_SECONDS = 0.1
@@ -201,11 +202,19 @@ class Admission:
         )
 
     def _plan_among(self, holders: list[Holder], room: int, busy: set[str]) -> list[Hop] | None:
-        entry, new_tokens = self._entry, self._demand.max_new_tokens
+        entry, new_tokens, now = self._entry, self._demand.max_new_tokens, trio.current_time()
         expected = _USUAL_ANSWER_TOKENS if new_tokens is None else min(new_tokens + 1, _USUAL_ANSWER_TOKENS)
-        forecast = entry.forecaster.forecast(self._cached, expected, trio.current_time())
+        forecast = entry.forecaster.forecast(self._cached, expected, now)
         penalties = entry.penalties(busy, self._shunned)
-        return plan_route(holders, entry.world.model.blocks, room, self._previous, penalties, forecast)
+        plan = plan_route(holders, entry.world.model.blocks, room, self._previous, penalties, forecast)
+        # A session keeps its cuts, and so its caches. A call for hidden states has no answer to weigh.
+        if plan is None or self._previous or new_tokens == 0 or self._length <= limits.STEP_TOKENS:
+            return plan
+        idle = [h for h in entry.staying(entry.forecaster.idle(holders, now)) if not penalties.get(h.peer)]
+        work = Workload(self._length, expected, room, self._cached)
+        if (wider := spread(plan, idle, work, forecast, entry.forecaster.reading(now))) != plan:
+            self._log.debug("spreading a prompt", legs=len(wider))
+        return wider
 
     async def _queue(self) -> None:
         if self._waited > limits.QUEUE_SECONDS:

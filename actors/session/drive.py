@@ -1,4 +1,4 @@
-"""Sends a session's tokens round one route: first those that the legs lack, then the new ones."""
+"""Sends a session's new tokens round one route."""
 
 import itertools
 from collections.abc import Callable
@@ -7,40 +7,11 @@ import trio
 
 from peerd.actors.session.answer import Answer
 from peerd.actors.session.guessing import Guesser
-from peerd.actors.session.prompt_scores import PromptScorer
 from peerd.actors.session.route import CurrentRoute
 from peerd.protocol import limits
 from peerd.protocol.requests.events import Token
 from peerd.protocol.span.ledger import common_prefix
 from peerd.protocol.wire.messages import StepDone
-
-
-async def read_tokens(
-    route: CurrentRoute,
-    tokens: list[int],
-    samples: int,
-    reached: Callable[[int], None],
-    scorer: PromptScorer | None = None,
-) -> StepDone:
-    """Sends what any leg lacks, and always the last token, in a window of steps. Returns what was sampled.
-
-    What is to be scored is sent too. Legs that hold it compute no block again.
-    """
-    total = len(tokens)
-    position = max(0, min(route.known, total - 1, scorer.position if scorer else total))
-    window = route.window
-    done = StepDone(total)
-    while position < total or window.ends:
-        end = min(position + limits.STEP_TOKENS, total)
-        if position < total and await route.make_way(end):
-            route.feed(position, tokens[position:end], samples if end == total else 0)
-            position = end
-        else:
-            done = await route.acknowledged(window.ends[0], samples if window.ends[0] == total else 0)
-            if scorer and not scorer.add(done.end, done.prompt_scores):
-                raise route.blame(-1, "it answered a step with the wrong scores")
-            reached(window.leave())
-    return done
 
 
 async def decode(

@@ -8,11 +8,12 @@ import trio
 
 from peerd.actors.session.answer import Answer
 from peerd.actors.session.call import Call
-from peerd.actors.session.drive import decode, read_tokens
+from peerd.actors.session.drive import decode
 from peerd.actors.session.entry import Entry
 from peerd.actors.session.guessing import guessing
 from peerd.actors.session.prompt import check_request, prepare
 from peerd.actors.session.prompt_scores import PromptScorer
+from peerd.actors.session.reading import read_tokens
 from peerd.actors.session.route import CurrentRoute
 from peerd.protocol import limits
 from peerd.protocol.errors import ClosedLeg, SwarmError

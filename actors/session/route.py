@@ -104,6 +104,7 @@ class CurrentRoute:
         self.link_wait: float | None = None  # how long the next route waits for a place on a full link
         self.can_leave: Callable[[], bool] = lambda: False  # asked when a span wants its leg gone
         self.vocabulary = range(entry.world.model.vocabulary)
+        self.forecaster = entry.forecaster
 
     @property
     def hops(self) -> list[Hop]:

@@ -249,6 +249,7 @@ class SpanActor:
             self.ledger.cached_bytes,
             self._schedule.pace.decoding,
             draining=self._last_sessions is not None,
+            reading=self._schedule.reading.seconds_per_block,
         )
 
     def _report(self) -> None:

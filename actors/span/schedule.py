@@ -7,6 +7,7 @@ import trio
 
 from peerd.actors.span.leg import Leg
 from peerd.protocol.engine import Work
+from peerd.protocol.routes.reading_pace import ReadingPace
 from peerd.protocol.span.batching import Pace, share_turn, steps_per_turn
 from peerd.protocol.wire.flow import Lane, lane_of
 
@@ -20,6 +21,7 @@ class Schedule:
         """`wake` is called when a link that held a step back has room."""
         self.legs: dict[str, Leg] = {}  # the open ones, by id; the longest waiter for a turn comes first
         self.pace = Pace()
+        self.reading = ReadingPace(row_bytes // 4)
         self._span_blocks = span_blocks
         self._model_blocks = model_blocks
         self._row_bytes = row_bytes
@@ -71,6 +73,8 @@ class Schedule:
             return
         counts = [(len(work.tokens) - work.position, leg.opening.blocks.count) for leg, work in batch.items()]
         self.pace.record(sum(n for n, _ in counts), sum(n * blocks for n, blocks in counts), seconds)
+        ran = [(range(w.position, len(w.tokens)), leg.opening.blocks.count) for leg, w in batch.items()]
+        self.reading.record(ran, sum(work.samples for work in batch.values()), seconds)
 
     def expect_back(self, leg: Leg, seconds: float) -> None:
         """After a turn of `seconds`, and before the leg's step is finished."""

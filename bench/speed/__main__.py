@@ -3,7 +3,8 @@
 Contenders take turns within each round. Speeds are medians over the rounds, and ratios are medians of
 each round's ratio. peerd is two real peers with half of the blocks each, timed at a client, with
 speculation off except in `edit`. Every process that computes has `--threads` threads. The targets are
-set for two threads. The first run also builds llama.cpp and finds its best settings.
+set for two threads. The first run also builds llama.cpp and finds its best settings. Each swarm on
+peerd's kernel must first give one peer's tokens, greedy and sampled.
 
 The contenders `gguf` (peerd's kernel), `llamacpp` (peerd's llama.cpp engine), `q4_k_m` (llama.cpp),
 `rpc_q4_k_m` (llama.cpp over two RPC servers) and `fork` run the very same file: `--model` if that is a GGUF
@@ -12,7 +13,8 @@ file, or else a Q4_K_M that llama.cpp makes of it. With `--device`, all peers an
 Rows:
   decode    32 tokens after a 128-token prompt, from the first token to the last. Its share of the memory
             ceiling counts weights alone, at their nominal bits, against the same round's bandwidth.
-  long      The same after 2,048 tokens.
+  token     `decode` against the kernel alone, which has all blocks in one process.
+  long      `decode` after 2,048 tokens.
   batch     Eight such sessions at once, in total.
   prompt    512 tokens that no peer has seen, from the request to the first token.
   latency   `decode` across three machines, any two of them a 20 ms round trip apart through the same

@@ -24,6 +24,13 @@ from peerd.protocol.placing.sharing import bytes_read
 Result = TypeVar("Result")
 
 
+def in_turns(contenders: Sequence[Result], rounds: int) -> Iterator[tuple[int, Result]]:
+    """Every other round runs backwards, so that no contender always follows the same one."""
+    for index in range(rounds):
+        for contender in reversed(contenders) if index % 2 else contenders:
+            yield index, contender
+
+
 def even_spans(blocks: int, peers: int) -> list[str]:
     bounds = [blocks * index // peers for index in range(peers + 1)]
     return [f"{start}:{end}" for start, end in itertools.pairwise(bounds)]

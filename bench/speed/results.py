@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from bench.kernel import MODEL, Figures
-from bench.report import duration, print_table, verdict
+from bench.report import duration, print_table, ratio_cells, verdict
 
 ROUND_TRIP = 0.020
 PEER_COUNTS = (1, 2, 4, 8)
-BANDWIDTH = "bandwidth"
+BANDWIDTH, KERNEL = "bandwidth", "kernel"
 QUANTIZE = {"exact": "none", "int8": "int8", "int4": "int4"}
 GGUF = {"f16": "F16", "q8_0": "Q8_0", "q4_0": "Q4_0", "q4_k_m": "Q4_K_M"}
 PEERD_ENGINES = {"gguf": "native", "llamacpp": "llamacpp"}  # on the Q4_K_M file
@@ -41,14 +41,14 @@ SPEED_ROWS = {
     "latency": "Decoding, 20 ms round trips",
     "edit": "Editing with speculation, 20 ms round trips",
 }
-ROWS = [*SPEED_ROWS, "cached", "pause", "peers", "kernel"]
+ROWS = [*SPEED_ROWS, "token", "cached", "pause", "peers", "kernel"]
 
 _TARGETS = {
     ("exact", "transformers"): {"decode": 2.5},
-    ("exact", "f16"): {"decode": 1.3, "long": 1.4, "batch": 1.6, "prompt": 1.2},
+    ("exact", "f16"): {"decode": 1.3, "long": 1.4, "batch": 1.7, "prompt": 1.2},
     ("int8", "q8_0"): {"decode": 1.5, "long": 1.7, "batch": 1.8, "prompt": 1.6},
     ("int4", "q4_0"): {},
-    ("int8", "rpc"): {"decode": 1.8, "latency": 1.5, "edit": 3.0},
+    ("int8", "rpc"): {"decode": 1.9, "latency": 1.5, "edit": 3.0},
     ("gguf", "q4_k_m"): {"decode": 1.4, "batch": 1.8, "prompt": 2.0},
     ("gguf", "fork"): {"decode": 1.2, "batch": 1.3, "prompt": 1.2},
     ("llamacpp", "q4_k_m"): {"decode": 0.9, "prompt": 0.9},
@@ -65,6 +65,7 @@ _NOMINAL_BITS = (
     | dict.fromkeys(SAME_FILE, Q4_K_M_BITS)
 )
 _KERNEL_SHARE, _CACHED_SHARE, _PAUSE_SECONDS = 0.8, 0.1, 0.5
+_TOKEN_SHARE, _HOP_SECONDS = 0.9, 0.0005
 
 
 @dataclass
@@ -90,7 +91,9 @@ class Results:
         names = [name for name in CONTENDERS if any(name in self.medians(row) for row in SPEED_ROWS)]
         print_table(["Tokens a second", *(CONTENDERS[name] for name in names)], self._speeds(names))
         print_table(["Row", "Contenders", "Ratio", "Range", "Target"], self._comparisons())
-        print_table(["Peers", "Contender", "Tokens a second", "Cost of each added peer"], self._hops())
+        print_table(
+            ["Peers", "Contender", "Tokens a second", "Each added peer", "Range", "Target"], self._hops()
+        )
         print_table(["Measure", "Figure", "Target"], self._others())
 
     def _speeds(self, names: list[str]) -> Iterator[list[str]]:
@@ -111,21 +114,29 @@ class Results:
         ).items():
             for row, title in SPEED_ROWS.items():
                 if ratios := self.ratios(row, ours, theirs):
-                    ratio, spread = statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
-                    goal = verdict(str(targets[row]), ratio >= targets[row]) if row in targets else ""
-                    yield [title, f"{CONTENDERS[ours]} / {CONTENDERS[theirs]}", f"{ratio:.2f}", spread, goal]
+                    pair = f"{CONTENDERS[ours]} / {CONTENDERS[theirs]}"
+                    yield [title, pair, *ratio_cells(ratios, targets.get(row))]
+        for name, speed in self.medians("token").items():
+            if ratios := self.ratios("token", name, f"{name} {KERNEL}"):
+                pair = f"{CONTENDERS[name]}, at {speed:.1f} / its kernel"
+                yield ["A whole token", pair, *ratio_cells(ratios, _TOKEN_SHARE if name == "int8" else None)]
 
-    def hop_seconds(self, contender: str, peers: int) -> float:
+    def hop_seconds(self, contender: str, peers: int) -> list[float]:
         pairs = zip(
             self.samples["peers 1", contender], self.samples[f"peers {peers}", contender], strict=True
         )
-        return statistics.median(1 / split - 1 / whole for whole, split in pairs) / (peers - 1)
+        return [(1 / split - 1 / whole) / (peers - 1) for whole, split in pairs]
 
     def _hops(self) -> Iterator[list[str]]:
         for peers in PEER_COUNTS:
             for name, speed in self.medians(f"peers {peers}").items():
-                cost = f"{self.hop_seconds(name, peers) * 1000:.2f} ms a token" if peers > 1 else ""
-                yield [str(peers), CONTENDERS[name], f"{speed:.1f}", cost]
+                cells = ["", "", ""]
+                if peers > 1:
+                    cost = statistics.median(costs := self.hop_seconds(name, peers))
+                    spread = f"{min(costs) * 1000:.2f} to {max(costs) * 1000:.2f}"
+                    goal = verdict(duration(_HOP_SECONDS), cost <= _HOP_SECONDS)
+                    cells = [f"{cost * 1000:.2f} ms a token", spread, goal]
+                yield [str(peers), CONTENDERS[name], f"{speed:.1f}", *cells]
 
     def _others(self) -> Iterator[list[str]]:
         for name, share in self.medians("cached").items():

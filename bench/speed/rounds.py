@@ -12,10 +12,11 @@ from bench.llama import run as llama
 from bench.llama.build import gguf
 from bench.llama.fork import Fork
 from bench.report import Conditions, note
-from bench.speed.contenders import on_swarm, peerd_swarm, transformers_decoder, weights_per_token
+from bench.speed.contenders import in_turns, on_swarm, peerd_swarm, transformers_decoder, weights_per_token
 from bench.speed.results import (
     BANDWIDTH,
     GGUF,
+    KERNEL,
     PEER_COUNTS,
     PEERD_ENGINES,
     QUANTIZE,
@@ -23,7 +24,7 @@ from bench.speed.results import (
     RPC,
     Results,
 )
-from bench.speed.workloads import TOKENS, Workloads, edit
+from bench.speed.workloads import TOKENS, Workloads, edit, witness
 
 Samplers = dict[tuple[str, str], Callable[[], float]]  # by row and contender
 
@@ -65,11 +66,12 @@ class Race:
         self._results = results
         self._require = conditions.require
         self._work = Workloads(conditions)
+        self._witnessed: dict[tuple[str, str], list[list[int]]] = {}
 
     def run(self) -> None:
         plan = self._plan
         for rows, group in [
-            ({*_LLAMA_SHAPES, "cached", "pause"}, self._two_peers),
+            ({*_LLAMA_SHAPES, "token", "cached", "pause"}, self._two_peers),
             ({"latency"}, self._latency),
             ({"edit"}, self._edit),
             ({"peers"}, self._peer_counts),
@@ -82,24 +84,34 @@ class Race:
             self._results.kernel = figures
 
     def _interleave(self, samplers: Samplers) -> None:
-        """Every other round runs backwards, so that no contender always follows the same one."""
-        order = list(samplers)
-        for index in range(self._plan.rounds):
-            for row, contender in reversed(order) if index % 2 else order:
-                if row != "pause" or index == 0:  # one long prompt already holds many pauses
-                    figure = samplers[row, contender]()
-                    self._results.add(row, contender, figure)
-                    note(f"round {index + 1}: {row}, {contender}: {figure:.4g}")
+        for index, (row, contender) in in_turns(list(samplers), self._plan.rounds):
+            if row != "pause" or index == 0:  # one long prompt already holds many pauses
+                figure = samplers[row, contender]()
+                self._results.add(row, contender, figure)
+                note(f"round {index + 1}: {row}, {contender}: {figure:.4g}")
 
     def _swarm(self, model: str, contender: str, peers: int = 2, round_trip: float = 0) -> str:
         plan, engine = self._plan, []
         if contender in PEERD_ENGINES:
             model = str(gguf(model, GGUF["q4_k_m"]))
             engine = ["--engine", PEERD_ENGINES[contender], "--device", plan.device]
-        swarm = peerd_swarm(model, QUANTIZE.get(contender, "none"), peers, plan.threads, round_trip, engine)
-        invite = self._running.enter_context(swarm)
-        on_swarm(invite, partial(self._work.prompt, length=16))
+        start = partial(
+            peerd_swarm, model, QUANTIZE.get(contender, "none"), threads=plan.threads, engine=engine
+        )
+        exact, key = contender != "llamacpp", (model, contender)  # that engine agrees only up to rounding
+        if exact and peers > 1 and key not in self._witnessed:
+            with start(1) as alone:
+                self._witnessed[key] = on_swarm(alone, witness)
+        invite = self._running.enter_context(start(peers, round_trip=round_trip))
+        answers = on_swarm(invite, witness)  # also the warm-up
+        same = self._witnessed.setdefault(key, answers) == answers
+        self._require(same or not exact, f"{peers} peers of {contender} gave other tokens than one")
         return invite
+
+    def _kernel_alone(self, name: str) -> Callable[[], float]:
+        backend = kernel.load_whole(self._plan.model, self._plan.threads, QUANTIZE[name])
+        self._running.callback(backend.close)
+        return partial(kernel.decode_speed, backend, kernel.prefill(backend, SHORT_CONTEXT), SHORT_CONTEXT)
 
     def _llama(self, job: llama.Job) -> Callable[[], float]:
         job = replace(job, device=self._plan.device)
@@ -129,6 +141,7 @@ class Race:
         plan, work = self._plan, self._work
         workloads = {
             "decode": partial(work.decode, context=SHORT_CONTEXT, legs=2),
+            "token": partial(work.decode, context=SHORT_CONTEXT, legs=2),
             "long": partial(work.decode, context=LONG_CONTEXT, legs=2),
             "batch": partial(work.batch, context=SHORT_CONTEXT, sessions=SESSIONS),
             "prompt": partial(work.prompt, length=PROMPT),
@@ -145,6 +158,8 @@ class Race:
             for name in plan.contenders:
                 if name in invites:
                     samplers[row, name] = partial(on_swarm, invites[name], workloads[row])
+                    if row == "token" and name in QUANTIZE:
+                        samplers[row, f"{name} {KERNEL}"] = self._kernel_alone(name)
                 elif name in GGUF and row in _LLAMA_SHAPES:
                     job = llama.Job(plan.model, GGUF[name], plan.threads, *_LLAMA_SHAPES[row])
                     samplers[row, name] = self._llama(job)

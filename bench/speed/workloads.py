@@ -2,11 +2,12 @@
 
 import math
 import time
+from typing import Any
 
 import trio
 
 from bench.report import Conditions
-from bench.streams import Prompts, Trace, follow, joint_rate, request
+from bench.streams import Prompts, Trace, follow, joint_rate, request, sampling
 from peerd.client import Swarm
 
 TOKENS = 32
@@ -90,8 +91,21 @@ class Workloads:
         return watched.longest_pause(since=watched.times[0])
 
 
-async def edit(swarm: Swarm, *, speculate: bool) -> Trace:
+async def witness(swarm: Swarm) -> list[list[int]]:
+    """The answers of a batch, greedy and sampled, which no split may change."""
+    prompts, traces = Prompts(seed=1), [Trace() for _ in range(4)]
+    async with trio.open_nursery() as nursery:
+        for seed, trace in enumerate(traces):
+            options = request(12, **(sampling(seed) if seed else {}))
+            nursery.start_soon(follow, swarm, prompts.cold(8), options, trace)
+    return [trace.ids for trace in traces]
+
+
+def edit_request(*, speculate: bool, preface: str = "") -> dict[str, Any]:
     """Ends where the model ends its answer: text beyond that would repeat itself, and flatter guessing."""
-    messages = [{"role": "user", "content": EDIT_TASK}]
-    options = request(EDIT_TOKENS, speculate=speculate, messages=messages, ignore_eos=False)
-    return await follow(swarm, None, options)
+    messages = [{"role": "user", "content": preface + EDIT_TASK}]
+    return request(EDIT_TOKENS, speculate=speculate, messages=messages, ignore_eos=False)
+
+
+async def edit(swarm: Swarm, *, speculate: bool) -> Trace:
+    return await follow(swarm, None, edit_request(speculate=speculate))

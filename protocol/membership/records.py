@@ -43,6 +43,7 @@ class SpanLoad(msgspec.Struct, frozen=True, tag="span_load"):
         None  # for one token; None until measured
     )
     draining: bool = False  # it takes no new sessions, and its own are to go elsewhere
+    reading: Seconds | None = None  # for a block and a token at the start of a prompt; None until measured
 
 
 class DeviceOffer(msgspec.Struct, frozen=True):

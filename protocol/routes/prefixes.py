@@ -31,10 +31,15 @@ class Prefixes:
         }
 
 
+def longest_match(length: int) -> int:
+    """The most that a leg may hold for which `cached` gives `length`, which is also the next mark."""
+    return length + length // 4
+
+
 def _marks(tokens: Sequence[int], adapter: AdapterId | None) -> Iterator[tuple[int, int]]:
     """Lengths and hashes of prefixes, each a quarter longer than the last, so that a long text has few."""
     start, end, digest = 0, _SHORTEST, hash(adapter.digest) if adapter else 0
     while end <= len(tokens):
         digest = hash((digest, *tokens[start:end]))
         yield end, digest
-        start, end = end, end + end // 4
+        start, end = end, longest_match(end)

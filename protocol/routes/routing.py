@@ -125,7 +125,7 @@ def _shortlist(
     ranked = []
     for holder in holders:
         name, span = holder.name, holder.span
-        if fitting := _fitting(holder, span.blocks.count, tokens, span.cache_bytes):
+        if fitting := blocks_fitting(holder, span.blocks.count, tokens, span.cache_bytes):
             pace = forecast.block.get(name, forecast.unknown_block) + forecast.link(None, name[0]) / fitting
             rank = penalties.get(name[0], 0), span.precision not in precisions, pace
             ranked.append((rank, holder, fitting / span.blocks.count, name in warm))
@@ -180,7 +180,7 @@ class _Sweep:
         self._fits = []  # how many blocks each has cache for
         for index, (_, span) in enumerate(holders):
             blocks = span.blocks
-            fitting = _fitting(holders[index], blocks.count, tokens, span.cache_bytes)
+            fitting = blocks_fitting(holders[index], blocks.count, tokens, span.cache_bytes)
             self._boundaries |= {blocks.start, blocks.end - fitting, blocks.end}
             self._fits.append(fitting)
             for block in range(blocks.start, blocks.end):
@@ -272,7 +272,7 @@ class _Sweep:
         holder = self._holders[index]
         if index not in way.rooms:
             return min(holder.span.blocks.end, start + self._fits[index])
-        return start + _fitting(holder, holder.span.blocks.end - start, self._tokens, way.rooms[index])
+        return start + blocks_fitting(holder, holder.span.blocks.end - start, self._tokens, way.rooms[index])
 
     def _shortages(self, rooms: dict[int, int], start: int) -> _Shortages:
         return frozenset(
@@ -283,7 +283,7 @@ class _Sweep:
         )
 
 
-def _fitting(holder: Holder, blocks: int, tokens: int, room: int) -> int:
+def blocks_fitting(holder: Holder, blocks: int, tokens: int, room: int) -> int:
     """How many of `blocks` one leg can run in `room` bytes."""
     size = holder.span.cache.size
     if size(blocks, tokens) <= room:
@@ -314,10 +314,14 @@ def _longest_session(holders: tuple[Holder, ...], total: int, at_most: int) -> i
     return bisect.bisect_left(range(1, at_most), True, key=lambda n: plan_route(holders, total, n) is None)
 
 
-def machines_of(hops: Sequence[Hop]) -> int:
+def machine_of(holder: Holder) -> tuple[str, str]:
     """Spans on one device of one host share it, so they gain nothing by working at once."""
-    holders = (hop.holder for hop in hops)
-    return len({(c.addresses[0].host if c.addresses else c.peer, span.device) for c, span in holders})
+    contact = holder.contact
+    return contact.addresses[0].host if contact.addresses else contact.peer, holder.span.device
+
+
+def machines_of(hops: Sequence[Hop]) -> int:
+    return len({machine_of(hop.holder) for hop in hops})
 
 
 def upstream_precision(hops: Sequence[Hop]) -> str:

@@ -38,7 +38,7 @@ def test_ratios_pair_the_figures_of_a_round(capsys):
 
 def test_a_hop_is_the_added_time_for_each_added_peer():
     results = Results({("peers 1", "exact"): [100], ("peers 4", "exact"): [1 / 0.013]})
-    assert results.hop_seconds("exact", 4) == pytest.approx(0.001)
+    assert results.hop_seconds("exact", 4) == pytest.approx([0.001])
     assert even_spans(30, 4) == ["0:7", "7:15", "15:22", "22:30"]
 
 
@@ -51,10 +51,10 @@ def test_a_failed_condition_fails_the_run(holds, status):
     assert ended.value.code == status
 
 
-def test_the_proxy_delays_both_directions():
+def test_the_proxy_delays_and_narrows_both_directions():
     with (
         socket.create_server((HOST, 0)) as listener,
-        delaying_proxy(listener.getsockname()[1], 0.1) as proxy,
+        delaying_proxy(listener.getsockname()[1], 0.1, rate=20) as proxy,
         socket.create_connection((HOST, proxy.port)) as near,
         listener.accept()[0] as far,
     ):
@@ -62,6 +62,6 @@ def test_the_proxy_delays_both_directions():
             began = time.perf_counter()
             sender.sendall(b"x")
             assert receiver.recv(1) == b"x"
-            assert time.perf_counter() - began >= 0.05
+            assert time.perf_counter() - began >= 0.05 + 0.05
         near.close()
         assert far.recv(1) == b""

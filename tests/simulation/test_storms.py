@@ -30,6 +30,7 @@ def test_storms_break_no_invariant():
     endings = ["done", "cancelled", "deadline_exceeded", "too_long", "no_route", "internal", "unreachable"]
     others = ["route failed", "link", "guessed", "resumed", "unconfirmed", "moving"]
     assert all(seen[what] for what in [*endings, *others]), seen
+    assert seen["spreading a prompt"] > SEEDS / 20
 
 
 def test_a_seed_replays_exactly():

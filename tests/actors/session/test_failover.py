@@ -152,7 +152,8 @@ async def test_a_long_prompt_on_a_slow_peer_needs_no_timeout_raised(swarm):
     assert trio.current_time() - asked < 0.1
     await request.assert_reference()
     assert request.ended - request.started > 20 * SILENCE
-    assert [progress.done for progress in request.progress] == [128, 256, 384, 500]
+    reached = [progress.done for progress in request.progress]
+    assert reached == sorted(set(reached)) and len(reached) >= 4 and reached[-1] == 500
     assert len(request.routes) == 1
     assert not swarm.observer.find("peer lost")
 

@@ -68,6 +68,7 @@ class EngineInfo(msgspec.Struct, frozen=True):
     dtype: str = "float32"  # of the hidden states that it computes and sends
     backward: CacheShape | None = None  # the least memory that `backward` needs; None if it cannot
     adapters: Adapters = ()
+    divisible: bool = True  # False if the model runs only whole
 
 
 class Engine(Protocol):

@@ -1,11 +1,12 @@
 """Sends the tokens that a route's legs lack, in steps that keep all its machines busy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import trio
 
 from peerd.actors.session.prompt_scores import PromptScorer
 from peerd.actors.session.route import CurrentRoute
+from peerd.protocol import limits
 from peerd.protocol.routes.pipeline import Pipeline
 from peerd.protocol.wire.flow import is_short
 from peerd.protocol.wire.messages import StepDone
@@ -25,11 +26,12 @@ async def read_tokens(
     total, started = len(tokens), trio.current_time()
     scored = scorer.position if scorer else total
     position = max(0, min(route.known, total - 1, scored))
-    known, ends = {}, iter([total])
-    if not is_short(total - position):
+    known = {}
+    ends: Iterator[int] = iter(range(position + limits.STEP_TOKENS, total, limits.STEP_TOKENS))
+    if route.sharers == 1 and not is_short(total - position):  # company would fill the gaps anyway
         known = {hop: min(leg.cached, scored) for hop, leg in zip(route.hops, route.describe(), strict=True)}
         ends = Pipeline(route.hops, known, total, route.forecaster.reading(started, opened=True)).step_ends()
-    end, window, done = next(ends), route.window, StepDone(total)
+    end, window, done = next(ends, total), route.window, StepDone(total)
     undisturbed = not scorer
     while position < total or window.ends:
         if position < total and await route.make_way(end):

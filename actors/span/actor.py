@@ -66,6 +66,7 @@ class SpanActor:
             device=device,
             backward=info.backward,
             adapters=info.adapters,
+            divisible=info.divisible,
         )
         self.ledger = Ledger(cache_bytes, info.cache, engine.new_cache, rewinds=info.rewinds)
         self._world = world

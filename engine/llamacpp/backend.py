@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import msgspec
 import numpy as np
 
 from peerd.engine.backend import Factors, Floats, Segment
@@ -44,7 +45,7 @@ class LlamaBackend:
     gradients = None
 
     def __init__(self, remote: Remote, info: EngineInfo, vocabulary: int, *, whole_only: bool) -> None:
-        self.info, self.width = info, info.cache.width
+        self.info, self.width = msgspec.structs.replace(info, divisible=not whole_only), info.cache.width
         self._remote, self._vocabulary, self._whole_only = remote, vocabulary, whole_only
         self._numbers = itertools.count()
         self._dropped: deque[int] = deque()  # by any thread

@@ -32,6 +32,7 @@ class SpanInfo(msgspec.Struct, frozen=True):
     device: Annotated[str, msgspec.Meta(max_length=64)] = "cpu"
     backward: CacheShape | None = None  # the least that a backward leg reserves; None if it has none
     adapters: Adapters = ()
+    divisible: bool = False  # a leg may be any part of it; older peers do not say
 
 
 class SpanLoad(msgspec.Struct, frozen=True, tag="span_load"):

@@ -16,6 +16,7 @@ from peerd.protocol.routes.routing import HolderName, Hop, machine_of
 _STEP_SECONDS = 1.5e-3  # of a leg's machine, to take a step, pass it on and report it
 _MOST_PARTS = 4  # so that the shortest step is still a prompt's, and does not jump the queues
 _SIZES_TRIED = 12
+_GRAINS = 8  # in the longest step. A span cuts its turns at such multiples, and a rest would cost a turn
 
 
 class BlockCost(NamedTuple):
@@ -80,10 +81,11 @@ class Pipeline:
     def step_ends(self) -> Iterator[int]:
         """Steps take equal times, since the others wait for the dearest. So later ones are shorter."""
         position, total, longest = self._positions.start, self._positions.stop, limits.STEP_TOKENS
-        for later in reversed(range(self.steps)):
+        steps, grain = self.steps, math.ceil(longest / _GRAINS)
+        work = work_of(self._positions, self._width) / steps
+        while position < total:
             size = longest
-            if len(self._machines) > 1:
-                work = work_of(range(position, total), self._width) / (1 + later)
-                size = round(work / weight_at(position + work / 2, self._width))
-            position = min(max(position + min(size, longest), total - later * longest), total - later)
+            if steps > math.ceil(len(self._positions) / longest):
+                size = grain * round(work / weight_at(position + work / 2, self._width) / grain)
+            position = min(total, position + min(max(size, math.ceil(longest / _MOST_PARTS)), longest))
             yield position

@@ -35,7 +35,8 @@ def spread(
 ) -> list[Hop]:
     """`plan`, or a faster route with the same arithmetic. Idle machines relieve its slowest leg in turn."""
     known = {hop: longest_match(length) for hop, length in work.cached.items()}
-    if work.prompt_tokens - min(known.get(hop, 0) for hop in plan) <= limits.STEP_TOKENS:
+    lacking = work.prompt_tokens - min(known.get(hop, 0) for hop in plan)
+    if lacking <= limits.STEP_TOKENS or not all(hop.holder.span.divisible for hop in plan):
         return plan
 
     def seconds(hops: list[Hop]) -> float:
@@ -47,14 +48,15 @@ def spread(
 
     team = list(dict.fromkeys(hop.holder for hop in plan))
     offers = sorted(
-        (holder for holder in idle if holder.span.max_length >= work.room),
+        (holder for holder in idle if holder.span.divisible and holder.span.max_length >= work.room),
         key=lambda holder: (pace(holder), reading.delay(None, holder.peer), holder.name),
     )
     best, least, hops = plan, seconds(plan), plan
     while len(team) < limits.WINDOW_STEPS:
-        slowest = max(hops, key=lambda hop: hop.blocks.count * pace(hop.holder))
         machines = set(map(machine_of, team))
-        helper = next((h for h in offers if machine_of(h) not in machines and _can_help(h, slowest)), None)
+        offers = [holder for holder in offers if machine_of(holder) not in machines]
+        slowest_first = sorted(hops, key=lambda hop: -hop.blocks.count * pace(hop.holder))
+        helper = next((holder for hop in slowest_first for holder in offers if _can_help(holder, hop)), None)
         if helper is None:
             break
         team.append(helper)

@@ -57,7 +57,7 @@ async def test_a_link_that_held_a_prompt_up_is_not_given_the_next(swarm):
     peers = await swarm.add_peers(WHOLE, WHOLE, tokens=4000, width=256)
     swarm.internet.rates = dict.fromkeys((peer.name for peer in peers), 100e3)
     client = await swarm.add_client()
-    first = await read(client, 4)
-    await trio.sleep(1)
-    second = await read(client, 5)
+    await read(client, 6, tokens=400)  # until the legs are measured, they may be what is slow
+    await trio.sleep(3)
+    first, second = await read(client, 4, tokens=600), await read(client, 5, tokens=600)
     assert (len(legs(first)), len(legs(second))) == (2, 1) and seconds(second) < seconds(first)

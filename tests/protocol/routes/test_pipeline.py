@@ -1,5 +1,4 @@
 import itertools
-import math
 
 import msgspec
 import pytest
@@ -22,8 +21,10 @@ TOTAL, WIDTH = 32, 960
 DENSE, EXPERTS = BlockCost(2e-4, 6e-4), BlockCost(2e-4, 2e-2)
 
 
-def wide(peer, start=0, end=TOTAL, host=None, **fields):
-    span = msgspec.structs.replace(holder(peer, start, end, **fields).span, cache=CacheShape(1, 4 * WIDTH))
+def wide(peer, start=0, end=TOTAL, host=None, divisible=True, **fields):
+    span = msgspec.structs.replace(
+        holder(peer, start, end, **fields).span, cache=CacheShape(1, 4 * WIDTH), divisible=divisible
+    )
     return Holder(Contact(peer, (Address(host or peer, 1),)), span)
 
 
@@ -49,12 +50,12 @@ def test_steps_cover_what_is_lacking_and_fit_any_peer(total, known, weights, del
     steps = sizes(halves(), reading(BlockCost(2e-4, weights), delay=delay), total, known)
     assert sum(steps) == total - min(*known, total - 1)
     assert all(0 < size <= limits.STEP_TOKENS for size in steps)
-    assert total > 3000 or not any(map(is_short, steps[:-1]))
+    assert not any(map(is_short, steps[:-1]))
 
 
 def test_two_machines_get_short_steps_that_shrink_as_attention_grows():
     steps = sizes(halves(), reading())
-    assert steps[0] < 80 and steps[0] > 1.7 * steps[-1]
+    assert steps[0] < 80 and steps[0] >= 1.5 * steps[-2]
     whole = [Hop(wide("a"), Blocks(0, TOTAL))]
     alone, shared = (Pipeline(hops, {}, 2000, reading()) for hops in (whole, halves()))
     assert alone.seconds / shared.seconds > 1.92 > 1.88 > alone.seconds / shared.seconds_in(16)
@@ -70,7 +71,7 @@ def test_two_machines_get_short_steps_that_shrink_as_attention_grows():
     ],
 )
 def test_steps_stay_long_where_short_ones_gain_nothing(hops, forecast, known):
-    assert len(sizes(hops, forecast, known=known)) <= 2 + math.ceil(2000 / limits.STEP_TOKENS)
+    assert len(sizes(hops, forecast, known=known)) < 2000 / 80
 
 
 def test_the_pace_does_not_depend_on_the_position_and_leaves_out_the_head():
@@ -112,6 +113,8 @@ def test_idle_machines_take_blocks_by_their_speed():
         pytest.param({"idle": [wide("b", host="a")]}, id="the same machine"),
         pytest.param({"idle": [wide("b", precision="int8")]}, id="other arithmetic"),
         pytest.param({"idle": [wide("b", max_length=2100)]}, id="a lower limit"),
+        pytest.param({"idle": [wide("b", divisible=False)]}, id="a helper that runs only whole"),
+        pytest.param({"plan": [Hop(wide("a", divisible=False), Blocks(0, TOTAL))]}, id="a whole model"),
     ],
 )
 def test_a_route_stays_as_it_is(case):

@@ -12,6 +12,7 @@ from peerd.protocol.span.batching import Pace, share_turn, steps_per_turn
 from peerd.protocol.wire.flow import Lane, lane_of
 
 _RINGS_TO_WAIT = 2
+_GATHERING_SHARE = 0.15  # of one token's turn
 
 
 class Schedule:
@@ -27,15 +28,27 @@ class Schedule:
         self._row_bytes = row_bytes
         self._wake = wake
         self._held_since: dict[Leg, float] = {}  # those whose link was full at the last choice
+        self._gathered_by: float | None = None  # for the next choice
 
     def stragglers_due(self) -> float:
         """Two batches on one device would read the weights twice and fight for it, so they are merged."""
         steps = [leg.steps[0] for leg in self.legs.values() if leg.steps]
         if not steps or not all(step.samples for step in steps):
             return 0
-        return max((leg.due for leg in self.legs.values() if not leg.steps), default=0)
+        return max([self._batch_due(len(steps)), *(leg.due for leg in self.legs.values() if not leg.steps)])
+
+    def _batch_due(self, waiting: int) -> float:
+        """A batch arrives step by step. Begun at its first, it would break up and read the weights twice."""
+        machines = [leg.opening.machines for leg in self.legs.values()]
+        if min(machines) == 1 or waiting >= steps_per_turn(machines):
+            return 0
+        if self._gathered_by is None:
+            turn = (self.pace.decoding or 0) * min(leg.opening.blocks.count for leg in self.legs.values())
+            self._gathered_by = trio.current_time() + _GATHERING_SHARE * turn
+        return self._gathered_by
 
     def choose(self) -> dict[Leg, Work]:
+        self._gathered_by = None
         waiting = self._within_room(self._waiting())
         if not waiting:
             return {}

@@ -1,5 +1,6 @@
 """Starts peers that stand for machines: each on its own core and address, with a link between them."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -37,7 +38,7 @@ def spans_of(layout: Layout, machines: int, blocks: int, head: float) -> list[st
         return [f"0:{blocks}"] * (1 if layout == "one" else machines)
     if layout == "even" or machines == 1:
         return even_spans(blocks, machines)
-    last = max(1, int((blocks + head) / machines - head + 1))
+    last = max(1, math.ceil((blocks + head) / machines - head))
     return [*even_spans(blocks - last, machines - 1), f"{blocks - last}:{blocks}"]
 
 

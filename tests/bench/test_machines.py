@@ -24,6 +24,11 @@ def test_a_simulated_token_costs_its_turns_and_its_trips():
     assert 1 / simulate("stream", 2, setting) == pytest.approx(0.020 + 2 * 0.001 + 0.002, rel=0.02)
 
 
+def test_eight_sessions_go_round_in_two_whole_batches():
+    costs = Costs(8, 0.0, 960, {1: 0.004, 8: 0.004}, {1: 0}, 0, 0)  # so a turn takes 16 ms, whatever its size
+    assert simulate("sessions", 2, Setting(costs, 0, LINK, Script([1], [2]))) > 0.85 * 4 / 0.016
+
+
 def test_figures_are_kept_only_under_the_same_conditions(tmp_path):
     figures = Figures.load(path := tmp_path / "figures.json", "model", LINK)
     figures.rows["edit"], figures.costs = Measured("model", {"one": [1, 2], "even": [3, 3]}), COSTS

@@ -70,6 +70,7 @@ class SpanActor:
             device=device,
             backward=info.backward,
             adapters=info.adapters,
+            divisible=info.divisible,
         )
         self.ledger = Ledger(cache_bytes, info.cache, engine.new_cache, rewinds=info.rewinds)
         self._world = world
@@ -281,6 +282,7 @@ class SpanActor:
             self._schedule.pace.decoding,
             draining=self._last_sessions is not None,
             spares=self._following.progress,
+            reading=self._schedule.reading.seconds_per_block,
         )
 
     def _report(self) -> None:

@@ -34,6 +34,7 @@ class SpanInfo(msgspec.Struct, frozen=True):
     device: Annotated[str, msgspec.Meta(max_length=64)] = "cpu"
     backward: CacheShape | None = None  # the least that a backward leg reserves; None if it has none
     adapters: Adapters = ()
+    divisible: bool = False  # a leg may be any part of it; older peers do not say
 
 
 class SpareProgress(msgspec.Struct, frozen=True, order=True):
@@ -54,6 +55,7 @@ class SpanLoad(msgspec.Struct, frozen=True, tag="span_load"):
     )
     draining: bool = False  # it takes no new sessions, and its own are to go elsewhere
     spares: Annotated[tuple[SpareProgress, ...], msgspec.Meta(max_length=limits.SPARES_PER_SPAN)] = ()
+    reading: Seconds | None = None  # for a block and a token at the start of a prompt; None until measured
 
 
 class DeviceOffer(msgspec.Struct, frozen=True):

@@ -34,6 +34,7 @@ def test_storms_break_no_invariant():
     others = ["route failed", "link", "guessed", "resumed", "unconfirmed", "moving"]
     others += ["ran ahead", "spare opened"]
     assert all(seen[what] for what in [*endings, *others]), seen
+    assert seen["spreading a prompt"] > SEEDS / 20
 
 
 def test_a_seed_replays_exactly():

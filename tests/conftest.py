@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import structlog
 
 from bench.swarm import local_swarm
 from tests.models import save_tiny_llama
@@ -33,6 +34,13 @@ def _away_from_the_users_own_cache(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(folder))
         yield
     shutil.rmtree(folder / "peerd" / "quantized", ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def _with_structlog_as_at_first():
+    """`capture_logs` leaves it configured, which sends later tests' notices to stdout."""
+    yield
+    structlog.reset_defaults()
 
 
 @pytest.fixture(scope="session")

@@ -52,7 +52,9 @@ def test_with_no_options_a_peer_serves_everything_privately_and_keeps_its_port(t
     assert address.is_loopback and address.port != DEFAULT_PORT
     assert f"--listen 0.0.0.0:{address.port}" in log
     assert (peer.returncode, more_output) == (0, "")
-    assert modes == {folder.name: 0o700, "state.json": 0o600, "lock": 0o600, "admin.sock": 0o600}
+    assert modes == {folder.name: 0o700} | dict.fromkeys(
+        ["state.json", "options.json", "lock", "admin.sock"], 0o600
+    )
     with started("peerd", tiny_model, env=os.environ | variables) as peer:
         assert invite_of(peer) == invite
 

@@ -65,7 +65,8 @@ def test_a_plan_for_a_model_on_the_hub_reads_only_its_header(file, tmp_path):
     )
     for machine in layout["machines"]:
         assert 0.5 < machine["download_bytes"] / file.stat().st_size < 0.55
-        assert machine["command"].startswith(f"peerd {NAME}:F16 ") and "--quantize" not in machine["command"]
+        assert "--quantize" not in machine["command"]
+    assert layout["machines"][0]["command"].startswith(f"peerd {NAME}:F16 ")
 
 
 @pytest.mark.parametrize("option", [("--quantize", "int4"), ("--blocks", "0:99")])

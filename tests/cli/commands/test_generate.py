@@ -88,7 +88,7 @@ def test_a_mistyped_invite_is_one_line_that_does_not_repeat_it(tiny_pair):
 def test_without_a_peer_the_message_says_how_to_get_one():
     result = swarmctl("generate", "Once")
     assert result.returncode == 1
-    assert "peerd MODEL" in result.stderr and "--join" in result.stderr
+    assert "peerd --pair" in result.stderr and "--join" in result.stderr
 
 
 def test_ctrl_c_ends_the_session_in_order(tiny_pair, here):

@@ -114,7 +114,7 @@ def test_the_habits_of_other_servers_clients_are_accepted(peer):
 
 
 def test_unknown_paths_and_methods_get_errors_in_the_same_shape(peer):
-    assert error_of(peer.http.post("/v1/embeddings", json={}))[0] == 404
+    assert error_of(peer.http.post("/v1/images/generations", json={}))[0] == 404
     assert error_of(peer.http.get(PATH))[0] == 405
 
 

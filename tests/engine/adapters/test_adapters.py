@@ -237,6 +237,9 @@ def test_a_native_peer_imports_neither_torch_nor_peft(tiny, made):
     script = """if True:
         import sys
 
+        from peerd.engine.choice import EngineOptions
+        from peerd.engine.engines import footprint, load_engine, open_adapters
+        from peerd.protocol.model import Blocks
         from tests.engine.driving import checkpoint_of, quiet
         checkpoint = checkpoint_of(sys.argv[1])
         options = EngineOptions(1, adapters=open_adapters(checkpoint, [("poet", sys.argv[2])], quiet))

@@ -27,6 +27,8 @@ from tests.product.harness import events_of, processes_using
 
 ROOT = Path(__file__).parents[3]
 
+pytestmark = pytest.mark.timeout(900)  # the first test waits for the whole kernel to compile
+
 RUN_EACH_VARIANT = """
 import sys
 import numpy as np

@@ -6,7 +6,6 @@ from peerd.actors.session.answer import Answer
 from peerd.actors.session.flights import Flights
 from peerd.actors.session.guessing import Guesser
 from peerd.actors.session.route import CurrentRoute
-from peerd.protocol import limits
 from peerd.protocol.requests.events import Token
 from peerd.protocol.wire.messages import StepDone
 

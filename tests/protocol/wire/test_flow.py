@@ -43,7 +43,7 @@ def test_control_goes_first_and_prompts_last():
 
 
 async def test_background_work_leaves_only_when_no_other_lane_waits():
-    outbox = Outbox(lambda: None)
+    outbox = Outbox(lambda _: None)
     outbox.gives_credit = False  # so that messages leave whole
     for link, lane in enumerate([Lane.BACKGROUND, Lane.PROMPTS, *[Lane.SHORT_STEPS] * 8]):
         outbox.queue(Frame(Kind.MESSAGE, link, bytes([lane]) * 2 * limits.SMALL_MESSAGE_BYTES), lane)

@@ -10,8 +10,8 @@ import trio
 from structlog.typing import FilteringBoundLogger
 
 from peerd.actors.dht.actor import DhtActor
-from peerd.actors.holder import Holder
 from peerd.actors.placing.claims import Claims
+from peerd.actors.steward import Steward
 from peerd.actors.tree import taking_requests
 from peerd.actors.world import World
 from peerd.daemon.admin.server import AdminServer
@@ -122,18 +122,18 @@ async def serve_peer(
                 library.spent += encoder.memory
                 thread = services.enter_context(open_compute_thread())
                 gateway.embed_with(settings.embedding, encoder, thread, drain)
-            holder = Holder(catalogue, claims, library.keeping, returning=remembered is not None)
-            await start(running(holder.run))
+            steward = Steward(catalogue, claims, library.keeping, returning=remembered is not None)
+            await start(running(steward.run))
             await loader.off_loop(lambda _: trim())
             await start(running(partial(keep_remembering, world, library, folder, node.port, swarm)))
             sessions = await start(taking_requests(world, catalogue, library.unused_gpus))
             await catalogue.until_known()
-            upkeep.serving = Services(claims, holder, sessions, library)
+            upkeep.serving = Services(claims, steward, sessions, library)
             if gateway is not None:
                 await start(gateway.serving(world, catalogue, drain))
                 upkeep.finish_http = gateway.finish
 
-            blocks = holder.keeper.blocks if holder.keeper else None
+            blocks = steward.keeper.blocks if steward.keeper else None
             invite = issue_invite(keyring.key, world.contact, catalogue.live)
             log_serving(world, catalogue, blocks)
             if invite.is_loopback and all(a.is_loopback for seed in seeds for a in seed.addresses):

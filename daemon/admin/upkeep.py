@@ -6,10 +6,10 @@ from typing import NamedTuple
 import trio
 from structlog.typing import FilteringBoundLogger
 
-from peerd.actors.holder import Holder
 from peerd.actors.placing.claims import Claims
 from peerd.actors.placing.keeper import Keeper
 from peerd.actors.session.actor import SessionActor
+from peerd.actors.steward import Steward
 from peerd.daemon.library import Library
 from peerd.protocol import limits
 from peerd.protocol.errors import Cancelled, Internal, InvalidRequest, SetupError, Unreachable
@@ -20,7 +20,7 @@ Tell = Callable[[str], None]
 
 class Services(NamedTuple):
     claims: Claims
-    holder: Holder
+    steward: Steward
     sessions: SessionActor
     library: Library
 
@@ -93,10 +93,10 @@ class Upkeep:
         return keeper.blocks
 
     def _holder(self) -> tuple[Claims, Keeper]:
-        claims, holder, _, library = self.require_serving()
+        claims, steward, _, library = self.require_serving()
         if library.catalogue.state.moving:
             raise InvalidRequest("this peer is moving to another model; try again once it has")
-        if (keeper := holder.keeper) is None:
+        if (keeper := steward.keeper) is None:
             if problem := library.catalogue.state.problem:
                 raise InvalidRequest(f"this peer holds nothing, as it could not follow the swarm: {problem}")
             raise InvalidRequest("this peer runs with `--blocks none`, so it has nothing to pause or resume")
@@ -105,7 +105,7 @@ class Upkeep:
         return claims, keeper
 
     async def _hand_over(self, serving: Services) -> bool:
-        claims, sessions, keeper = serving.claims, serving.sessions, serving.holder.keeper
+        claims, sessions, keeper = serving.claims, serving.sessions, serving.steward.keeper
         self._log.info("draining")
         deadline = trio.current_time() + limits.DRAIN_SECONDS
         claims.state(stopping=True)

@@ -203,7 +203,8 @@ class Settings:
         None,
         values.http,
         "HOST:PORT",
-        "Serve OpenAI's API, a live page and metrics here, like 127.0.0.1:8000. Port 0 picks a free one.",
+        "Serve OpenAI's, Anthropic's and Ollama's APIs, a live page and metrics here, like 127.0.0.1:8000. "
+        "Port 0 picks a free one.",
     )
     api_key: str | None = _option(
         None,

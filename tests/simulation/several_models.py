@@ -8,11 +8,11 @@ import msgspec
 import trio
 
 from peerd.actors.dht.actor import DhtActor
-from peerd.actors.holder import Holder
 from peerd.actors.placing.claims import Claims
 from peerd.actors.placing.keeper import Keeper
 from peerd.actors.session.catalogue import Catalogue, OpenModel
 from peerd.actors.session.entry import EntrySettings
+from peerd.actors.steward import Steward
 from peerd.actors.tree import taking_requests
 from peerd.actors.world import World
 from peerd.protocol.errors import SetupError
@@ -60,7 +60,7 @@ class Member(SelfPlacing):
         await self.claims.announce()
         await self.catalogue.until_open()
         await start(
-            running(Holder(self.catalogue, self.claims, self._keeping, returning=bool(self.held)).run)
+            running(Steward(self.catalogue, self.claims, self._keeping, returning=bool(self.held)).run)
         )
         self.sessions = await start(taking_requests(world, self.catalogue))
         await self.catalogue.until_known()

@@ -1,4 +1,4 @@
-"""The holder. It runs the keeper of this peer's model and, on a follower, that of each new default."""
+"""The steward. It runs the keeper of this peer's model and, on a follower, that of each new default."""
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
@@ -21,7 +21,7 @@ _RETRY_SECONDS = 300.0
 Keeping = Callable[[World], AbstractAsyncContextManager[Keeper | None]]
 
 
-class Holder:
+class Steward:
     def __init__(self, catalogue: Catalogue, claims: Claims, keeping: Keeping, *, returning: bool) -> None:
         self.keeper: Keeper | None = None  # also None between two models
         self._catalogue = catalogue

@@ -176,7 +176,8 @@ async def open_host(
     async with AsyncExitStack() as stack:
         threads = [stack.enter_context(open_compute_thread()) for _ in found.places]
         engines = await stack.enter_async_context(closing_off_loop())
-        stack.callback(note_unloaded, checkpoint.info.manifest)
+        unloading = await stack.enter_async_context(closing_off_loop())
+        unloading.callback(note_unloaded, checkpoint.info.manifest)
         host = ThisMachine(world, loader, checkpoint, found, threads, engines)
         await loader.off_loop(lambda _: host.look_at_disk())
         try:

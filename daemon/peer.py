@@ -22,7 +22,7 @@ from peerd.daemon.joining import choose_swarm, enter_swarm, refuse_own_address
 from peerd.daemon.library import Library
 from peerd.daemon.listening import listening
 from peerd.daemon.pairing import paired
-from peerd.daemon.preparing import Loader
+from peerd.daemon.preparing import Loader, closing_off_loop
 from peerd.daemon.remembering import keep_remembering
 from peerd.daemon.settings.peer_settings import Settings, default_name, default_state_dir
 from peerd.daemon.state.folder import open_state_folder
@@ -91,7 +91,8 @@ async def serve_peer(
             node = await start(listening(settings, folder.state, keyring, seeds, nearby))
             network = await start(open_switchboard(node, nearby))
 
-            services.enter_context(tenancy(settings.disk))
+            on_disk = await start(closing_off_loop())
+            await trio.to_thread.run_sync(on_disk.enter_context, tenancy(settings.disk))
             members = SwarmMembers(network, seeds)
             loader = Loader(settings, progress, log, members)
             refuse_own_address(settings.join if remembered is None else (), node.addresses)

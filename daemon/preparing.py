@@ -44,7 +44,7 @@ class LoadedDraft(NamedTuple):
 
 @asynccontextmanager
 async def closing_off_loop() -> AsyncIterator[ExitStack]:
-    """For engines, since closing one may wait for its process to end."""
+    """For what may wait as it closes: an engine for its process, the disk's records for their lock."""
     engines = ExitStack()
     try:
         yield engines

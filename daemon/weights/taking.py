@@ -1,7 +1,7 @@
 """The swarm's members, as the threads that load a model see them."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
 import trio
@@ -35,6 +35,8 @@ class SwarmMembers:
         self._seeds: dict[str, Contact] = {}
         self._asked: dict[str, Contact] = {}
         self._shunned_until: dict[str, float] = {}
+        self._offered: dict[str, set[str]] = {}  # the files, by peer
+        self._silent_since: dict[str, float] = {}
         self._counting = threading.Lock()
         self.meet(seeds)
 
@@ -45,6 +47,14 @@ class SwarmMembers:
 
     def ask(self, sha256: str) -> dict[str, Stock]:
         return trio.from_thread.run(self._ask_all, sha256, trio_token=self._loop)
+
+    def awaits(self, files: Collection[str]) -> bool:
+        def awaits() -> bool:
+            earliest = trio.current_time() - limits.SOURCE_WAIT_SECONDS
+            silent = (peer for peer, since in self._silent_since.items() if since > earliest)
+            return any(self._offered[peer].intersection(files) for peer in silent)
+
+        return trio.from_thread.run_sync(awaits, trio_token=self._loop)
 
     @contextmanager
     def connect(self, peer: str, sha256: str) -> Iterator[Read]:
@@ -74,6 +84,7 @@ class SwarmMembers:
     async def _ask_all(self, sha256: str) -> dict[str, Stock]:
         """A member may first have to read its file. It is waited for unless another has all of it."""
         stocks: dict[str, Stock] = {}
+        silent = set(self._offered)
 
         async def ask_one(contact: Contact) -> None:
             try:
@@ -82,7 +93,10 @@ class SwarmMembers:
                 if trio.current_time() - began >= limits.DIAL_SECONDS / 2:
                     self._shunned_until[contact.peer] = trio.current_time() + _SHUNNED_SECONDS
                 return
+            silent.discard(contact.peer)
+            self._silent_since.pop(contact.peer, None)
             if stock.size:
+                self._offered.setdefault(contact.peer, set()).add(sha256)
                 stocks[contact.peer], self._asked[contact.peer] = stock, contact
             if stock.whole:
                 scope.deadline = min(scope.deadline, trio.current_time() + limits.TRANSFER_SILENCE_SECONDS)
@@ -92,6 +106,8 @@ class SwarmMembers:
             async with trio.open_nursery() as nursery:
                 for contact in self._contacts():
                     nursery.start_soon(ask_one, contact)
+        for peer in silent:
+            self._silent_since.setdefault(peer, trio.current_time())
         return stocks
 
     async def _open(self, contact: Contact, sha256: str) -> tuple[Link, Channel]:

@@ -135,21 +135,19 @@ class Ledger:
         others = sorted((slot for slot in victims if slot is not source), key=self._worth)
         available = self.free_bytes + sum(self._cached[slot] for slot in others)
         edit = None
-        if (
-            source
-            and source in idle
-            and (length == len(source.ids) or (source in victims and size > available))
-        ):
+        # A cache that cannot rewind loses its prefix by being extended.
+        extends = source and length == len(source.ids) and (self._rewinds or source in victims)
+        if source and source in idle and (extends or (source in victims and size > available)):
             slot, available = source, available + self._cached[source]
             if length < len(slot.ids):
                 edit = CacheEdit(slot, length)
         else:
-            slot = Slot(key, self._new_cache(key.blocks, key.adapter))
+            slot = Slot(key, self._new_cache(key.blocks, key.adapter), unused=math.inf)
             if source is not None:
                 edit = CacheEdit(slot, length, source)
         if size > available or len(self._cached.keys() - {slot, *others}) >= limits.CACHED_PREFIXES:
             return None
-        slot.ids, slot.unused = tokens[:length], math.inf
+        slot.ids = tokens[:length]
         self._cached[slot], self._followed[slot] = size, lost
         while self.free_bytes < 0 or len(self._cached) > limits.CACHED_PREFIXES:
             self._drop(others.pop(0))

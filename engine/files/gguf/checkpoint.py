@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from peerd.engine.files.disk.freeing import make_room
 from peerd.engine.files.generation_config import GENERATION, GenerationConfig, read_generation
 from peerd.engine.files.gguf.config import config_of
 from peerd.engine.files.gguf.contents import Contents
@@ -63,7 +64,10 @@ class GgufCheckpoint:
         return missing_blocks(absent, self.info.blocks)
 
     def prefetch(self, blocks: Blocks, progress: OnProgress) -> None:
-        for part, pieces in self._pieces(blocks):
+        wanted = self._pieces(blocks)
+        if coming := sum(part.claim(pieces) for part, pieces in wanted):
+            make_room(coming, f"this peer's part of {self.info.manifest.name}")
+        for part, pieces in wanted:
             part.fetch(pieces, progress)
 
     def fetch_weights(self, progress: OnProgress) -> None:

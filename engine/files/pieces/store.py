@@ -7,7 +7,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from blake3 import blake3
@@ -24,6 +24,8 @@ from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
 from peerd.protocol.membership.stock import Piece
 from peerd.protocol.model import PIECE_HASH_BYTES
+
+_CHECKING_SECONDS = 2.0  # for one offer
 
 
 class PieceStore:
@@ -47,14 +49,21 @@ class PieceStore:
     def use(self, pieces: Iterable[Piece]) -> None:
         tenancy.use(*(f"{self.sha256}/{piece.offset}+{piece.size}" for piece in pieces))
 
+    def claim(self, pieces: Collection[Piece]) -> int:
+        """Like `use`. Returns how many of their bytes are still to come."""
+        self.use(pieces)
+        return sum(piece.size - self.begun(piece) for piece in set(pieces) if not self.has(piece))
+
     def pieces(self) -> list[Piece]:
         names = (re.fullmatch(r"([0-9]+)\+([0-9]+)", path.name) for path in self._folder.glob("*+*"))
         return sorted(Piece(int(name[1]), int(name[2])) for name in names if name)
 
     def hashes(self) -> dict[Piece, bytes]:
-        """Those that the pieces arrived with."""
-        hashes = {}
+        """Of the sound pieces. Checks are remembered, so the next call does those that had no time."""
+        hashes, deadline = {}, time.monotonic() + _CHECKING_SECONDS
         for piece in self.pieces():
+            if time.monotonic() < deadline and not self.checked(piece, None):
+                continue
             with contextlib.suppress(OSError), self.path(piece).open("rb", buffering=0) as file:
                 if len(digest := os.pread(file.fileno(), PIECE_HASH_BYTES, piece.size)) == PIECE_HASH_BYTES:
                     hashes[piece] = digest

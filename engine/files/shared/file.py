@@ -40,7 +40,8 @@ class SharedFile:
         """`whole` looks for all of the file on this machine."""
         self.store, self.name, self.whole = PieceStore(sha256, name), name, whole
         self.is_at_origin = False  # where the model's name leads, on this machine
-        self._members = members
+        self.members = members
+        self._hearsay: dict[Piece, set[bytes]] = {}  # the hashes that members gave, who may be gone
         self._key = f"settled {sha256}"
         self._certain = dict(recall(self._key, list[tuple[Piece, bytes]]) or ())
 
@@ -48,7 +49,15 @@ class SharedFile:
         self._certain |= hashes
 
     def checked(self, piece: Piece) -> Location | None:
-        return self.store.checked(piece, self._certain.get(piece))
+        """A piece from the Hub that belies a member must come twice alike, since either may be wrong."""
+        location = self.store.checked(piece, self._certain.get(piece))
+        heard = None if piece in self._certain else self._hearsay.get(piece)
+        if location and heard and (digest := location.hash(piece.size)) not in heard:
+            notices().warning("a piece differs from a peer's, so it is fetched again", file=self.name)
+            heard.add(digest)
+            self.store.discard(piece)
+            return None
+        return location
 
     def kept_header(self, parse: Parse[H], digest: bytes = b"") -> H | None:
         piece, size = self.store.header(), self.store.file_size
@@ -62,7 +71,7 @@ class SharedFile:
         """None if no member has it. `digest` is the manifest's hash for it."""
         if header := self.kept_header(parse, digest):
             return header
-        stocks = stocks_of(self._members, self.store.sha256, progress).values()
+        stocks = stocks_of(self.members, self.store.sha256, progress).values()
         claims = {(next(iter(stock.hashes()), Piece(0, 0)), stock.size) for stock in stocks}
         for piece, size in sorted(claims):
             if piece.offset or not 0 < piece.size <= limits.SMALL_FILE_BYTES:
@@ -79,8 +88,8 @@ class SharedFile:
     def fetch(self, pieces: Collection[Piece], progress: OnProgress) -> list[Piece]:
         """Returns those that no member could give."""
         self.store.use(pieces)
-        transfer = Transfer(self._members, self.store, self.name, set(pieces))
-        if transfer.missing and (stocks := stocks_of(self._members, self.store.sha256, progress)):
+        transfer = Transfer(self.members, self.store, self.name, set(pieces))
+        if transfer.missing and (stocks := stocks_of(self.members, self.store.sha256, progress)):
             with self.store.downloading(progress):
                 self._see_through(transfer, stocks, progress)
         return transfer.missing
@@ -89,7 +98,7 @@ class SharedFile:
         """Whether some of the file can be had without the Hub, and whether all can."""
         if self.is_at_origin or self.whole():
             return True, True
-        stocks = self._members.ask(self.store.sha256).values()
+        stocks = self.members.ask(self.store.sha256).values()
         pieces = {*self.store.pieces(), *(piece for stock in stocks for piece in stock.hashes())}
         covered = sum(piece.size + _PADDING_BYTES for piece in pieces)
         size = max((stock.size for stock in stocks), default=self.store.file_size)
@@ -102,6 +111,8 @@ class SharedFile:
         while missing := transfer.missing:
             offers = {peer: stock.hashes() for peer, stock in stocks.items()}
             hashes, disputed = agreed(offers.values())
+            for piece in hashes.keys() & missing:
+                self._hearsay.setdefault(piece, set()).add(hashes[piece])
             if may_settle and any(each.offset in disputed and each not in self._certain for each in missing):
                 may_settle = False
                 self._settle(stocks, progress)
@@ -116,11 +127,11 @@ class SharedFile:
             elif transfer.awaited:
                 progress(f"Waiting for a peer that has {self.name}", 0, 0)
                 time.sleep(_PAUSE_SECONDS)
-            stocks = stocks_of(self._members, self.store.sha256, progress)
+            stocks = stocks_of(self.members, self.store.sha256, progress)
 
     def _settle(self, stocks: Mapping[str, Stock], progress: OnProgress) -> None:
         notices().warning("peers give different hashes for a file, so all of it is checked", file=self.name)
-        settled = settle(self._members, self.store.sha256, stocks, f"Checking {self.name}", progress)
+        settled = settle(self.members, self.store.sha256, stocks, f"Checking {self.name}", progress)
         self.vouch_for(settled)
         remember(self._key, list(self._certain.items()))
         if (header := self.store.header()) and not self.checked(header):

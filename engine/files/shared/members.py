@@ -1,6 +1,6 @@
 """What loading needs of the swarm's other members."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -13,10 +13,13 @@ Read = Callable[[Sequence[Piece]], Iterator[bytes]]
 
 
 class Members(Protocol):
-    """Both calls block, and may come from any thread but the loop's."""
+    """The calls block, and may come from any thread but the loop's."""
 
     def ask(self, sha256: str) -> dict[str, Stock]:
         """By peer, of those that have some of that file."""
+
+    def awaits(self, files: Collection[str]) -> bool:
+        """Whether one that has offered any of these hashes stopped answering only a short while ago."""
 
     def connect(self, peer: str, sha256: str) -> AbstractContextManager[Read]:
         """To one that `ask` has listed. Raises `MemberLost`."""

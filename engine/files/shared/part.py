@@ -13,6 +13,7 @@ from peerd.engine.files.pieces.piece import Location, WholeFile
 from peerd.engine.files.shared.copies import after_members, copy_here
 from peerd.engine.files.shared.file import SharedFile
 from peerd.engine.files.shared.members import Members
+from peerd.engine.files.shared.patience import patiently
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
 from peerd.protocol.membership.stock import Piece
@@ -28,7 +29,7 @@ class SharedPart:
         self.stated_sha256 = manifest.files[file]
         name = manifest.name.rpartition("/")[2] + (f" ({file})" if len(manifest.files) > 1 else "")
         self.file = SharedFile(self.stated_sha256, name, members, self.whole)
-        self._manifest = manifest
+        self._manifest, self._members = manifest, members
         self._identity = Identity(self.stated_sha256, manifest.pieces.get(file, b""))
         self._find_origin = find_origin
         self._origin: Part | None = None  # once open
@@ -45,6 +46,9 @@ class SharedPart:
         return part
 
     def open(self, progress: OnProgress) -> None:
+        patiently(lambda: self._open(progress), self._members, self._manifest, progress)
+
+    def _open(self, progress: OnProgress) -> None:
         def parse(location: Location, size: int, file_size: int) -> Header:
             kept = location.read(0, size)
             return read_header(lambda start, end: kept[start:end].tobytes(), file_size, self.file.name)
@@ -68,7 +72,15 @@ class SharedPart:
     def has(self, piece: Piece) -> bool:
         return self._known_whole() is not None or self.file.store.has(piece)
 
+    def claim(self, pieces: Collection[Piece]) -> int:
+        use(self.stated_sha256)
+        is_whole = self._known_whole() or copy_here(self._manifest, self.stated_sha256)
+        return 0 if is_whole else self.file.store.claim(pieces)
+
     def fetch(self, pieces: Collection[Piece], progress: OnProgress) -> None:
+        patiently(lambda: self._fetch(pieces, progress), self._members, self._manifest, progress)
+
+    def _fetch(self, pieces: Collection[Piece], progress: OnProgress) -> None:
         use(self.stated_sha256)
         if not self._whole_part(progress) and (lacking := self.file.fetch(pieces, progress)):
             with after_members(self._manifest, "all that this one needs"):

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from peerd.engine.files.checkpoint import WEIGHTS, SafetensorsCheckpoint
+from peerd.engine.files.disk.freeing import make_room
 from peerd.engine.files.disk.tenancy import use
 from peerd.engine.files.pieces.piece import Location, WholeFile
 from peerd.engine.files.pieces.shard import hash_shard
@@ -16,6 +17,7 @@ from peerd.engine.files.shards import files_of_span
 from peerd.engine.files.shared.copies import after_members, copy_here
 from peerd.engine.files.shared.file import SharedFile
 from peerd.engine.files.shared.members import Members
+from peerd.engine.files.shared.patience import patiently
 from peerd.engine.files.weights import Header, Safetensors, read_header
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.errors import SetupError
@@ -53,6 +55,11 @@ class SharedSafetensors(SafetensorsCheckpoint):
 
         @functools.cache
         def open_file(file: str) -> Header:
+            if self.shards:
+                protect_span()
+            return patiently(lambda: find(file), self.shared[file].members, self.info.manifest, progress)
+
+        def find(file: str) -> Header:
             use(self.info.manifest.files[file])
             if self.source.has(file):
                 return self.open_whole(file, progress)
@@ -68,14 +75,41 @@ class SharedSafetensors(SafetensorsCheckpoint):
             spans = (files_of_span(names, blocks, self.info.blocks, tied=True) for blocks in self._wanted)
             return set[str]().union(*spans)
 
+        def wanted_pieces(header: Header) -> list[Piece]:
+            pieces = (header.piece(header.entries[name]) for name in wanted() & header.entries.keys())
+            return [piece for piece in pieces if piece.size]
+
+        @functools.cache
+        def protect_span() -> None:
+            for file in {files[name] for name in wanted()}:
+                use(self.info.manifest.files[file])
+                if header := self.shared[file].kept_header(_parse):
+                    self.shared[file].store.use(wanted_pieces(header))
+
+        @functools.cache
+        def make_room_for_span() -> None:
+            partial = filter(self._is_partial, sorted({files[name] for name in wanted()}))
+            headers = ((self.shared[file], self.shared[file].header(_parse, progress)) for file in partial)
+            if coming := sum(file.store.claim(wanted_pieces(header)) for file, header in headers if header):
+                make_room(coming, f"this peer's part of {self.info.manifest.name}")
+
         @functools.cache
         def members_have_all(file: str) -> bool:
-            header = open_file(file)
-            pieces = [header.piece(header.entries[name]) for name in wanted() & header.entries.keys()]
-            return not self.shared[file].fetch([piece for piece in pieces if piece.size], progress)
+            make_room_for_span()
+            return not self.shared[file].fetch(wanted_pieces(open_file(file)), progress)
 
         @functools.cache
         def locate(file: str, piece: Piece) -> Location:
+            def attempt() -> Location:
+                try:
+                    return fetch(file, piece)
+                except SetupError:
+                    members_have_all.cache_clear()
+                    raise
+
+            return patiently(attempt, self.shared[file].members, self.info.manifest, progress)
+
+        def fetch(file: str, piece: Piece) -> Location:
             for _ in range(2):  # The first may find it damaged.
                 if not members_have_all(file) or self.shared[file].fetch([piece], progress):
                     break
@@ -88,10 +122,7 @@ class SharedSafetensors(SafetensorsCheckpoint):
         return Safetensors(self.config, files, open_file)
 
     def blocks_on_disk(self, *, tied: bool) -> list[Blocks]:
-        total, manifest = self.info.blocks, self.info.manifest
-        partial = [
-            f for f in self.shared if not (self.source.has(f) or copy_here(manifest, manifest.files[f]))
-        ]
+        total, partial = self.info.blocks, list(filter(self._is_partial, self.shared))
         if not partial:
             return [Blocks(0, total)]
         kept = {name: has for file in partial for name, has in self._kept_tensors(file).items()}
@@ -100,6 +131,9 @@ class SharedSafetensors(SafetensorsCheckpoint):
         singles = (Blocks(block, block + 1) for block in range(total))
         absent = (one for one in singles if files_of_span(states, one, total, tied=tied) != {""})
         return missing_blocks(absent, total)
+
+    def _is_partial(self, file: str) -> bool:
+        return not (self.source.has(file) or copy_here(self.info.manifest, self.info.manifest.files[file]))
 
     def _kept_tensors(self, file: str) -> Mapping[str, bool]:
         shared = self.shared[file]

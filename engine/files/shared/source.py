@@ -14,6 +14,7 @@ from peerd.engine.files.hub import HubModel
 from peerd.engine.files.memo import try_to_write
 from peerd.engine.files.shared.copies import after_members
 from peerd.engine.files.shared.members import Members, stocks_of
+from peerd.engine.files.shared.patience import patiently
 from peerd.engine.files.sources import Folder, Source
 from peerd.protocol import limits
 from peerd.protocol.engine import OnProgress
@@ -47,10 +48,7 @@ class SharedSource:
         with suppress(OSError):
             if _sha256(path.read_bytes()) == sha256:
                 return path
-        if self.has(file) or (data := self._from_members(file, sha256, progress)) is None:
-            with after_members(self._manifest, file):
-                if _sha256(data := self._from_origin(file, progress).read_bytes()) != sha256:
-                    raise SetupError(f"The {file} of {self.name} here differs from the swarm's.")
+        data = patiently(lambda: self._read(file, sha256, progress), self._members, self._manifest, progress)
         make_room(len(data), file)
         if not try_to_write(path, data):
             raise SetupError(
@@ -64,6 +62,13 @@ class SharedSource:
 
     def sizes(self, files: Collection[str], progress: OnProgress) -> dict[str, int]:
         return self.origin.sizes(files, progress) if self.origin else {}
+
+    def _read(self, file: str, sha256: str, progress: OnProgress) -> bytes:
+        if self.has(file) or (data := self._from_members(file, sha256, progress)) is None:
+            with after_members(self._manifest, file):
+                if _sha256(data := self._from_origin(file, progress).read_bytes()) != sha256:
+                    raise SetupError(f"The {file} of {self.name} here differs from the swarm's.")
+        return data
 
     def _from_origin(self, file: str, progress: OnProgress) -> Path:
         if self.origin is None:

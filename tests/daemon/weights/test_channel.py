@@ -7,6 +7,7 @@ import pytest
 import trio
 
 from peerd.network.bulk import dial_bulk
+from peerd.protocol import limits
 from peerd.protocol.membership.contact import Address, Contact
 from peerd.protocol.membership.stock import WEIGHTS_SERVICE, AskTicket, MemberLost, Piece, Ticket
 from peerd.protocol.wire.links import Mailbox
@@ -84,3 +85,14 @@ async def test_the_path_can_neither_read_nor_change_the_bytes(pair, data):
         with pytest.raises(MemberLost, match="changed on the way"):
             await take(channel, Piece(0, 1))
     channel.close()
+
+
+async def test_a_member_that_stops_answering_is_awaited_a_while_for_its_model(tiny_model, data, monkeypatch):
+    sha256, call = hashlib.sha256(data).hexdigest(), trio.to_thread.run_sync
+    async with member(checkpoint_of(tiny_model)) as giver, member(knows=[giver.network.contact]) as taker:
+        assert await call(taker.others.ask, sha256) and not await call(taker.others.awaits, [sha256])
+        monkeypatch.setattr(limits, "TRANSFERS", 0)
+        assert not await call(taker.others.ask, sha256)
+        assert await call(taker.others.awaits, [sha256]) and not await call(taker.others.awaits, ["other"])
+        monkeypatch.setattr(limits, "SOURCE_WAIT_SECONDS", 0)
+        assert not await call(taker.others.awaits, [sha256])

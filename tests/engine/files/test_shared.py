@@ -10,10 +10,14 @@ import pytest
 from blake3 import blake3
 
 from peerd.daemon.disk import pull_model, remove_model
+from peerd.engine.files.disk.freeing import OverLimit
+from peerd.engine.files.disk.tenancy import tenancy
 from peerd.engine.files.gguf.weights import tensors_of_span
+from peerd.engine.files.pieces.store import PieceStore
 from peerd.engine.files.shared import file as shared_file
+from peerd.engine.files.shared import patience
 from peerd.engine.files.shared.offering import offered
-from peerd.engine.files.shared.opening import can_get_blocks, is_hub_name_of, open_shared, share
+from peerd.engine.files.shared.opening import can_get_blocks, is_hub_name_of, open_shared, share, shared_files
 from peerd.protocol import limits
 from peerd.protocol.errors import SetupError
 from peerd.protocol.membership.stock import MemberLost, Stock
@@ -34,6 +38,9 @@ class Members:
 
     def ask(self, sha256):
         return {peer: files[sha256][0] for peer, files in self.files.items() if sha256 in files}
+
+    def awaits(self, files):
+        return False
 
     @contextmanager
     def connect(self, peer, sha256):
@@ -205,3 +212,60 @@ def test_only_a_name_that_plainly_means_the_swarms_model_skips_the_hub():
         assert is_hub_name_of(name, manifest)
     for name in ("Owner/Repo:Q8_0", "Owner/Repo@v2", "Owner/Other"):
         assert not is_hub_name_of(name, manifest)
+
+
+def test_the_only_member_is_asked_again_when_it_misses_a_question(model, monkeypatch):
+    manifest, files, wanted = model
+    monkeypatch.setattr(patience, "_PAUSE_SECONDS", 0)
+    members, away = Members(only=files), [True]
+    answer = members.ask
+
+    def ask(sha256):
+        return {} if away else answer(sha256)
+
+    members.ask, members.awaits = ask, lambda _: bool(away and away.pop())
+    checkpoint = open_shared(manifest, members, quiet)
+    away.append(True)
+    assert bytes_of(checkpoint) == wanted
+
+
+@pytest.mark.parametrize("model", ["shards", "gguf"], indirect=True)
+def test_a_span_beyond_the_disks_limit_is_refused_before_any_tensor_comes(model):
+    manifest, files, _ = model
+    with tenancy(sum(len(data) for _, data in files.values()) * 2 // 3):
+        checkpoint = open_shared(manifest, Members(only=files), quiet)
+        with pytest.raises(OverLimit):
+            bytes_of(checkpoint, Blocks(0, 4))
+    assert not any(piece.offset for file in shared_files(checkpoint) for piece in file.store.pieces())
+
+
+@pytest.mark.parametrize("model", ["gguf"], indirect=True)
+def test_a_piece_that_was_spoilt_on_disk_is_not_offered(model):
+    manifest, files, _ = model
+    bytes_of(checkpoint := open_shared(manifest, Members(only=files), quiet))
+    store = shared_files(checkpoint)[0].store
+    *sound, piece = store.pieces()
+    store.path(piece).write_bytes(bytes(piece.size + 16))
+    assert list(offered([checkpoint], store.sha256).stock.hashes()) == sound
+
+
+@pytest.mark.parametrize("wrong", ["hub", "member"])
+def test_the_hubs_pieces_are_held_to_a_lost_members_hashes(hub, hub_folder, own_cache, monkeypatch, wrong):
+    monkeypatch.setattr(limits, "SOURCE_WAIT_SECONDS", 0)
+    save_tiny_gguf(hub_folder / "tiny-Q8_0.gguf")
+    founder = checkpoint_of(f"{NAME}:Q8_0")
+    wanted, files = bytes_of(founder), files_of(founder)
+    shutil.rmtree(own_cache)
+    members = Members(only=spoilt(files, wrong_bytes=False, wrong_hashes=wrong == "member"))
+    joiner = open_shared(founder.info.manifest, members, quiet)
+    members.dies_after["only"] = 0
+    keep, seen = PieceStore.keep, set()
+
+    def keep_spoilt_once(store, piece, chunks, expected):
+        data = bytearray(b"".join(chunks))
+        data[0] ^= wrong == "hub" and piece.offset > 0 and piece not in seen
+        seen.add(piece)
+        return keep(store, piece, [data], expected)
+
+    monkeypatch.setattr(PieceStore, "keep", keep_spoilt_once)
+    assert bytes_of(joiner) == wanted

@@ -76,6 +76,9 @@ class LocalPart:
     def has(self, piece: Piece) -> bool:
         return True
 
+    def claim(self, pieces: Collection[Piece]) -> int:
+        return 0
+
     def fetch(self, pieces: Collection[Piece], progress: OnProgress) -> None:
         pass
 

@@ -49,6 +49,9 @@ class Part(Protocol):
     def has(self, piece: Piece) -> bool:
         """Whether it is on this machine already."""
 
+    def claim(self, pieces: Collection[Piece]) -> int:
+        """Keeps them from being freed. Returns how many of their bytes are still to come."""
+
     def fetch(self, pieces: Collection[Piece], progress: OnProgress) -> None:
         """Downloads those that are not."""
 

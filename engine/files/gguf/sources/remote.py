@@ -73,6 +73,10 @@ class RemotePart:
     def has(self, piece: Piece) -> bool:
         return self.whole() is not None or self._store.has(piece)
 
+    def claim(self, pieces: Collection[Piece]) -> int:
+        use(self._file.sha256)
+        return 0 if self.whole() else self._store.claim(pieces)
+
     def fetch(self, pieces: Collection[Piece], progress: OnProgress) -> None:
         use(self._file.sha256)
         self._store.use(pieces)

@@ -32,6 +32,7 @@ class World:
     random: random.Random
     log: FilteringBoundLogger
     name: str | None = None
+    state_dir: str | None = None
     received_weight_bytes: Callable[[], int] = lambda: 0
 
     @property

@@ -3,8 +3,9 @@
 import random
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import trio
 from structlog.typing import FilteringBoundLogger
@@ -25,6 +26,7 @@ from peerd.daemon.pairing import paired
 from peerd.daemon.preparing import Loader, closing_off_loop
 from peerd.daemon.remembering import keep_remembering
 from peerd.daemon.settings.peer_settings import Settings, default_name, default_state_dir
+from peerd.daemon.startup import Startup
 from peerd.daemon.state.folder import open_state_folder
 from peerd.daemon.state.returning import shed_removed_identity
 from peerd.daemon.state.twins import part_from_twin, yield_to_twin
@@ -37,6 +39,7 @@ from peerd.network.switchboard import open_switchboard
 from peerd.protocol.engine import OnProgress
 from peerd.protocol.lifetime import running, ungrouped
 from peerd.protocol.membership.invite import contacts_in, issue_invite
+from peerd.protocol.membership.records import PATH_CHARACTERS
 from peerd.protocol.model import Blocks
 
 
@@ -47,6 +50,13 @@ class Ready:
     blocks: Blocks | None
     url: str | None
     model: str  # the digest of the one that it started on
+
+
+def _unusual(state_dir: Path) -> str | None:
+    """The path for the peer's record, if commands must name it and a record can hold it."""
+    path = str(state_dir.absolute())
+    fits = len(path) <= PATH_CHARACTERS and path.isprintable()
+    return path if fits and state_dir != default_state_dir() else None
 
 
 async def serve_peer(
@@ -71,12 +81,15 @@ async def serve_peer(
             start = services.enter_async_context
             upkeep = await start(running(Upkeep(log, drain, stop).run))
             folder = services.enter_context(open_state_folder(settings.state_dir or default_state_dir()))
-            gateway = None
+            startup, gateway = Startup(progress), None
             if settings.http is not None:
                 from peerd.daemon.gateway.app import open_gateway  # only those who use it wait for the import
 
-                gateway = await start(open_gateway(settings, log))
+                gateway = await start(open_gateway(settings, log, startup))
+            if settings.pair:
+                startup.begin("Waiting for a member to approve the code in this peer's terminal")
             settings = await paired(settings, folder, log)
+            startup.begin("Opening the model, and looking for its swarm")
             keyring, remembered = choose_swarm(settings, folder)
             seeds = [
                 *contacts_in(settings.join),
@@ -94,13 +107,20 @@ async def serve_peer(
             on_disk = await start(closing_off_loop())
             await trio.to_thread.run_sync(on_disk.enter_context, tenancy(settings.disk))
             members = SwarmMembers(network, seeds)
-            loader = Loader(settings, progress, log, members)
+            loader = Loader(settings, startup.report, log, members)
             refuse_own_address(settings.join if remembered is None else (), node.addresses)
             swarm, checkpoint = await enter_swarm(loader, network, folder, keyring.key, remembered, seeds)
             if settings.embedding is not None:
                 await loader.import_encoder()
-            world = World(network, checkpoint.info, random.Random(), log, settings.name or default_name())
-            world = replace(world, received_weight_bytes=lambda: members.received_bytes)
+            world = World(
+                network,
+                checkpoint.info,
+                random.Random(),
+                log,
+                settings.name or default_name(),
+                _unusual(folder.path),
+                lambda: members.received_bytes,
+            )
             dht = DhtActor(world, seeds, lambda keys: trio.to_thread.run_sync(folder.save_keys, swarm, keys))
             await start(running(dht.run))
             await start(running(dht.keys.stop_when_shut_out))
@@ -114,6 +134,7 @@ async def serve_peer(
             giver = Giver(network, library.checkpoints, members.activity)
             await start(running(giver.run))
             node.admit_bulk = giver.admit
+            startup.begin("Loading the tokenizer")
             await library.start(checkpoint, swarm, services)
             catalogue = library.catalogue
             await claims.announce()
@@ -124,7 +145,9 @@ async def serve_peer(
                 thread = services.enter_context(open_compute_thread())
                 gateway.embed_with(settings.embedding, encoder, thread, drain)
             steward = Steward(catalogue, claims, library.keeping, returning=remembered is not None)
+            startup.begin("Choosing and loading its blocks")
             await start(running(steward.run))
+            startup.begin("Telling the other peers")
             await loader.off_loop(lambda _: trim())
             await start(running(partial(keep_remembering, world, library, folder, node.port, swarm)))
             sessions = await start(taking_requests(world, catalogue, library.unused_gpus))

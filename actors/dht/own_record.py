@@ -74,6 +74,7 @@ class OwnRecord:
             name=self._world.name,
             key_mark=self._world.network.keyring.keys.mark,
             received_weight_bytes=self._world.received_weight_bytes(),
+            state_dir=self._world.state_dir,
         )
 
     @property

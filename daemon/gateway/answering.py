@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import trio
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from structlog.typing import FilteringBoundLogger
@@ -13,7 +14,7 @@ from peerd.daemon.gateway.error_bodies import ApiError, invalid, json_response
 from peerd.daemon.gateway.framing import Framing
 from peerd.protocol import limits
 from peerd.protocol.requests.chat import Part
-from peerd.protocol.requests.events import Done, Error, PromptScores, Route, Token, Waiting
+from peerd.protocol.requests.events import Done, Error, Progress, PromptScores, Route, Token, Waiting
 from peerd.protocol.wire.messages import Accepted, LinkLost
 
 Json = dict[str, Any]
@@ -23,6 +24,7 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _EVENTS_PER_WRITE = 64
+_AT_ONCE = "peerd-stream-at-once"  # for a client that would rather hear why it waits than get a status
 
 
 class ReplyShape(Protocol):
@@ -70,7 +72,8 @@ class Answering:
             else:
                 whole = self._whole()
             return await whole(scope, receive, send)
-        while self._generation.unaccepted or (self._unfinished and not self._routed):
+        at_once = _AT_ONCE in Headers(scope=scope)
+        while self._generation.unaccepted or (self._unfinished and not self._routed and not at_once):
             await self._take_events()
         headers = [(b"content-type", self._framing.media_type), *_STREAM_HEADERS]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -118,6 +121,8 @@ class Answering:
                         return  # so that what follows is part of the stream, however soon it came
                 case Waiting():
                     self._comment(b"waiting", message)
+                case Progress():
+                    self._comment(b"progress", message)
                 case Done():
                     choice.done = message
                     self._unfinished -= 1
@@ -141,6 +146,6 @@ class Answering:
             if self._stream:
                 self._unsent.append(self._framing.event(event))
 
-    def _comment(self, name: bytes, event: Route | Waiting) -> None:
+    def _comment(self, name: bytes, event: Route | Waiting | Progress) -> None:
         if self._stream:
             self._unsent.append(self._framing.comment(name, event))

@@ -22,6 +22,7 @@ from peerd.daemon.gateway.choices import Generations
 from peerd.daemon.gateway.embeddings import Embeddings
 from peerd.daemon.gateway.error_bodies import ERROR_BODY, ApiError, json_response
 from peerd.daemon.gateway.intake import Checked, Intake
+from peerd.daemon.gateway.markdown import markdown_route
 from peerd.daemon.gateway.metrics import Metrics
 from peerd.daemon.gateway.models import ChatTraits, Models
 from peerd.daemon.gateway.ollama import api as ollama
@@ -32,6 +33,7 @@ from peerd.daemon.gateway.server import Place, Server
 from peerd.daemon.gateway.service import Service
 from peerd.daemon.gateway.survey import Survey
 from peerd.daemon.settings.peer_settings import Settings
+from peerd.daemon.startup import Startup
 from peerd.protocol import limits
 from peerd.protocol.engine import Text
 from peerd.protocol.errors import SetupError
@@ -48,14 +50,14 @@ _DIALECTS = (anthropic.DIALECT, ollama.DIALECT, openai.DIALECT)
 
 
 class Gateway:
-    def __init__(self, url: str, aliases: Sequence[str]) -> None:
+    def __init__(self, url: str, aliases: Sequence[str] = (), startup: Startup | None = None) -> None:
         self.url, self._aliases = url, aliases
         self.metrics = Metrics()
         self._files = file_routes()
         self._embeddings: Embeddings | None = None
         self._chat_traits: dict[str, ChatTraits] = {}
         self._answering: set[trio.Event] = set()
-        self._app = _unavailable("this peer is still loading; try again shortly", self._files)
+        self._app = _unavailable("this peer is still loading; try again shortly", self._files, startup)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answered = trio.Event()
@@ -91,7 +93,8 @@ class Gateway:
         routes = [
             *(route for dialect in _DIALECTS for route in dialect.routes(service)),
             *self._files,
-            survey_route(survey),
+            survey_route(survey, models),
+            markdown_route(),
             *operations_routes(world, catalogue, self.metrics),
         ]
         handlers = dict.fromkeys((ApiError, HTTPException, Exception), _explain)
@@ -109,7 +112,7 @@ class Gateway:
 
 
 @asynccontextmanager
-async def open_gateway(settings: Settings, log: FilteringBoundLogger) -> AsyncIterator[Gateway]:
+async def open_gateway(settings: Settings, log: FilteringBoundLogger, startup: Startup) -> AsyncIterator[Gateway]:
     assert settings.http is not None
     place = await Place.find(settings.http)
     if not place.is_loopback and settings.api_key is None:
@@ -120,7 +123,7 @@ async def open_gateway(settings: Settings, log: FilteringBoundLogger) -> AsyncIt
     access = Access(settings.api_key, [*settings.http_allow, settings.http.host], loopback=place.is_loopback)
     with place.listening() as listener:
         host, port = listener.socket.getsockname()[:2]
-        gateway = Gateway(f"http://{Address(_REACHED_AT.get(host, host), port)}", settings.alias)
+        gateway = Gateway(f"http://{Address(_REACHED_AT.get(host, host), port)}", settings.alias, startup)
         async with running(Server(listener, _guarded(gateway, access), log).run):
             log.info("serving HTTP", url=gateway.url)
             yield gateway
@@ -148,12 +151,16 @@ def wording_errors(app: ASGIApp) -> ASGIApp:
     return in_its_dialect
 
 
-def _unavailable(reason: str, files: list[Route]) -> ASGIApp:
+def _unavailable(reason: str, files: list[Route], startup: Startup | None = None) -> ASGIApp:
     async def answer(scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = ApiError(503, "unreachable", reason).response(scope)
-        await (json_response({"status": "ok"}) if scope["path"] == "/health" else refusal)(
-            scope, receive, send
-        )
+        refusal = ApiError(503, "unreachable", reason)
+        if scope["path"] == "/health":
+            response = json_response({"status": "ok"})
+        elif scope["path"] == "/swarm" and startup:
+            response = refusal.response(scope, starting=startup.stage._asdict())
+        else:
+            response = refusal.response(scope)
+        await response(scope, receive, send)
 
     return Router(files, redirect_slashes=False, default=answer)
 

@@ -36,11 +36,11 @@ class ApiError(Exception):
             return cls(400, "unsupported_parameter", error.message, error.path)
         return cls(_STATUSES.get(error.code, 503), _CODES.get(error.code, error.code), error.message)
 
-    def response(self, scope: Scope) -> Response:
+    def response(self, scope: Scope, **beside: object) -> Response:
         headers = {"retry-after": str(_RETRY_SECONDS)} if self.status in (429, 503) else {}
         if self.status == 401:
             headers["www-authenticate"] = "Bearer"
-        return json_response(scope[ERROR_BODY](self), self.status, headers)
+        return json_response(scope[ERROR_BODY](self) | beside, self.status, headers)
 
 
 ErrorBody = Callable[[ApiError], dict[str, Any]]

@@ -3,10 +3,13 @@
 from functools import partial
 from pathlib import Path
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from peerd.daemon.gateway.error_bodies import json_response
+from peerd.daemon.gateway.models import Models
 from peerd.daemon.gateway.survey import Survey
 
 _FOLDER = Path(__file__).with_name("static")
@@ -30,9 +33,14 @@ _HEADERS = {
 }
 
 
-def survey_route(survey: Survey) -> Route:
-    async def swarm(_: Request) -> Response:
-        return Response(await survey.read(), 200, {"Cache-Control": "no-store"}, "application/json")
+def survey_route(survey: Survey, models: Models) -> Route:
+    async def swarm(request: Request) -> Response:
+        """A model that has left the swarm since the page chose it gives way to the default."""
+        named = {model.name: model for model in models.listed}
+        chosen = named.get(request.query_params.get("model", ""), next(iter(named.values())))
+        findings = await survey.read(chosen.info.manifest.digest)
+        shown = {"models": list(named), "model": chosen.name, "max_length": chosen.max_length}
+        return json_response(msgspec.structs.asdict(findings) | shown, headers={"Cache-Control": "no-store"})
 
     return Route("/swarm", swarm)
 

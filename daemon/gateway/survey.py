@@ -9,9 +9,13 @@ import trio
 from peerd.actors.session.catalogue import Catalogue
 from peerd.actors.world import World
 from peerd.protocol import limits
+from peerd.protocol.doctor.health import stages_of_route
+from peerd.protocol.doctor.remedies import Remedy, remedies
 from peerd.protocol.doctor.status import Status, status_of
-from peerd.protocol.errors import SwarmError
-from peerd.protocol.membership.contact import Contact
+from peerd.protocol.errors import InvalidRequest, SwarmError
+from peerd.protocol.membership.models import seen_from
+from peerd.protocol.membership.records import PeerRecord
+from peerd.protocol.model import Blocks, ModelInfo
 from peerd.protocol.wire.links import ask
 from peerd.protocol.wire.messages import (
     DHT_SERVICE,
@@ -36,27 +40,40 @@ class ShownSession(msgspec.Struct, frozen=True):
     session: SessionInfo
 
 
+class Slowest(msgspec.Struct, frozen=True):
+    """Blocks on `peer`, or the link from it to `receiver`."""
+
+    peer: str
+    blocks: Blocks | None
+    receiver: str | None
+    seconds: float
+    token_seconds: float
+
+
 class Findings(msgspec.Struct, frozen=True):
+    """Of one model."""
+
     status: Status
-    sessions: list[ShownSession]
+    sessions: list[ShownSession] = []
+    remedies: list[Remedy] = []
+    slowest: Slowest | None = None
 
 
 class Survey:
     def __init__(self, world: World, catalogue: Catalogue) -> None:
         self._world = world
         self._catalogue = catalogue
-        self._encoded = b""
+        self._findings: dict[str, Findings] = {}  # by the model's digest
         self._wanted = trio.Event()
         self._finished = trio.Event()
         self._rests_until = -math.inf
 
-    async def read(self) -> bytes:
-        """`Findings` as JSON."""
+    async def read(self, digest: str) -> Findings:
         if trio.current_time() >= self._rests_until:
             self._wanted.set()
-            with trio.move_on_after(_PATIENCE_SECONDS if self._encoded else math.inf):
+            with trio.move_on_after(_PATIENCE_SECONDS):
                 await self._finished.wait()
-        return self._encoded
+        return self._findings.get(digest) or self._hearsay(digest)
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         world = self._world
@@ -65,34 +82,44 @@ class Survey:
             with trio.move_on_after(_OUTDATED_SECONDS):
                 await self._wanted.wait()
             if not self._wanted.is_set():
-                self._encoded = b""
+                self._findings = {}
                 await self._wanted.wait()
             live = (await ask(world.network, world.contact, DHT_SERVICE, Watch(), View)).live
-            async with trio.open_nursery() as nursery:
-                if not self._encoded:
-                    served = self._catalogue.served
-                    nursery.start_soon(
-                        self._stand_in, status_of(served[0], world.network.peer, live, [], served)
-                    )
-                findings = await self._gather({record.peer: record.contact for record in live})
-                nursery.cancel_scope.cancel()
+            self._findings = await self._gather(live)
             rest = max(limits.SURVEY_SECONDS, len(live) / _PEERS_PER_SECOND)
             self._rests_until, self._wanted = trio.current_time() + rest, trio.Event()
-            self._publish(findings)
+            self._finished.set()
+            self._finished = trio.Event()
 
-    async def _stand_in(self, hearsay: Status) -> None:
+    def _hearsay(self, digest: str) -> Findings:
         """A silent peer holds a survey up, but not the first viewer."""
-        await trio.sleep(_PATIENCE_SECONDS)
-        self._publish(Findings(hearsay, []))
+        catalogue = self._catalogue
+        model = catalogue.models[digest].world.model
+        return Findings(status_of(model, self._world.network.peer, catalogue.live, [], catalogue.served))
 
-    def _publish(self, findings: Findings) -> None:
-        self._encoded = msgspec.json.encode(findings)
-        self._finished.set()
-        self._finished = trio.Event()
+    async def _gather(self, live: list[PeerRecord]) -> dict[str, Findings]:
+        world, served = self._world, self._catalogue.served
+        statuses: dict[str, Status] = {}
 
-    async def _gather(self, contacts: dict[str, Contact]) -> Findings:
-        world = self._world
-        status = (await ask(world.network, world.contact, DHT_SERVICE, GetStatus(), StatusReport)).status
+        async def fetch(digest: str) -> None:
+            with suppress(InvalidRequest):  # its last peer has just left
+                report = await ask(world.network, world.contact, DHT_SERVICE, GetStatus(digest), StatusReport)
+                statuses[digest] = report.status
+
+        async with trio.open_nursery() as nursery:
+            for model in served:
+                nursery.start_soon(fetch, model.manifest.digest)
+        if not statuses:
+            return {}
+        sessions = await self._sessions(next(iter(statuses.values())), live)
+        return {
+            digest: Findings(status, sessions, list(remedies(status)), _slowest(model, status, live))
+            for model in served
+            if (status := statuses.get(digest := model.manifest.digest))
+        }
+
+    async def _sessions(self, status: Status, live: list[PeerRecord]) -> list[ShownSession]:
+        world, contacts = self._world, {record.peer: record.contact for record in live}
         busy = [peer.id for peer in status.peers if peer.sessions and peer.id in contacts]
         entries = sorted(busy, key=lambda peer: peer != status.self)[: limits.SURVEYED_ENTRIES]
         listed: dict[str, list[SessionInfo]] = {entry: [] for entry in entries}
@@ -107,4 +134,12 @@ class Survey:
                 for entry in entries:
                     nursery.start_soon(fetch, entry)
         sessions = [ShownSession(entry, session) for entry in entries for session in listed[entry]]
-        return Findings(status, sessions[: limits.SURVEYED_SESSIONS])
+        return sessions[: limits.SURVEYED_SESSIONS]
+
+
+def _slowest(model: ModelInfo, status: Status, live: list[PeerRecord]) -> Slowest | None:
+    stages = stages_of_route(seen_from(model, live), status.self, model.blocks) if status.ready else []
+    if not stages:
+        return None
+    seconds, peer, blocks, receiver = max(stages, key=lambda stage: stage.seconds)
+    return Slowest(peer, blocks, receiver, seconds, sum(stage.seconds for stage in stages))

@@ -9,6 +9,7 @@ from peerd.protocol.doctor import reachability
 from peerd.protocol.doctor.examination import Examination
 from peerd.protocol.doctor.findings import Finding, Level, Machine, Observations, joining, listed, named
 from peerd.protocol.doctor.health import lacking_memory, stages_of_route
+from peerd.protocol.doctor.remedies import command_for
 from peerd.protocol.doctor.status import Status
 from peerd.protocol.membership.records import Claim
 from peerd.protocol.model import Manifest
@@ -84,11 +85,14 @@ def coverage(status: Status, *, short_of_memory: bool = False) -> Iterator[Findi
                 yield Finding("fault", "loading", message, "Requests wait for it.", [peer.id])
             else:
                 yield Finding("note", "loading", message, "The swarm need not wait.", [peer.id])
-    paused = [peer.id for peer in status.peers if peer.state == "paused"]
+    paused: dict[str, list[str]] = {}  # by the command that resumes them
+    for peer in status.peers:
+        if peer.state == "paused":
+            paused.setdefault(command_for(peer, "swarmctl", "resume"), []).append(peer.id)
     starting = [peer.id for peer in status.peers if peer.state == "starting"]
     for gap in status.unclaimed:
         ways = [f"wait for {named(status, starting)} to start"] if starting else []
-        ways += [f"run `swarmctl resume` at {named(status, paused, 'or')}"] if paused else []
+        ways += [f"run `{command}` at {named(status, peers, 'or')}" for command, peers in paused.items()]
         if lost := [peer.id for peer in status.gone if peer.blocks and peer.blocks.covers(gap)]:
             ways.append(f"bring back {named(status, lost, 'or')}")
         adding = f"add a peer with {joining(status, '--blocks', str(gap))}"
@@ -190,8 +194,7 @@ def _slowest_hop(examination: Examination | None) -> Iterator[Finding]:
     if not examination:
         return
     status = examination.status
-    stages = stages_of_route(examination.live, status.self, status.blocks)
-    if sum(stage.blocks.count for stage in stages if stage.blocks) == status.blocks:  # all are measured
+    if stages := stages_of_route(examination.live, status.self, status.blocks):
         seconds, peer, blocks, receiver = max(stages, key=lambda stage: stage.seconds)
         times = f"{seconds * 1000:.1f} of a token's {sum(stage.seconds for stage in stages) * 1000:.1f} ms"
         if receiver:

@@ -75,7 +75,7 @@ def lacking_memory(live: Sequence[PeerRecord], context: int) -> int:
 
 
 def stages_of_route(live: Sequence[PeerRecord], entry: str, total: int) -> list[Stage]:
-    """The measured parts of the route that a short request would take now."""
+    """The parts of the route that a short request would take now. None until all its blocks are timed."""
     records = {record.peer: record for record in live}
     forecaster = Forecaster(entry, total, Counter())
     forecaster.see(live, now=0)
@@ -86,6 +86,8 @@ def stages_of_route(live: Sequence[PeerRecord], entry: str, total: int) -> list[
         for load in records[hop.holder.peer].spans
         if load.span == hop.holder.span and load.seconds_per_block
     ]
+    if len(stages) < len(hops):
+        return []
     peers = [hop.holder.peer for hop in hops]
     for sender, receiver in zip([entry, *peers], [*peers, entry], strict=True):
         if trip := records[sender].round_trips.get(receiver) or records[receiver].round_trips.get(sender):

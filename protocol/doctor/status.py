@@ -42,6 +42,8 @@ class PeerStatus(msgspec.Struct, frozen=True):
     name: str | None = None
     received_weight_bytes: int = 0
     spares: list[SpareProgress] = []  # one for each leg that it is a warm spare for
+    device: str | None = None
+    state_dir: str | None = None  # None if it is the default
 
     def __post_init__(self) -> None:
         """Derived here, so that an older peer's answer has it too."""
@@ -132,6 +134,8 @@ def peer_status(record: PeerRecord, model: str | None = None, *, gone: bool = Fa
         name=record.name,
         received_weight_bytes=record.received_weight_bytes,
         spares=[] if gone else [spare for load in record.spans for spare in load.spares],
+        device="+".join(dict.fromkeys(span.device for span in spans)) or None,
+        state_dir=record.state_dir,
     )
 
 

@@ -17,6 +17,7 @@ Seconds = Annotated[float, msgspec.Meta(ge=0, le=86400)]
 # Counts the uses of `swarmctl serve`. A peer that does not know the default gives its own model, with -1.
 Serial = Annotated[int, msgspec.Meta(ge=-1, le=2**53)]
 PROBLEM_CHARACTERS = 600
+PATH_CHARACTERS = 255
 
 
 class SpanInfo(msgspec.Struct, frozen=True):
@@ -140,6 +141,8 @@ class PeerRecord(msgspec.Struct, frozen=True):
     name: PeerName | None = None  # chosen by its owner, so not always unique
     key_mark: Annotated[bytes, msgspec.Meta(max_length=32)] = b""  # tells which key it has, after a removal
     received_weight_bytes: Count = 0  # from other members, since it started
+    # Unless it is the default. The commands that are offered for this peer need it.
+    state_dir: Annotated[str, msgspec.Meta(max_length=PATH_CHARACTERS)] | None = None
 
     @property
     def peer(self) -> str:

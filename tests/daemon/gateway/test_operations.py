@@ -4,7 +4,6 @@ import json
 import re
 from pathlib import Path
 
-import msgspec
 import trio
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.requests import Request
@@ -12,7 +11,7 @@ from starlette.requests import Request
 from peerd.actors.placing.claims import Claims
 from peerd.daemon.gateway.metrics import Metrics
 from peerd.daemon.gateway.operations import operations_routes
-from peerd.daemon.gateway.survey import Findings, Survey
+from peerd.daemon.gateway.survey import Survey
 from peerd.protocol import limits
 from peerd.protocol.lifetime import running
 from tests.simulation.fake_model import MODEL
@@ -40,7 +39,7 @@ class Operator:
 
 
 async def read(survey):
-    return msgspec.json.decode(await survey.read(), type=Findings)
+    return await survey.read(MODEL.manifest.digest)
 
 
 @simulated

@@ -10,7 +10,7 @@ from peerd.actors.session.catalogue import Catalogue
 from peerd.actors.world import World
 from peerd.protocol import limits
 from peerd.protocol.doctor.health import stages_of_route
-from peerd.protocol.doctor.remedies import Remedy, remedies
+from peerd.protocol.doctor.remedies import Remedy, command_for, remedies
 from peerd.protocol.doctor.status import Status, status_of
 from peerd.protocol.errors import InvalidRequest, SwarmError
 from peerd.protocol.membership.models import seen_from
@@ -38,6 +38,7 @@ _PEERS_PER_SECOND = 32
 class ShownSession(msgspec.Struct, frozen=True):
     entry: str
     session: SessionInfo
+    cancel: str  # the command, for the entry's machine
 
 
 class Slowest(msgspec.Struct, frozen=True):
@@ -133,7 +134,12 @@ class Survey:
             async with trio.open_nursery() as nursery:
                 for entry in entries:
                     nursery.start_soon(fetch, entry)
-        sessions = [ShownSession(entry, session) for entry in entries for session in listed[entry]]
+        peers = {peer.id: peer for peer in status.peers}
+        sessions = [
+            ShownSession(entry, session, command_for(peers[entry], "swarmctl", "cancel", session.id))
+            for entry in entries
+            for session in listed[entry]
+        ]
         return sessions[: limits.SURVEYED_SESSIONS]
 
 

@@ -1,70 +1,52 @@
-// One answer in the chat, as it streams in.
+// Draws one answer: its text, how it ended, and what can be done about that.
 
-import { element, fromTemplate, say } from "./dom.js";
+import { say, setText } from "./dom.js";
+import { drawMarkdown } from "./markdown.js";
 import { count, speed } from "./words.js";
 
-export class Answer {
-  node = fromTemplate("answer");
-  text = "";
-  #writing = this.#part("content");
-  #asked = performance.now();
-  #first;
-  #last;
-  #usage;
-  #finishReason;
+const ENDINGS = { "": "Not finished", stopped: "Stopped", limit: "Cut off at your token limit" };
 
-  #part(name) {
-    return this.node.querySelector(`.${name}`);
-  }
+/** `run` is its request while that is under way. `earlier` counts the turns that the model sees before it. */
+export function drawAnswer(node, answer, run, earlier) {
+  const part = (name) => node.querySelector(`.${name}`);
+  const full = answer.ending === "full";
+  node.setAttribute("aria-busy", Boolean(run));
+  part("thoughts").hidden = !answer.reasoning;
+  extend(part("reasoning"), answer.reasoning.trimStart());
+  drawMarkdown(part("content"), answer, Boolean(run));
+  say(part("reroute"), answer.reroutes.map((change) => `↪ ${change}`).join("\n"));
+  // What follows the cause is advice for programs.
+  say(part("error"), answer.error && `✕ ${full ? answer.error.split(";")[0] : answer.error}`);
+  part("overflow").hidden = !full;
+  part("overflow").querySelector(".actions").hidden = !earlier;
+  setText(part("advice"), full ? advice(answer, earlier) : "");
+  say(part("footnote"), run?.state || footnote(answer, run));
+  part("answered").hidden = Boolean(run);
+  part("answered").querySelector(".copy").hidden = !answer.text;
+  setText(part("again"), answer.error || !answer.ending || !answer.text ? "Retry" : "Regenerate");
+}
 
-  note(text) {
-    say(this.#part("footnote"), text);
-  }
+/** Adds only what is new, so that a selection in the rest survives. */
+function extend(node, text) {
+  const shown = node.firstChild ?? node.appendChild(new Text());
+  if (shown.length < text.length) shown.appendData(text.slice(shown.length));
+}
 
-  /** Shows where in the text the route changed. */
-  markReroute(description) {
-    this.#writing.append(element("span", "reroute notice warn", `↪ ${description}`));
-  }
+function advice(answer, earlier) {
+  if (earlier) return "This chat has outgrown the longest session. It can go on with less of its past.";
+  if (answer.error) return "This message does not fit the longest session. Edit it, or lower any token limit under Options.";
+  return "This answer filled the longest session. Ask for less at a time, in a new chat.";
+}
 
-  add({ choices, usage }) {
-    this.#usage = usage ?? this.#usage;
-    this.#finishReason = choices[0]?.finish_reason ?? this.#finishReason;
-    const { content, reasoning_content: reasoning } = choices[0]?.delta ?? {};
-    if (reasoning) {
-      this.node.querySelector("details").hidden = false;
-      this.#write("reasoning", reasoning);
-    }
-    if (content) {
-      this.#write("content", this.text.trim() ? content : content.trimStart());
-      this.text += content;
-    }
-  }
-
-  #write(name, text) {
-    this.#last = performance.now();
-    this.#first ??= this.#last;
-    this.#writing = this.#part(name);
-    if (this.#writing.lastChild instanceof Text) this.#writing.lastChild.appendData(text);
-    else this.#writing.append(text);
-    this.note("");
-  }
-
-  end({ stopped = false, error = "" }) {
-    this.node.removeAttribute("aria-busy");
-    say(this.#part("error"), error && `✕ ${error}`);
-    this.note(stopped ? "Stopped." : this.#figures().filter(Boolean).join(" · "));
-  }
-
-  #figures() {
-    if (!this.#usage) return [];
-    const tokens = this.#usage.completion_tokens;
-    const cached = this.#usage.prompt_tokens_details?.cached_tokens;
-    return [
-      count(tokens, "token"),
-      this.#last > this.#first && speed((1000 * (tokens - 1)) / (this.#last - this.#first)),
-      this.#first && `first after ${((this.#first - this.#asked) / 1000).toFixed(2)} s`,
-      cached && `${cached} cached`,
-      this.#finishReason === "length" && "cut off at the limit",
-    ];
-  }
+function footnote({ model, figures, ending, text, reasoning }, run) {
+  const { tokens, cached, firstSeconds, perSecond } = figures;
+  const parts = [
+    run ? !text && reasoning && "Thinking…" : ENDINGS[ending],
+    tokens && count(tokens, "token"),
+    perSecond && speed(perSecond),
+    firstSeconds && `first after ${firstSeconds.toFixed(2)} s`,
+    cached && `${cached.toLocaleString("en")} cached`,
+    perSecond && model,
+  ];
+  return parts.filter(Boolean).join(" · ");
 }

@@ -1,91 +1,144 @@
-// The chat box. The conversation lives only in this tab.
+// The chat's controls: what each does to the conversations.
 
-import { Answer } from "./answer.js";
-import { byId, element, setText } from "./dom.js";
-import { streamChat } from "./gateway.js";
-import { describeReroute } from "./words.js";
+import { byId, element, sendOnEnter, setText, syncChildren } from "./dom.js";
+import { drawLog, followEnd, redrawTurn } from "./log.js";
+import { showRoute } from "./map.js";
+import { Shelf } from "./shelf.js";
+import { recall, remember } from "./storage.js";
+import { count } from "./words.js";
 
-const FOLLOW_PIXELS = 40;
-const [log, box, composer, button] = ["log", "message", "composer", "send"].map(byId);
-let history = [];
-let running = null;
+const [box, composer, button, chooser, undoNotice] = ["message", "composer", "send", "conversations", "undo"].map(byId);
+const stale = { all: false, turns: new Set(), frame: 0 };
+const shelf = new Shelf({ changed: () => drawSoon(), grew: drawSoon });
+let undo = null;
 
-export function startChat({ model, onRoute }) {
-  box.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    composer.requestSubmit();
-  });
-  byId("chat").addEventListener("keydown", (event) => {
-    if (event.key === "Escape") running?.abort();
-  });
-  button.addEventListener("click", (event) => {
-    if (!running) return;
-    event.preventDefault();
-    running.abort();
-  });
-  // A browser cannot point at a wrong option while the options are folded away.
-  composer.addEventListener("invalid", () => (composer.querySelector("details").open = true), true);
-  composer.addEventListener("submit", (event) => {
-    event.preventDefault();
-    if (!running && box.value.trim()) send(model(), onRoute);
-  });
-  byId("clear").addEventListener("click", () => {
-    running?.abort();
-    history = [];
-    log.replaceChildren();
-    onRoute([], "");
-    box.focus();
-  });
+/** Once a frame, however fast the tokens come. Without a turn, it draws everything. */
+function drawSoon(turn) {
+  if (turn) stale.turns.add(turn);
+  else stale.all = true;
+  stale.frame ||= requestAnimationFrame(draw);
 }
 
-function setRunning(controller) {
-  running = controller;
-  setText(button, running ? "Stop" : "Send");
-}
-
-/** Keeps the end in view, unless the reader has scrolled away from it. */
-function following(change) {
-  const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < FOLLOW_PIXELS;
-  change();
-  if (atEnd) log.scrollTop = log.scrollHeight;
-}
-
-const option = (id) => (byId(id).value === "" ? undefined : byId(id).valueAsNumber);
-
-async function send(model, onRoute) {
-  const [conversation, question, answer] = [history, { role: "user", content: box.value }, new Answer()];
-  const messages = [...conversation, question];
-  const fields = { model, messages, temperature: option("temperature"), max_completion_tokens: option("limit") };
-  const ending = {};
-  let legs = null;
-
-  function take({ route, waiting, chunk }) {
-    if (chunk) answer.add(chunk);
-    if (waiting) answer.note(`Waiting: ${waiting.reason}`);
-    if (!route) return;
-    const change = legs ? describeReroute(legs, route.legs) : "";
-    if (change) answer.markReroute(change);
-    legs = route.legs;
-    answer.note("");
-    onRoute(legs, change);
+function draw() {
+  const conversation = shelf.current;
+  if (stale.all) {
+    drawLog(conversation, actions);
+    drawControls(conversation);
+  } else {
+    stale.turns.forEach((turn) => redrawTurn(conversation, turn));
   }
-
-  box.value = "";
-  log.append(element("p", "turn question", question.content), answer.node);
-  log.scrollTop = log.scrollHeight;
-  onRoute([], "");
-  setRunning(new AbortController());
-  try {
-    for await (const event of streamChat(fields, running.signal)) following(() => take(event));
-  } catch (error) {
-    ending.stopped = running.signal.aborted;
-    // fetch reports a lost connection as a TypeError, in words that differ between browsers.
-    const reason = error instanceof TypeError ? "The connection to the peer was lost." : error.message;
-    if (!ending.stopped) ending.error = reason;
-  }
-  setRunning(null);
-  following(() => answer.end(ending));
-  if (answer.text) conversation.push(question, { role: "assistant", content: answer.text });
-  else if (ending.error) box.value ||= question.content;
+  showRoute(conversation.run?.legs, conversation.run?.answer.reroutes.at(-1));
+  Object.assign(stale, { all: false, turns: new Set(), frame: 0 });
 }
+
+function drawControls(conversation) {
+  syncChildren(chooser, shelf.listed, {
+    key: ({ id }) => id,
+    create: () => element("option", ""),
+    update(node, { id, title, run }) {
+      node.value = id;
+      setText(node, run ? `▶ ${title}` : title);
+    },
+  });
+  chooser.value = conversation.id;
+  setText(button, conversation.run ? "Stop" : "Send");
+  byId("discard").disabled = !conversation.turns.length;
+  byId("unsaved").hidden = !shelf.currentIsUnsaved;
+}
+
+function options() {
+  const number = (id) => (byId(id).value === "" ? undefined : byId(id).valueAsNumber);
+  return { model: byId("model").value, temperature: number("temperature"), max_completion_tokens: number("limit") };
+}
+
+/** Offers to put the open conversation back as it is now. Without words, it withdraws the offer. */
+function offerUndo(words) {
+  const conversation = shelf.current;
+  const { turns, leftOut } = conversation;
+  undo = words ? { conversation, turns, leftOut } : null;
+  undoNotice.hidden = !words;
+  setText(undoNotice.firstElementChild, words || "");
+}
+
+function open(id) {
+  offerUndo("");
+  shelf.open(id);
+  followEnd();
+}
+
+/** A phone's keyboard would cover the answer, so there the focus goes to the messages. */
+const refocus = () => (matchMedia("(pointer: coarse)").matches ? byId("log") : box).focus();
+
+function askAgain(index, question = shelf.current.turns[index].question, leftOut = shelf.current.leftOut) {
+  if (!composer.reportValidity()) return;
+  const { turns } = shelf.current;
+  const later = turns.length - index - 1;
+  const replaced = (turns[index].answer.text || question !== turns[index].question) && "Replaced the answer.";
+  offerUndo(later ? `Replaced the answer, and dropped ${count(later, "later turn")}.` : replaced);
+  shelf.current.ask(question, options(), index, leftOut);
+  followEnd();
+  refocus();
+}
+
+const actions = {
+  again: askAgain,
+  edited: askAgain,
+  shorten: (index) => askAgain(index, undefined, Math.ceil((shelf.current.leftOut + index) / 2)),
+  include() {
+    shelf.current.rewrite(shelf.current.turns, 0);
+    refocus();
+  },
+  move(index) {
+    if (!composer.reportValidity()) return;
+    const { question } = shelf.current.turns[index];
+    open(null);
+    shelf.current.ask(question, options());
+    refocus();
+  },
+  delete(index) {
+    offerUndo("Deleted the message and its answer.");
+    shelf.current.remove(index);
+    undoNotice.lastElementChild.focus();
+  },
+};
+
+for (const field of [box, byId("temperature"), byId("limit")]) {
+  field.value = recall(field.id) ?? "";
+  field.addEventListener("input", () => remember(field.id, field.value));
+}
+composer.querySelector("details").open = Boolean(byId("temperature").value || byId("limit").value);
+// A browser cannot point at a wrong option while the options are folded away.
+composer.addEventListener("invalid", () => (composer.querySelector("details").open = true), true);
+composer.addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (shelf.current.run || !box.value.trim()) return;
+  offerUndo("");
+  shelf.current.ask(box.value, options());
+  remember(box.id, (box.value = ""));
+  followEnd();
+});
+sendOnEnter(box);
+button.addEventListener("click", (event) => {
+  // The second click of a double one would undo the first, and one on "Stop" must never send.
+  const stopping = button.textContent === "Stop";
+  if (stopping || event.detail > 1) event.preventDefault();
+  if (stopping && event.detail < 2) shelf.current.stop();
+});
+byId("chat").addEventListener("keydown", (event) => event.key === "Escape" && shelf.current.stop());
+chooser.addEventListener("change", () => open(chooser.value));
+byId("new").addEventListener("click", () => {
+  open(null);
+  box.focus();
+});
+byId("discard").addEventListener("click", () => {
+  if (!shelf.current.turns.length) return;
+  offerUndo(`Deleted “${shelf.current.title}”.`);
+  shelf.current.rewrite([]);
+  undoNotice.lastElementChild.focus();
+});
+undoNotice.lastElementChild.addEventListener("click", () => {
+  const { conversation, turns, leftOut } = undo;
+  conversation.rewrite(turns, leftOut);
+  open(conversation.id);
+  refocus();
+});

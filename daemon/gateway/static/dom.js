@@ -29,8 +29,17 @@ export function syncChildren(parent, items, { key, create, update }) {
   [...wanted].forEach(([name, item], index) => {
     const child = kept.get(name) ?? create();
     child.dataset.key = name;
-    update(child, item);
+    update(child, item, index);
     if (parent.children[index] !== child) parent.insertBefore(child, parent.children[index] ?? null);
+  });
+}
+
+/** Not on Shift+Enter, which makes a new line, nor while an input method is at work. */
+export function sendOnEnter(box) {
+  box.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    box.form.requestSubmit();
   });
 }
 

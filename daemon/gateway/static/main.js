@@ -1,63 +1,111 @@
-// Keeps the page up to date, and asks for the API key when the peer wants one.
+// Keeps the page up to date, through the peer's start-up, its demand for a key, and its silences.
 
-import { startChat } from "./chat.js";
-import { byId, say, setText } from "./dom.js";
-import { fetchSwarm, hasKey, KeyNeeded, Refusal, setKey } from "./gateway.js";
-import { showPeers, showRoute } from "./map.js";
+import "./chat.js";
+import { byId, element, say, setText, syncChildren } from "./dom.js";
+import { fetchSwarm, hasKey, Refusal, setKey } from "./gateway.js";
+import { showPeers } from "./map.js";
+import { showMissing } from "./missing.js";
 import { showSessions } from "./sessions.js";
+import { recall, remember } from "./storage.js";
 import { showSummary, showVerdict } from "./summary.js";
+import { describeStage } from "./words.js";
 
 const POLL_MS = 1000;
 const main = document.querySelector("main");
-let model;
+const [models, unlock] = [byId("model"), byId("unlock")];
+let wanted = recall("model") ?? "";
 let heardAt;
+let wake;
 
 const next = (target, event) => new Promise((resolve) => target.addEventListener(event, resolve, { once: true }));
 
-function show({ status, sessions }) {
-  [model, heardAt] = [status.model, new Date()];
-  const unlocking = byId("unlock").contains(document.activeElement);
-  byId("unlock").hidden = true;
-  main.hidden = false;
-  if (unlocking) byId("message").focus({ preventScroll: true });
-  showOutage("");
-  showSummary(status);
-  showPeers(status);
-  showSessions(status, sessions);
+function setView(view) {
+  main.dataset.view = view;
+  for (const button of byId("views").children) button.setAttribute("aria-pressed", button.value === view);
 }
 
-function showOutage(text) {
-  say(byId("outage"), text);
-  main.classList.toggle("outdated", text !== "");
+/** With neither an outage nor a stage of the start-up, the peer has answered. */
+function showPage({ outage, stage }) {
+  const unlocking = unlock.contains(document.activeElement);
+  [unlock.hidden, main.hidden, byId("skip").hidden] = [true, false, false];
+  if (unlocking) byId("message").focus();
+  say(byId("outage"), outage);
+  main.classList.toggle("outdated", Boolean(outage || stage));
+  byId("startup").hidden = !stage;
+  if (!stage) return;
+  setText(byId("stage"), describeStage(stage));
+  if (stage.total) byId("stage-progress").value = stage.done / stage.total;
+  else byId("stage-progress").removeAttribute("value");
+}
+
+function showSurvey(survey) {
+  heardAt = new Date();
+  showPage({});
+  [models.hidden, byId("swarm").hidden] = [false, false];
+  syncChildren(models, survey.models, {
+    key: (name) => name,
+    create: () => element("option", ""),
+    update: (node, name) => setText(node, (node.value = name)),
+  });
+  if (models.value !== survey.model) models.value = survey.model;
+  showSummary(survey);
+  showMissing(survey);
+  showPeers(survey);
+  showSessions(survey);
+}
+
+function showTrouble(error) {
+  if (error.starting) {
+    showVerdict("warn", "Starting");
+    return showPage({ stage: error.starting });
+  }
+  const age = heardAt ? ` What you see is from ${heardAt.toLocaleTimeString()}.` : "";
+  const reason = error instanceof Refusal ? `: ${error.message}` : "";
+  showVerdict("bad", "No answer");
+  showPage({ outage: `This peer is not answering${reason}.${age} The page keeps trying.` });
 }
 
 async function askForKey() {
-  showOutage("");
+  showPage({});
   showVerdict("warn", "Locked");
   const help = hasKey() ? "The peer refused that key." : "This peer wants the key that it was given with --api-key.";
   setText(byId("key-help"), help);
-  byId("unlock").hidden = false;
-  if (main.hidden) byId("key").select();
-  await next(byId("unlock"), "submit");
+  [unlock.hidden, main.hidden, byId("skip").hidden] = [false, true, true];
+  byId("key").focus();
+  byId("key").select();
+  await next(unlock, "submit");
   setKey(byId("key").value.trim());
 }
 
-byId("unlock").addEventListener("submit", (event) => event.preventDefault());
-startChat({ model: () => model, onRoute: showRoute });
+unlock.addEventListener("submit", (event) => event.preventDefault());
+byId("views").addEventListener("click", ({ target }) => target.value && setView(target.value));
+byId("skip").addEventListener("click", () => {
+  setView("chat");
+  byId("message").focus();
+});
+byId("blocked").lastElementChild.addEventListener("click", () => {
+  setView("swarm");
+  byId("swarm").focus();
+  byId("swarm").scrollTop = 0;
+});
+models.addEventListener("change", () => {
+  remember("model", (wanted = models.value));
+  wake();
+});
 
 for (;;) {
+  const asked = wanted;
   try {
-    show(await fetchSwarm());
+    const survey = await fetchSwarm(asked);
+    if (asked !== wanted) continue;
+    showSurvey(survey);
   } catch (error) {
-    if (error instanceof KeyNeeded) {
+    if (error.status === 401) {
       await askForKey();
       continue;
     }
-    const age = heardAt ? ` What you see is from ${heardAt.toLocaleTimeString()}.` : "";
-    const reason = error instanceof Refusal ? `: ${error.message}` : "";
-    showVerdict("bad", "No answer");
-    showOutage(`This peer is not answering${reason}.${age} The page keeps trying.`);
+    showTrouble(error);
   }
-  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+  await new Promise((resolve) => setTimeout((wake = resolve), POLL_MS));
   if (document.hidden) await next(document, "visibilitychange");
 }

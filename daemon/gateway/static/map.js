@@ -1,44 +1,41 @@
-// Peers as bars over the model's blocks, with the route of this page's chat drawn across them.
+// Peers as bars over the model's blocks, with the route of the answer under way drawn across them.
 
-import { byId, element, fromTemplate, place, say, setShare, setText, syncChildren } from "./dom.js";
-import { count, label, range, size, speed } from "./words.js";
+import { byId, element, fromTemplate, place, say, setText, syncChildren } from "./dom.js";
+import { drawPeer } from "./peer.js";
+import { count, labelIn, list, ofShownModel, range } from "./words.js";
 
-const REMARKS = { entry: "entry only, no blocks", silent: "gone", left: "left" };
+const NO_LEGS = [];
 let status;
-let route = { legs: [], change: "" };
+let route = NO_LEGS;
 
-export function showPeers(latest) {
-  status = latest;
-  draw();
-}
-
-export function showRoute(legs, change) {
-  route = { legs, change };
-  draw();
-}
-
-const ofShownModel = (peers) => peers.filter((peer) => peer.model === status.model);
-
-function draw() {
-  syncChildren(byId("coverage"), coverage(), {
-    key: range,
-    create: () => fromTemplate("run"),
-    update: drawCoverage,
-  });
+export function showPeers(survey) {
+  status = survey.status;
+  const runs = coverage();
+  syncChildren(byId("coverage"), runs, { key: range, create: () => fromTemplate("run"), update: drawCoverage });
   const first = (peer) => peer.start ?? peer.loading?.blocks[0] ?? status.blocks;
-  const peers = ofShownModel([...status.peers, ...status.gone]).sort((a, b) => first(a) - first(b) || a.id.localeCompare(b.id));
-  syncChildren(byId("peers"), peers, {
+  const peers = ofShownModel(status, [...status.peers, ...status.gone]);
+  syncChildren(byId("peers"), peers.sort((a, b) => first(a) - first(b) || a.id.localeCompare(b.id)), {
     key: (peer) => peer.id,
     create: () => fromTemplate("peer-row"),
-    update: drawPeer,
+    update: (row, peer) => drawPeer(row, peer, survey),
   });
-  say(byId("rerouted"), route.change && `↪ ${route.change}.`);
-  drawHops();
+  const others = status.peers.length - ofShownModel(status, status.peers).length;
+  say(byId("elsewhere"), others && `Not shown: ${count(others, "peer")} of other models.`);
+  say(byId("slowest"), survey.slowest && describeSlowest(survey.slowest));
+  say(byId("spareless"), status.ready && describeSpareless(runs));
+  drawRoute();
+}
+
+export function showRoute(legs = NO_LEGS, change = "") {
+  say(byId("rerouted"), change && `↪ ${change}.`);
+  if (legs === route) return;
+  route = legs;
+  if (status) drawRoute();
 }
 
 /** Runs of blocks that have the same number of holders. */
 function coverage() {
-  const holding = ofShownModel(status.peers).filter((peer) => peer.start !== null && !["draining", "paused"].includes(peer.state));
+  const holding = ofShownModel(status, status.peers).filter((peer) => peer.start !== null && !["draining", "paused"].includes(peer.state));
   const runs = [];
   for (let block = 0; block < status.blocks; block++) {
     const missing = status.missing.some(([start, end]) => start <= block && block < end);
@@ -59,68 +56,45 @@ function drawCoverage(node, run) {
   setText(node.lastElementChild, [" missing", " only"][run.holders] ?? " peers");
 }
 
-function drawPeer(row, peer) {
-  const part = (name) => row.querySelector(`.${name}`);
-  const gone = status.gone.includes(peer);
-  const state = peer.state === "serving" ? "" : (REMARKS[peer.state] ?? peer.state);
-  const roles = [peer.id === status.self && "this peer", status.single_losses.includes(peer.id) && "⚠ no spare"];
-  row.dataset.state = peer.state;
-  setText(part("name"), label(peer.id, peer.name));
-  part("name").title = [peer.id, ...peer.addresses].join("\n");
-  setText(part("role"), roles.filter(Boolean).join("\n"));
-
-  const held = peer.start !== null;
-  const caption = held ? [gone ? `✕ ${range(peer)}` : range(peer), state].filter(Boolean).join(" · ") : "";
-  say(part("bar"), caption);
-  part("bar").title = caption;
-  if (held) place(part("bar"), peer, status.blocks);
-  part("bar").classList.toggle("gone", gone);
-  say(part("remark"), !held && !peer.loading && state);
-  drawClaim(part("claim"), peer.loading);
-  drawLegs(part("legs"), gone ? [] : route.legs.filter((leg) => leg.peer === peer.id));
-  drawLoad(part, peer, held && !gone);
+function describeSlowest({ peer, blocks, receiver, seconds, token_seconds: whole }) {
+  const name = labelIn(status, peer);
+  const stage = receiver ? `The link from ${name} to ${labelIn(status, receiver)}` : `${name}, with blocks ${blocks.join(":")},`;
+  const milliseconds = (time) => Number((1000 * time).toPrecision(3)).toLocaleString("en");
+  return `${stage} limits the speed most: ${milliseconds(seconds)} of a token’s ${milliseconds(whole)} ms.`;
 }
 
-function drawClaim(node, claim) {
-  node.hidden = !claim;
-  if (!claim) return;
-  const blocks = { start: claim.blocks[0], end: claim.blocks[1] };
-  const progress = claim.total ? `${Math.floor((100 * claim.done) / claim.total)}% of` : "loading";
-  place(node, blocks, status.blocks);
-  setShare(node, "--done", claim.done, claim.total);
-  node.title = claim.stage;
-  setText(node, `${progress} ${range(blocks)}`);
+function describeSpareless(runs) {
+  const alone = runs.filter((run) => run.holders === 1).map(range);
+  const needed = status.single_losses.map((id) => labelIn(status, id));
+  const sentences = [
+    alone.length && `Blocks ${list(alone)} have no spare.`,
+    needed.length && `The swarm stops if ${list(needed, "disjunction")} goes.`,
+  ].filter(Boolean);
+  return sentences.length && `⚠ ${sentences.join(" ")}`;
 }
 
-function drawLegs(parent, legs) {
-  syncChildren(parent, legs, {
-    key: range,
-    create: () => element("span", "leg"),
-    update(node, leg) {
-      place(node, leg, status.blocks);
-      node.dataset.order = route.legs.indexOf(leg) + 1;
-      node.title = `Your chat runs blocks ${range(leg)} here`;
-      setText(node, range(leg));
-    },
-  });
-}
-
-function drawLoad(part, peer, serving) {
-  part("load").hidden = !serving;
-  const { cache_reserved_bytes: reserved, cache_prefix_bytes: prefixes, cache_total_bytes: total } = peer;
-  const format = peer.quantization === "none" ? "" : ` · ${peer.quantization}`;
-  setText(part("speed"), (peer.tokens_per_second ? speed(peer.tokens_per_second) : "not timed") + format);
-  setText(part("usage"), `${size(reserved + prefixes)} of ${size(total)}`);
-  setShare(part("reserved"), "width", reserved, total);
-  setShare(part("prefixes"), "width", prefixes, total);
-  part("meter").title = `Cache: ${size(reserved)} reserved, ${size(prefixes)} of prefixes`;
+function drawRoute() {
+  const holding = new Set(ofShownModel(status, status.peers).filter((peer) => peer.start !== null).map((peer) => peer.id));
+  for (const row of byId("peers").children) {
+    syncChildren(row.querySelector(".legs"), route.filter(({ peer }) => peer === row.dataset.key && holding.has(peer)), {
+      key: range,
+      create: () => element("span", "leg"),
+      update(node, leg) {
+        place(node, leg, status.blocks);
+        node.dataset.order = route.indexOf(leg) + 1;
+        node.title = `Your answer runs blocks ${range(leg)} here`;
+        setText(node, range(leg));
+      },
+    });
+  }
+  drawHops();
 }
 
 function drawHops() {
   const origin = byId("map").getBoundingClientRect();
   const box = (order) => byId("peers").querySelector(`[data-order="${order}"]`)?.getBoundingClientRect();
   const middle = (rect) => rect.top + rect.height / 2 - origin.top;
-  const hops = route.legs.map((_, index) => {
+  const hops = route.map((_, index) => {
     const [from, to] = [box(index + 1), box(index + 2)];
     if (!from || !to) return "";
     const [x, y] = [from.right - origin.left, middle(from)];

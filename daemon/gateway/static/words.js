@@ -5,11 +5,15 @@ export const label = (id, name) => `${name ?? ""}${name ? "#" : "…"}${id.slice
 
 export const labelIn = (status, id) => label(id, [...status.peers, ...status.gone].find((peer) => peer.id === id)?.name);
 
+export const ofShownModel = (status, peers) => peers.filter((peer) => peer.model === status.model);
+
+export const blocksOf = ([start, end]) => ({ start, end });
+
 export const range = ({ start, end }) => `${start}:${end}`;
 
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 
-export const list = (words) => new Intl.ListFormat("en").format(words);
+export const list = (words, type = "conjunction") => new Intl.ListFormat("en", { type }).format(words);
 
 export const speed = (perSecond) => `${perSecond.toFixed(perSecond < 100 ? 1 : 0)} tok/s`;
 
@@ -18,6 +22,14 @@ export function size(bytes) {
   const power = Math.min(units.length - 1, Math.floor(Math.log10(Math.max(1, bytes)) / 3));
   return `${Number((bytes / 1000 ** power).toPrecision(3))} ${units[power]}`;
 }
+
+const sum = (peers, field) => peers.reduce((total, peer) => total + peer[`cache_${field}_bytes`], 0);
+
+export const cacheFilled = (peers) => `${size(sum(peers, "reserved") + sum(peers, "prefix"))} of ${size(sum(peers, "total"))}`;
+
+export const cacheParts = (peers) => `Cache: ${size(sum(peers, "reserved"))} reserved, ${size(sum(peers, "prefix"))} of kept prefixes`;
+
+export const describeStage = ({ label: doing, done, total }) => (total ? `${doing}: ${size(done)} of ${size(total)}` : `${doing}…`);
 
 const sameLeg = (a, b) => a.peer === b.peer && a.start === b.start && a.end === b.end;
 

@@ -1,0 +1,74 @@
+// All conversations, kept in the browser and in step with its other tabs.
+
+import { Conversation, newId } from "./conversation.js";
+import { browser, onWriteByOtherTab, read, recall, remember, storedNames, write } from "./storage.js";
+
+const ITEM = "conversation.";
+
+export class Shelf {
+  current;
+  #conversations = new Map();
+  #unsaved = new WeakSet();
+  #viewer;
+  #listener = {
+    changed: (conversation) => this.#save(conversation),
+    grew: (conversation, turn) => conversation === this.current && this.#viewer.grew(turn),
+  };
+
+  /** `viewer.changed` hears when anything may have, and `viewer.grew` when only one turn has. */
+  constructor(viewer) {
+    this.#viewer = viewer;
+    storedNames().forEach((name) => this.#load(name));
+    this.open(recall("current"));
+    onWriteByOtherTab((name) => this.#load(name));
+    // The last event that a page is sure to get, also when it is closed or reloaded.
+    document.addEventListener("visibilitychange", () => {
+      for (const conversation of this.#conversations.values()) if (conversation.run) this.#save(conversation);
+    });
+  }
+
+  /** The latest first. */
+  get listed() {
+    return [...new Set([this.current, ...this.#conversations.values()])].sort((a, b) => b.usedAt - a.usedAt);
+  }
+
+  get currentIsUnsaved() {
+    return this.#unsaved.has(this.current);
+  }
+
+  /** Any other id opens an empty one. */
+  open(id) {
+    this.current = this.#conversations.get(id) ?? new Conversation(this.#listener);
+    this.current.parseAll();
+    remember("current", this.current.id);
+    this.#viewer.changed();
+  }
+
+  /** Only conversations with turns are kept. */
+  #save(conversation) {
+    const kept = conversation.turns.length > 0;
+    if (kept) this.#conversations.set(conversation.id, conversation);
+    else this.#conversations.delete(conversation.id);
+    if (write(browser, ITEM + conversation.id, kept ? conversation : null) || !kept) this.#unsaved.delete(conversation);
+    else this.#unsaved.add(conversation);
+    if (!kept && this.currentIsUnsaved) this.#save(this.current);
+    this.#viewer.changed();
+  }
+
+  #load(name) {
+    if (!name.startsWith(ITEM)) return;
+    const [id, stored] = [name.slice(ITEM.length), read(browser, name)];
+    const ours = this.#conversations.get(id);
+    if (ours?.run) {
+      // Two tabs went on from one conversation. Both are kept.
+      ours.id = newId();
+      this.#save(ours);
+      remember("current", this.current.id);
+    }
+    const theirs = new Conversation(this.#listener, Array.isArray(stored?.turns) ? stored : { id });
+    if (theirs.turns.length) this.#conversations.set(id, theirs);
+    else this.#conversations.delete(id);
+    if (this.current?.id === id) this.current = theirs;
+    this.#viewer.changed();
+  }
+}

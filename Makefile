@@ -8,7 +8,7 @@ DEVICE ?= $(if $(filter metal,$(BACKEND)),mps,$(BACKEND):0)
 LAVAPIPE ?= $(firstword $(wildcard $(addprefix /usr/share/vulkan/icd.d/lvp_icd.,json $(shell uname -m).json)))
 PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: demo wheel test clients installs gpu vulkan lavapipe lint setup clean
+.PHONY: demo wheel test firefox clients installs gpu vulkan lavapipe lint setup clean
 
 demo: .venv/installed
 	$(BIN)/swarmctl demo
@@ -19,6 +19,10 @@ wheel:
 # The tests start hundreds of processes, each of which would compile the source if Python may not save it.
 test: setup
 	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# The page's tests, which `make test` runs in Chromium.
+firefox: setup
+	BROWSER_NAME=firefox $(BIN)/pytest --numprocesses 2 --dist loadfile tests/page
 
 # Codex, the Vercel AI SDK, LiteLLM and lm-eval, against a swarm on this machine. Needs node 20.
 clients: setup $(foreach name,node litellm lm-eval,.venv/clients/$(name)/installed)

@@ -23,10 +23,10 @@ _CUE = (
 )
 
 
-def save_scripted_model(folder):
-    """It calls `weather` if a user's turn comes with tools, or else answers, after thinking if asked."""
-    tokens = list(dict.fromkeys(token for script in _SCRIPTS for token in script))
-    save_tiny_llama(folder, blocks=2, tied=False, vocab_size=TINY_VOCABULARY + 64)
+def save_scripted_model(folder, scripts=_SCRIPTS, blocks=2):
+    """By default it calls `weather` if a user's turn comes with tools, or else answers, thinking if asked."""
+    tokens = list(dict.fromkeys(token for script in scripts for token in script))
+    save_tiny_llama(folder, blocks=blocks, tied=False, vocab_size=TINY_VOCABULARY + 64)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     # The decoder reads an added token as it does the others, in its own spelling of bytes.
     spelt = {token: token.replace("ö", "Ã¶").replace(" ", "Ġ").replace("\n", "Ċ") for token in tokens}
@@ -37,7 +37,7 @@ def save_scripted_model(folder):
 
     weights = load_file(folder / "model.safetensors")
     embedding, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
-    for script in _SCRIPTS:
+    for script in scripts:
         for token, following in pairwise(script):
             embedding[tokenizer.token_to_id(spelt[token]), tokens.index(token)] = 1000
             head[tokenizer.token_to_id(spelt[following]), tokens.index(token)] = 10

@@ -112,7 +112,9 @@ class Gateway:
 
 
 @asynccontextmanager
-async def open_gateway(settings: Settings, log: FilteringBoundLogger, startup: Startup) -> AsyncIterator[Gateway]:
+async def open_gateway(
+    settings: Settings, log: FilteringBoundLogger, startup: Startup
+) -> AsyncIterator[Gateway]:
     assert settings.http is not None
     place = await Place.find(settings.http)
     if not place.is_loopback and settings.api_key is None:

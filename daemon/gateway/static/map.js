@@ -5,6 +5,7 @@ import { drawPeer } from "./peer.js";
 import { count, labelIn, list, ofShownModel, range } from "./words.js";
 
 const NO_LEGS = [];
+const UNTIMED = "After the next answer, this will say which peer or link limits the speed.";
 let status;
 let route = NO_LEGS;
 
@@ -21,7 +22,7 @@ export function showPeers(survey) {
   });
   const others = status.peers.length - ofShownModel(status, status.peers).length;
   say(byId("elsewhere"), others && `Not shown: ${count(others, "peer")} of other models.`);
-  say(byId("slowest"), survey.slowest && describeSlowest(survey.slowest));
+  say(byId("slowest"), survey.slowest ? describeSlowest(survey.slowest) : status.ready && UNTIMED);
   say(byId("spareless"), status.ready && describeSpareless(runs));
   drawRoute();
 }

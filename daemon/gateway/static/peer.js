@@ -18,7 +18,7 @@ export function drawPeer(row, peer, { status, slowest }) {
   row.dataset.state = peer.state;
   setText(part("name"), label(peer.id, peer.name));
   part("name").title = [peer.id, ...peer.addresses].join("\n");
-  setText(part("role"), roles.filter(Boolean).join(" · "));
+  setText(part("role"), roles.filter(Boolean).join("\n"));
 
   const held = peer.start !== null;
   const caption = held ? [gone ? `✕ ${range(peer)}` : range(peer), state].filter(Boolean).join(" · ") : "";

@@ -1,4 +1,4 @@
-"""Metrics, probes and the page's data, on simulated machines. `test_page.py` reaches them over HTTP."""
+"""Metrics, probes and the page's data, on simulated machines. `tests/page` reaches them over HTTP."""
 
 import json
 import re
@@ -157,3 +157,17 @@ async def test_a_frozen_peer_delays_no_viewer_and_is_soon_shown_as_gone(swarm):
                 status = (await read(survey)).status
             await trio.sleep(1)
     assert ([peer.id for peer in status.gone], status.ready) == ([sleeper.name], False)
+
+
+@simulated
+async def test_a_distant_peers_link_is_the_slowest_stage(swarm):
+    entry, far = await swarm.add_peers(HEAD, TAIL)
+    swarm.internet.delays[far.name] = 0.1
+    await (await swarm.add_client(entry)).generate([5, 6, 7], max_new_tokens=40).end()
+    await trio.sleep(30)
+    async with running((survey := Survey(entry.world, entry.catalogue)).run):
+        await read(survey)
+        await trio.sleep(0.8)
+        slowest = (await read(survey)).slowest
+    assert {slowest.peer, slowest.receiver} == {entry.name, far.name}
+    assert 0.05 < slowest.seconds <= slowest.token_seconds / 2

@@ -79,6 +79,7 @@ def measure(browser: Browser, address: str, *, crowded: bool) -> tuple[float, li
         page.evaluate(_WATCH_FRAMES)
         _ask(page)
         times = page.evaluate("frameTimes")
+        page.unroute_all(behavior="wait")
     return opening, [(after - before) / 1000 for before, after in pairwise(times)]
 
 

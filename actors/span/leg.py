@@ -30,6 +30,8 @@ class Leg:
     state: LegState = LegState.OPEN
     compiled: Compiled = None  # its grammar
     due: float = 0  # until when its next step is worth waiting for
+    answered: float | None = None  # when it last finished a step that leads straight to another
+    absence: float = 0  # seconds from then until the next came, the last time
     deferred: list[Message] = field(default_factory=list)  # what must wait for its engine call
     has_sent: bool = False  # any activations
     link_waited: float = 0  # seconds for which a full link has held it back
@@ -104,13 +106,14 @@ class Leg:
         else:
             self.steps.append(step)
             self.arrivals.append(trio.current_time())
+            if self.answered is not None:
+                self.absence, self.answered = self.arrivals[-1] - self.answered, None
 
     @property
     def awaits_token(self) -> bool:
-        """Whether the step that it is running leads straight to another, through peers on the same device."""
-        opening = self.opening
-        heads_shared_ring = opening.machines == 1 and opening.blocks.start == 0 and opening.next is not None
-        return heads_shared_ring and len(self.steps) == 1 and self.steps[0].samples > 0
+        """Whether the step that it is running leads straight to another, with no other device at work."""
+        heads_one_device = self.opening.machines == 1 and self.opening.blocks.start == 0
+        return heads_one_device and len(self.steps) == 1 and self.steps[0].samples > 0
 
     def need(self) -> int | None:
         """How many tokens of its first step the leg lacks. None if it has no step that it can run."""

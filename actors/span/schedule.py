@@ -91,6 +91,10 @@ class Schedule:
 
     def expect_back(self, leg: Leg, seconds: float) -> None:
         """After a turn of `seconds`, and before the leg's step is finished."""
-        if leg.awaits_token:
-            ring = seconds * self._model_blocks / leg.opening.blocks.count
-            leg.due = trio.current_time() + _RINGS_TO_WAIT * ring
+        if not leg.awaits_token:
+            return
+        leg.answered = now = trio.current_time()
+        if leg.opening.next is not None:
+            leg.due = now + _RINGS_TO_WAIT * seconds * self._model_blocks / leg.opening.blocks.count
+        elif leg.absence < seconds:  # for longer, the device would only stand idle
+            leg.due = now + seconds

@@ -15,7 +15,7 @@ Rows:
   chat      One stream answers a question with `--chat-model`. The two are 5 ms apart and have `--draft`
             on the first; the one does not speculate.
   stream    One stream of 48 tokens, without speculation.
-  costs     The kernel's costs on one core, for the simulator.
+  costs     The kernel's costs on one core, for the simulator, and how much the two cores slow each other.
 
 Each row's figures replace its earlier ones in `--results`, from which `bench.machines.chart` draws.
 """
@@ -25,11 +25,11 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from bench.machines.costs import measure_costs
+from bench.machines.costs import measure_costs, measure_crowding
 from bench.machines.figures import RESULTS, Figures, Measured, print_ratios
 from bench.machines.rig import Layout, Link, Rig, on_core
 from bench.machines.rows import CHAT_ROUND_TRIP, ROWS, Row, edit_script
-from bench.report import Conditions, note, parser_for, positive, print_heading
+from bench.report import Conditions, note, parser_for, positive, print_heading, ratio_cells
 from bench.speed.contenders import in_turns, on_swarm
 
 FAMILY = "HuggingFaceTB/SmolLM2"
@@ -67,7 +67,7 @@ def main() -> None:
     if sys.platform != "linux" or len(cores := sorted(os.sched_getaffinity(0))) < 2:
         sys.exit("this benchmark needs Linux and two cores")
     link, conditions = Link(options.round_trip / 1000, options.mbit * 1e6 / 8), Conditions()
-    figures, fresh = Figures.load(options.results, options.model, link), {}
+    figures, fresh, crowding = Figures.load(options.results, options.model, link), {}, []
     try:
         for name in (name for name in ROWS if name in options.only):
             row, rig = ROWS[name], Rig(options.model, link, cores)
@@ -80,11 +80,15 @@ def main() -> None:
                 if name == "edit":
                     figures.script = on_swarm(invites["one"], edit_script)
         if "costs" in options.only:
+            crowding = measure_crowding(options.model, cores, options.rounds)
             with on_core(cores[0]):
                 figures.costs = measure_costs(options.model, options.rounds)
     finally:  # the rows that were measured are worth having even if a later one fails
         print_heading(f"{options.rounds} rounds, {link}")
         print_ratios(fresh)
+        if crowding:
+            median, extremes, _ = ratio_cells(crowding, None)
+            print(f"\nA token takes {median} times as long ({extremes}) while the other core decodes.")
         if not conditions.failures:
             figures.rows |= fresh
             figures.save(options.results)

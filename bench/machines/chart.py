@@ -1,9 +1,9 @@
 """Speed against the number of machines: `python -m bench.machines.chart docs/machines.svg`.
 
 It simulates 1 to 8 machines with the costs that `bench.machines` measured, and prints the simulated speeds
-beside the real ones. One figure is fitted: a step's cost outside the kernel is what the second machine added
-to a token of the `stream` row, less the round trip. The other rows are predictions. Simulated machines share
-neither memory bandwidth nor a core with the proxy.
+beside the real ones. Two figures are fitted to the `stream` row: what a turn costs outside the kernel on one
+machine, and how much longer than nominal the link to the second is. The other rows are predictions.
+Simulated machines share neither memory bandwidth nor a core with the proxy.
 """
 
 import statistics
@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from bench.machines.figures import RESULTS, Figures
-from bench.machines.rows import ROWS
+from bench.machines.rows import CONTEXT, ROWS, TOKENS
 from bench.machines.simulated import SIMULATED, Setting, simulate
 from bench.report import duration, parser_for, print_heading, print_table
 from bench.speed.chart import svg_page, svg_text
@@ -29,7 +29,11 @@ def setting_of(figures: Figures) -> Setting:
         sys.exit(f"first run: python -m bench.machines --only {' '.join(missing)}")
     one, two = (figures.rows["stream"].speeds[layout] for layout in ROWS["stream"].layouts)
     added = statistics.median(1 / split - 1 / whole for whole, split in zip(one, two, strict=True))
-    return Setting(figures.costs, max(0, added - figures.link.round_trip), figures.link, figures.script)
+    kernel = figures.costs.turn([(CONTEXT + TOKENS // 2, 1)], figures.costs.blocks, 1)
+    outside = max(0, 1 / statistics.median(one) - kernel)
+    sending = 4 * figures.costs.width / figures.link.bytes_per_second
+    link = figures.link._replace(round_trip=max(figures.link.round_trip, added - outside - sending))
+    return Setting(figures.costs, outside, link, figures.script)
 
 
 def draw(simulated: Mapping[str, list[float]], measured: Mapping[str, float], caption: str) -> str:
@@ -81,7 +85,7 @@ def main() -> None:
     setting = setting_of(figures)
     speeds = {name: [simulate(name, count, setting) for count in MACHINES] for name in SIMULATED}
     caption = f"{figures.model.rpartition('/')[2]} in int8, {figures.link}"
-    print_heading(f"{caption}, {duration(setting.step_seconds)} a step outside the kernel")
+    print_heading(f"{caption}; fitted: {duration(setting.turn_seconds)} a turn and {setting.link}")
     print_table(
         ["Simulated tokens a second", *map(str, MACHINES), "Real 1", "Real 2"],
         (

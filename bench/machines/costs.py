@@ -1,6 +1,7 @@
 """What the kernel takes on one core, as tables from which the simulator prices any turn."""
 
 import statistics
+import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,12 +10,13 @@ import msgspec
 import numpy as np
 
 from bench.kernel import CHUNK, load_whole
-from bench.machines.rig import QUANTIZE, size_of
+from bench.machines.rig import QUANTIZE, on_core, size_of
 from peerd.engine.backend import Segment, SequenceState
 from peerd.protocol.model import Blocks
 
 _BLOCK_TOKENS, _HEAD_ROWS = (1, 2, 4, 8, 16, 32, 128), (1, 2, 4, 8, 16)
 _FAR, _FAR_BLOCKS, _FAR_TOKENS = 1536, 4, 64
+_TIMED_TOKENS = 40
 
 
 class Costs(msgspec.Struct, frozen=True):
@@ -72,3 +74,29 @@ def measure_costs(model: str, rounds: int) -> Costs:
         max(0, one - attention),
         attention,
     )
+
+
+def measure_crowding(model: str, cores: Sequence[int], rounds: int) -> list[float]:
+    """How much longer a token takes on one core while the other decodes too. Real machines would give 1."""
+    blocks = Blocks(0, size_of(model)[0])
+    backends = [load_whole(model, 1, QUANTIZE) for _ in range(2)]
+
+    def decode(index: int, enough: Callable[[int], bool]) -> float:
+        state, samples = backends[index].new_state(blocks), list[float]()
+        with on_core(cores[index]):
+            while not enough(len(samples)):
+                began = time.perf_counter()
+                backends[index].forward([Segment(state, 0, [0], None)])
+                samples.append(time.perf_counter() - began)
+        return statistics.median(samples)
+
+    def ratio() -> float:
+        alone, ended = decode(0, _TIMED_TOKENS.__eq__), threading.Event()
+        other = threading.Thread(target=decode, args=(1, lambda _: ended.is_set()))
+        other.start()
+        together = decode(0, _TIMED_TOKENS.__eq__)
+        ended.set()
+        other.join()
+        return together / alone
+
+    return [ratio() for _ in range(rounds)]

@@ -21,7 +21,7 @@ _SETTLING_SECONDS = 15  # for speeds and round trips to reach the entry
 
 class Setting(NamedTuple):
     costs: Costs
-    step_seconds: float  # of a machine, outside the kernel
+    turn_seconds: float  # of a machine, outside the kernel
     link: Link
     script: Script
 
@@ -38,7 +38,7 @@ class PricedEngine(fake_model.FakeEngine):
         blocks = max(work.cache.blocks.count for work in batch)
         seconds = self._setting.costs.turn(steps, blocks, sum(work.samples for work in batch))
         spent, outcomes = self.computed, super().run(batch)
-        self.computed = spent + seconds + len(batch) * self._setting.step_seconds
+        self.computed = spent + seconds + self._setting.turn_seconds
         return outcomes
 
 

@@ -140,3 +140,18 @@ async def test_sessions_through_peers_of_one_machine_merge_into_one_batch(swarm)
     for request in requests:
         await request.assert_reference()
     assert all(peer.engine.batches.count([1] * 4) > 90 for peer in peers)
+
+
+@pytest.mark.parametrize(("delay", "merged"), [(0.001, True), (0.015, False)])
+@simulated
+async def test_a_whole_model_waits_for_sessions_that_return_within_a_turn(swarm, delay, merged):
+    entry, whole = await swarm.add_peer(None), await swarm.add_peer((0, 6), overhead=0.02, seconds=0)
+    swarm.internet.delays[whole.name] = delay
+    client, requests = await swarm.add_client(entry), []
+    for seed in range(4):
+        requests.append(client.generate([2], max_new_tokens=100, seed=seed))
+        await trio.sleep(0.03)
+    for request in requests:
+        await request.assert_reference()
+    assert (whole.engine.batches.count([1] * 4) > 85) == merged
+    assert requests[-1].ended - requests[-1].started < 1.15 * 100 * (0.02 + 2 * delay)

@@ -161,8 +161,8 @@ async def test_a_frozen_peer_delays_no_viewer_and_is_soon_shown_as_gone(swarm):
 
 @simulated
 async def test_a_distant_peers_link_is_the_slowest_stage(swarm):
+    swarm.internet.delays["peer1"] = 0.1
     entry, far = await swarm.add_peers(HEAD, TAIL)
-    swarm.internet.delays[far.name] = 0.1
     await (await swarm.add_client(entry)).generate([5, 6, 7], max_new_tokens=40).end()
     await trio.sleep(30)
     async with running((survey := Survey(entry.world, entry.catalogue)).run):

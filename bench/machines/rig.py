@@ -24,7 +24,7 @@ class Link(NamedTuple):
     bytes_per_second: float
 
     def __str__(self) -> str:
-        return f"{self.round_trip * 1e3:g} ms round trips at {self.bytes_per_second * 8 / 1e6:g} Mbit/s"
+        return f"{self.round_trip * 1e3:.3g} ms round trips at {self.bytes_per_second * 8 / 1e6:g} Mbit/s"
 
 
 def size_of(model: str) -> tuple[int, float]:

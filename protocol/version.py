@@ -10,4 +10,5 @@ SCORING_WIRE = 3  # from this one on, a last leg scores prompts and knows all of
 MODELS_WIRE = 4  # from this one on, a swarm may serve several models
 SPARES_WIRE = 4  # from this one on, a span can be a warm spare, and feed one
 KEYS_WIRE = 4  # from this one on, a peer takes a new key from its neighbours
+RETURNING_WIRE = 4  # from this one on, a bare `peerd` comes back as it last ran
 WEIGHTS_WIRE = 4  # from this one on, a peer offers its models' files to the others

@@ -30,7 +30,7 @@ class Leg:
     state: LegState = LegState.OPEN
     compiled: Compiled = None  # its grammar
     due: float = 0  # until when its next step is worth waiting for
-    answered: float | None = None  # when it last finished a step that leads straight to another
+    answered_at: float | None = None  # when it last finished a step that leads straight to another
     absence: float = 0  # seconds from then until the next came, the last time
     deferred: list[Message] = field(default_factory=list)  # what must wait for its engine call
     has_sent: bool = False  # any activations
@@ -106,8 +106,8 @@ class Leg:
         else:
             self.steps.append(step)
             self.arrivals.append(trio.current_time())
-            if self.answered is not None:
-                self.absence, self.answered = self.arrivals[-1] - self.answered, None
+            if self.answered_at is not None:
+                self.absence, self.answered_at = self.arrivals[-1] - self.answered_at, None
 
     @property
     def awaits_token(self) -> bool:

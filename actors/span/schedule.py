@@ -93,7 +93,7 @@ class Schedule:
         """After a turn of `seconds`, and before the leg's step is finished."""
         if not leg.awaits_token:
             return
-        leg.answered = now = trio.current_time()
+        leg.answered_at = now = trio.current_time()
         if leg.opening.next is not None:
             leg.due = now + _RINGS_TO_WAIT * seconds * self._model_blocks / leg.opening.blocks.count
         elif leg.absence < seconds:  # for longer, the device would only stand idle

@@ -113,7 +113,7 @@ class Gateway:
 
 @asynccontextmanager
 async def open_gateway(
-    settings: Settings, log: FilteringBoundLogger, startup: Startup
+    settings: Settings, log: FilteringBoundLogger, startup: Startup | None = None
 ) -> AsyncIterator[Gateway]:
     assert settings.http is not None
     place = await Place.find(settings.http)

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import msgspec
 import trio
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock, table
 from markdown_it.token import Token
 from starlette.requests import Request
 from starlette.responses import Response
@@ -18,10 +20,19 @@ from peerd.protocol import limits
 # A tag, its properties, and then its children: strings and other trees.
 Tree = list[Any]
 
-_PARSER = MarkdownIt("js-default").disable("reference")  # a definition could change any earlier block
 _UNSETTLED_BLOCKS = 2  # an unfinished line may yet join the last block to the one before
 _DEPTH = 32
-_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)")
+_TABLE_TOKENS = 30_000
+_LINE_END = re.compile(r"\r\n?|\n")
+
+
+def _bounded_table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """Short rows are filled up, so a few bytes can make thousands of cells. Later tables then stay text."""
+    return len(state.tokens) < _TABLE_TOKENS and table(state, start, end, silent)
+
+
+_PARSER = MarkdownIt("js-default").disable("reference")  # a definition could change any earlier block
+_PARSER.block.ruler.at("table", _bounded_table, {"alt": ["paragraph"]})
 
 
 class Parsed(msgspec.Struct, frozen=True):
@@ -36,7 +47,7 @@ def parse(text: str) -> Parsed:
     blocks = _trees(tokens)
     if (settled := len(blocks) - _UNSETTLED_BLOCKS) <= 0:
         return Parsed([], blocks, text)
-    start = sum(map(len, _LINE.findall(text)[: first_lines[settled]]))
+    start = next(islice(_LINE_END.finditer(text), first_lines[settled] - 1, None)).end()
     return Parsed(blocks[:settled], blocks[settled:], text[start:])
 
 

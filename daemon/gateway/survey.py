@@ -10,8 +10,8 @@ from peerd.actors.session.catalogue import Catalogue
 from peerd.actors.world import World
 from peerd.protocol import limits
 from peerd.protocol.doctor.health import stages_of_route
-from peerd.protocol.doctor.remedies import Remedy, command_for, remedies
-from peerd.protocol.doctor.status import Status, status_of
+from peerd.protocol.doctor.remedies import Remedy, command_for, is_plain, remedies
+from peerd.protocol.doctor.status import PeerStatus, Status, status_of
 from peerd.protocol.errors import InvalidRequest, SwarmError
 from peerd.protocol.membership.models import seen_from
 from peerd.protocol.membership.records import PeerRecord
@@ -38,7 +38,7 @@ _PEERS_PER_SECOND = 32
 class ShownSession(msgspec.Struct, frozen=True):
     entry: str
     session: SessionInfo
-    cancel: str  # the command, for the entry's machine
+    cancel: str | None  # the command, for the entry's machine
 
 
 class Slowest(msgspec.Struct, frozen=True):
@@ -136,11 +136,15 @@ class Survey:
                     nursery.start_soon(fetch, entry)
         peers = {peer.id: peer for peer in status.peers}
         sessions = [
-            ShownSession(entry, session, command_for(peers[entry], "swarmctl", "cancel", session.id))
+            ShownSession(entry, session, _cancelling(peers[entry], session))
             for entry in entries
             for session in listed[entry]
         ]
         return sessions[: limits.SURVEYED_SESSIONS]
+
+
+def _cancelling(entry: PeerStatus, session: SessionInfo) -> str | None:
+    return command_for(entry, "swarmctl", "cancel", session.id) if is_plain(session.id) else None
 
 
 def _slowest(model: ModelInfo, status: Status, live: list[PeerRecord]) -> Slowest | None:

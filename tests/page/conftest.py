@@ -28,7 +28,7 @@ def viewer(request, browser):
     context = browser.new_context(viewport=SIZES[request.param])
     context.set_default_timeout(PATIENCE_SECONDS * 1000)
     expect.set_options(timeout=PATIENCE_SECONDS * 1000)
-    viewer = Viewer(context.new_page())
+    viewer = Viewer(context.new_page(), faults=[])
     yield viewer
     context.close()
     assert viewer.faults == []

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.page.viewer import CODE, ENTRY_LIMIT, MARKUP, RECITAL, THOUGHT, Viewer
+from tests.page.viewer import CODE, ENTRY_LIMIT, MARKUP, RECITAL, THOUGHT
 from tests.product.harness import is_idle, read_until, rig, started, wait_held, wait_until
 
 LONG = "word " * 46  # four of these outgrow the entry's limit
@@ -144,11 +144,6 @@ def test_conversations_are_edited_regenerated_deleted_and_brought_back(peers, vi
     viewer.button("New chat").click()
     viewer.ask("other")
     assert viewer.seen_by_model == [("user", "other")]
-    second_tab = Viewer(viewer.page.context.new_page())
-    second_tab.open(peers.entry)
-    second_tab.ask("from another tab")
-    viewer.page.bring_to_front()
-    expect(viewer.questions).to_have_text(["other", "from another tab"])
     viewer.button("Delete chat").click()
     viewer.button("Undo").click()
     expect(chooser.locator("option")).to_have_text(["other", "one"])
@@ -157,6 +152,53 @@ def test_conversations_are_edited_regenerated_deleted_and_brought_back(peers, vi
     viewer.reload()
     expect(chooser.locator("option")).to_have_text(["one"])
     expect(viewer.questions).to_have_text(["one", "three"])
+
+
+def test_two_tabs_lose_none_of_each_others_messages(peers, viewer):
+    viewer.set_options(limit=5)
+    viewer.ask("one")
+    viewer.button("Regenerate").click()
+    expect(viewer.button("Undo")).to_be_visible()
+    viewer.wait_for_answer()
+    other = viewer.another_tab(peers.entry)
+    other.ask("two")
+    viewer.page.bring_to_front()
+    expect(viewer.questions).to_have_text(["one", "two"])
+    expect(viewer.button("Undo")).to_be_hidden()
+
+    rig(peers.tail, hold=1)
+    viewer.send("mine")
+    other.page.bring_to_front()
+    expect(other.questions).to_have_count(3)
+    other.send("theirs")
+    expect(other.page.locator("#conversations option")).to_have_count(2)
+    rig(peers.tail, hold=None)
+    other.wait_for_answer()
+    viewer.page.bring_to_front()
+    viewer.wait_for_answer()
+    viewer.reload()
+    expect(viewer.questions).to_have_text(["one", "two", "mine"])
+    expect(viewer.footnote).to_contain_text("5 tokens")
+
+
+def test_deleting_an_older_turn_lets_the_answer_go_on(peers, viewer):
+    viewer.set_options(limit=5)
+    viewer.ask("one")
+    rig(peers.tail, hold=1)
+    viewer.send("two")
+    viewer.button("Delete").first.click()
+    rig(peers.tail, hold=None)
+    expect(viewer.questions).to_have_text(["two"])
+    expect(viewer.footnote).to_contain_text("5 tokens")
+
+
+def test_a_damaged_stored_chat_and_a_limit_spent_on_nothing_mislead_nobody(peers, viewer):
+    viewer.page.evaluate("""localStorage["peerd.1.conversation.x"] = '{"id": "x", "turns": [{}]}'""")
+    viewer.reload()
+    viewer.choose_model("reciter")
+    viewer.set_options(limit=1)
+    viewer.ask("one")
+    expect(viewer.footnote).to_contain_text("Cut off at your token limit")
 
 
 def test_a_reload_in_mid_answer_keeps_what_came_and_frees_the_swarm(peers, viewer):

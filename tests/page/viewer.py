@@ -45,20 +45,26 @@ def save_singer(folder):
 
 
 class Viewer:
-    def __init__(self, page):
+    def __init__(self, page, faults):
         self.page = page
         self.box = page.get_by_label("Message", exact=True)
         self.verdict = page.get_by_role("status")
         self.questions = page.locator(".question")
         self.answer = page.locator(".answer").last
         self.footnote = self.answer.locator(".footnote")
-        self.faults = []
+        self.faults = faults
         page.on("pageerror", lambda error: self.faults.append(error.message))
         page.on("console", lambda line: "Content Security" in line.text and self.faults.append(line.text))
 
     def open(self, peer):
         self.page.goto(wait_until(lambda: page_address(peer)))
         self.page.evaluate(_RECORD_REQUESTS)
+
+    def another_tab(self, peer):
+        other = Viewer(self.page.context.new_page(), self.faults)
+        other.open(peer)
+        expect(other.verdict).to_contain_text("Ready")
+        return other
 
     def reload(self):
         self.page.reload()

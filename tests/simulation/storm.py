@@ -248,6 +248,7 @@ class Storm:
                 await peer.keeper.resume()
 
     async def demand_progress(self):
+        self.swarm.internet.rates.clear()  # no ending waits for a spare, whose close a slow wire would delay
         await trio.sleep(limits.SILENT_TICKS * limits.TICK_SECONDS + 1)
         while not covered(self.swarm):  # noqa: ASYNC110 - the clock is virtual
             await trio.sleep(1)

@@ -324,7 +324,7 @@ class Swarm:
 
     async def assert_clean(self, after=0.1):
         await trio.sleep(after)
-        assert self.leftovers() == []
+        assert not (left := self.leftovers()), left
 
 
 @asynccontextmanager

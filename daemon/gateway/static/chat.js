@@ -21,14 +21,15 @@ function drawSoon(turn) {
 
 function draw() {
   const conversation = shelf.current;
-  if (stale.all) {
+  const { all, turns } = stale;
+  Object.assign(stale, { all: false, turns: new Set(), frame: 0 });
+  if (all) {
     drawLog(conversation, actions);
     drawControls(conversation);
   } else {
-    stale.turns.forEach((turn) => redrawTurn(conversation, turn));
+    turns.forEach((turn) => redrawTurn(conversation, turn));
   }
   showRoute(conversation.run?.legs, conversation.run?.answer.reroutes.at(-1));
-  Object.assign(stale, { all: false, turns: new Set(), frame: 0 });
 }
 
 function drawControls(conversation) {
@@ -41,10 +42,13 @@ function drawControls(conversation) {
     },
   });
   chooser.value = conversation.id;
+  if (undo && undo.adoptions !== conversation.adoptions) offerUndo(""); // it would take back another tab's work
   setText(button, conversation.run ? "Stop" : "Send");
   byId("discard").disabled = !conversation.turns.length;
   byId("unsaved").hidden = !shelf.currentIsUnsaved;
 }
+
+export const finishMarkdown = () => shelf.current.parseAll();
 
 function options() {
   const number = (id) => (byId(id).value === "" ? undefined : byId(id).valueAsNumber);
@@ -53,9 +57,8 @@ function options() {
 
 /** Offers to put the open conversation back as it is now. Without words, it withdraws the offer. */
 function offerUndo(words) {
-  const conversation = shelf.current;
-  const { turns, leftOut } = conversation;
-  undo = words ? { conversation, turns, leftOut } : null;
+  const { turns, leftOut, adoptions } = shelf.current;
+  undo = words ? { turns, leftOut, adoptions } : null;
   undoNotice.hidden = !words;
   setText(undoNotice.firstElementChild, words || "");
 }
@@ -124,7 +127,7 @@ button.addEventListener("click", (event) => {
   if (stopping || event.detail > 1) event.preventDefault();
   if (stopping && event.detail < 2) shelf.current.stop();
 });
-byId("chat").addEventListener("keydown", (event) => event.key === "Escape" && shelf.current.stop());
+byId("chat").addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && shelf.current.stop());
 chooser.addEventListener("change", () => open(chooser.value));
 byId("new").addEventListener("click", () => {
   open(null);
@@ -137,8 +140,7 @@ byId("discard").addEventListener("click", () => {
   undoNotice.lastElementChild.focus();
 });
 undoNotice.lastElementChild.addEventListener("click", () => {
-  const { conversation, turns, leftOut } = undo;
-  conversation.rewrite(turns, leftOut);
-  open(conversation.id);
+  shelf.current.rewrite(undo.turns, undo.leftOut);
+  offerUndo("");
   refocus();
 });

@@ -7,14 +7,26 @@ const TITLE_LENGTH = 60;
 
 export const newId = () => Date.now().toString(36) + Math.random().toString(36).slice(2);
 
+const isTurn = (turn) =>
+  typeof turn?.question === "string" && Object.entries(blankAnswer("")).every(([name, blank]) => typeof turn.answer?.[name] === typeof blank);
+
 export class Conversation {
   run = null;
+  adoptions = 0; // of another tab's version
   #listener;
 
   /** `listener.changed` hears of all that is worth saving, and `listener.grew` of each piece of an answer. */
-  constructor(listener, { id = newId(), turns = [], leftOut = 0, usedAt = Date.now() } = {}) {
+  constructor(listener, id = newId()) {
     this.#listener = listener;
-    Object.assign(this, { id, turns, leftOut, usedAt });
+    this.id = id;
+    this.adopt(null);
+  }
+
+  /** Takes what was stored. Anything but a conversation leaves it empty. */
+  adopt(stored) {
+    const whole = Array.isArray(stored?.turns) && stored.turns.every(isTurn);
+    const { turns = [], leftOut = 0, usedAt = Date.now() } = whole ? stored : {};
+    Object.assign(this, { turns, leftOut, usedAt, adoptions: this.adoptions + 1 });
   }
 
   toJSON() {
@@ -25,15 +37,22 @@ export class Conversation {
     return this.turns[0]?.question.trim().slice(0, TITLE_LENGTH) ?? "New chat";
   }
 
-  /** Ends any request first. The list is never changed in place, so an old one can be put back. */
+  /** Ends a request whose turn goes. The list is never changed in place, so an old one can be put back. */
   rewrite(turns, leftOut = this.leftOut) {
-    this.run?.stop();
-    Object.assign(this, { run: null, turns, leftOut: Math.min(leftOut, turns.length) });
+    if (!turns.some(({ answer }) => answer === this.run?.answer)) this.#endRun();
+    Object.assign(this, { turns, leftOut: Math.min(leftOut, turns.length) });
     this.#listener.changed(this);
   }
 
   stop() {
-    if (this.run) this.rewrite(this.turns);
+    if (!this.run) return;
+    this.#endRun();
+    this.#listener.changed(this);
+  }
+
+  #endRun() {
+    this.run?.stop();
+    this.run = null;
   }
 
   remove(index) {
@@ -50,7 +69,7 @@ export class Conversation {
       this.#parse(turn);
       this.#listener.grew(this, turn);
     });
-    if (this.run === run) this.rewrite(this.turns);
+    if (this.run === run) this.stop();
   }
 
   /** Finishes the Markdown that a reload or a lost peer left undone. */

@@ -1,6 +1,6 @@
 // Requests to the peer that served this page.
 
-import { read, tab, write } from "./storage.js";
+import { read, releasedKey, tab, write } from "./storage.js";
 
 const PATIENCE_MS = 4000;
 
@@ -11,7 +11,7 @@ export class Refusal extends Error {
   }
 }
 
-let key = read(tab, "key") ?? "";
+let key = read(tab, "key") ?? releasedKey() ?? "";
 
 export const hasKey = () => key !== "";
 

@@ -65,7 +65,7 @@ function createTurn(actions) {
     if (box.value.trim()) actions.edited(index(), box.value);
   });
   editor.addEventListener("keydown", (event) => {
-    if (event.key !== "Escape") return;
+    if (event.key !== "Escape" || event.isComposing) return;
     event.stopPropagation();
     setEditing(false);
   });

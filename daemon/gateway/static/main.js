@@ -1,6 +1,6 @@
 // Keeps the page up to date, through the peer's start-up, its demand for a key, and its silences.
 
-import "./chat.js";
+import { finishMarkdown } from "./chat.js";
 import { byId, element, say, setText, syncChildren } from "./dom.js";
 import { fetchSwarm, hasKey, Refusal, setKey } from "./gateway.js";
 import { showPeers } from "./map.js";
@@ -39,6 +39,7 @@ function showPage({ outage, stage }) {
 }
 
 function showSurvey(survey) {
+  if (main.hidden || main.classList.contains("outdated")) finishMarkdown();
   heardAt = new Date();
   showPage({});
   [models.hidden, byId("swarm").hidden] = [false, false];

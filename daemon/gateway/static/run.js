@@ -77,14 +77,11 @@ export class Run {
       this.#last = performance.now();
       this.#first ??= this.#last;
     }
+    const figures = answer.figures;
+    if (usage) Object.assign(figures, { tokens: usage.completion_tokens, cached: usage.prompt_tokens_details?.cached_tokens });
     if (!this.#pieces) return;
-    const tokens = usage?.completion_tokens ?? this.#pieces;
-    const streamed = this.#last - this.#first;
-    answer.figures = {
-      tokens: usage?.completion_tokens,
-      cached: usage?.prompt_tokens_details?.cached_tokens,
-      firstSeconds: (this.#first - this.#asked) / 1000,
-      perSecond: 1000 * (streamed > TIMEABLE_MS ? (tokens - 1) / streamed : tokens / (this.#last - this.#asked)),
-    };
+    const [tokens, streamed] = [figures.tokens ?? this.#pieces, this.#last - this.#first];
+    figures.firstSeconds = (this.#first - this.#asked) / 1000;
+    figures.perSecond = 1000 * (streamed > TIMEABLE_MS ? (tokens - 1) / streamed : tokens / (this.#last - this.#asked));
   }
 }

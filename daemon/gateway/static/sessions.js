@@ -25,6 +25,7 @@ function drawSession(row, { entry, session, cancel }, status) {
   const model = status.peers.find((peer) => peer.id === session.legs[0]?.peer)?.model ?? status.model;
   const legs = model === status.model ? session.legs : [];
   row.dataset.cancel = cancel;
+  part("copy").hidden = !cancel;
   part("copy").title = `To run on the machine of ${labelIn(status, entry)}: ${cancel}`;
   setText(part("name"), session.id.slice(0, 8));
   part("name").title = session.id;

@@ -57,18 +57,18 @@ export class Shelf {
 
   #load(name) {
     if (!name.startsWith(ITEM)) return;
-    const [id, stored] = [name.slice(ITEM.length), read(browser, name)];
-    const ours = this.#conversations.get(id);
-    if (ours?.run) {
+    const id = name.slice(ITEM.length);
+    const known = this.current?.id === id ? this.current : this.#conversations.get(id);
+    if (known?.run) {
       // Two tabs went on from one conversation. Both are kept.
-      ours.id = newId();
-      this.#save(ours);
+      known.id = newId();
+      this.#save(known);
       remember("current", this.current.id);
     }
-    const theirs = new Conversation(this.#listener, Array.isArray(stored?.turns) ? stored : { id });
-    if (theirs.turns.length) this.#conversations.set(id, theirs);
+    const conversation = known?.id === id ? known : new Conversation(this.#listener, id);
+    conversation.adopt(read(browser, name));
+    if (conversation.turns.length) this.#conversations.set(id, conversation);
     else this.#conversations.delete(id);
-    if (this.current?.id === id) this.current = theirs;
     this.#viewer.changed();
   }
 }

@@ -14,6 +14,15 @@ export function read(area, name) {
   }
 }
 
+/** Where release 0.1.0 kept the API key. */
+export function releasedKey() {
+  try {
+    return tab().getItem("peerd-api-key");
+  } catch {
+    return null;
+  }
+}
+
 /** Null removes the item. Tells whether it worked. */
 export function write(area, name, value) {
   try {

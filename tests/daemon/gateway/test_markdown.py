@@ -39,3 +39,9 @@ def test_what_is_sent_again_stays_short():
 def test_deep_nesting_is_flattened_and_loses_no_text():
     (tree,) = parse("*" * 2000 + "deep" + "*" * 2000).unsettled
     assert len(list(tags_in([tree]))) <= 33 and "deep" in str(tree)
+
+
+def test_ragged_tables_cannot_multiply_the_work():
+    ragged = "|a" * 200 + "|\n" + "|-" * 200 + "|\n" + "x\n" * 200 + "\n"
+    parsed = parse(ragged * 50)
+    assert [block[0] for block in parsed.settled + parsed.unsettled] == ["table"] + ["p"] * 49

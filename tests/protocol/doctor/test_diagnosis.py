@@ -17,12 +17,13 @@ from peerd.protocol.doctor.examination import (
 )
 from peerd.protocol.doctor.findings import Machine, Observations, Visit
 from peerd.protocol.doctor.rehearsal import RehearsedFailure, Run, judge
+from peerd.protocol.doctor.remedies import remedies
 from peerd.protocol.doctor.status import Status, peer_status, status_of
 from peerd.protocol.membership.contact import Address, Contact
 from peerd.protocol.membership.records import Claim, DeviceOffer, Intent, Offer, PeerRecord, SpanLoad
 from peerd.protocol.model import AdapterId, Blocks, Footprint, Manifest, ModelInfo, Sampling
 from peerd.protocol.requests.events import RouteLeg
-from peerd.protocol.version import RELEASE
+from peerd.protocol.version import RELEASE, WIRE
 from tests.protocol.seeded import seeded
 from tests.protocol.swarms import SHAPE, holder
 
@@ -246,3 +247,26 @@ def test_a_member_that_an_invite_outlived_is_no_finding():
     visit = Visit([Dial("a"), Dial("left", "nothing listens")], MODEL.manifest, status(*SPARED))
     assert diagnose(Observations(MACHINE, visit, True, standbys=frozenset(["left"]))) == []
     assert [finding.check for finding in diagnose(Observations(MACHINE, visit, True))] == ["unreachable"]
+
+
+def commands(status):
+    return [remedy.command for remedy in remedies(status)]
+
+
+def test_remedies_are_whole_commands_that_another_models_loading_does_not_hide():
+    paused = record("b", intent=Intent(paused=True), state_dir="/my peer")
+    stranger = record("c", model="other", intent=Intent(claim=Claim(Blocks(0, 6))))
+    gone = [record("d", 3, 6, wire=WIRE), record("old", 3, 6)]
+    assert commands(status(record("a", 0, 3), paused, stranger, gone=gone)) == [
+        "swarmctl resume --state-dir '/my peer'",
+        "peerd",
+        "peerd --blocks 3:6 --pair",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "offered"), [("a b", True), ("--listen=0.0.0.0:1", False), ("a\x15b", False)]
+)
+def test_a_models_name_reaches_a_command_only_as_a_plain_word(name, offered):
+    second = replace(status(record("a", 0, 3)), model=name, models=["first", name])
+    assert commands(second) == ["peerd 'a b' --blocks 3:6 --pair"] * offered

@@ -125,6 +125,16 @@ def test_a_full_context_is_mended_from_the_page(peers, viewer):
     assert viewer.seen_by_model == [("user", f"3 {LONG}")]
 
 
+def test_one_huge_paste_is_blamed_alone_and_blocks_no_later_message(peers, viewer):
+    viewer.set_options(limit=5)
+    viewer.ask("one")
+    viewer.ask(LONG * 4)
+    expect(viewer.answer).to_contain_text("This message does not fit")
+    viewer.ask("two")
+    expect(viewer.footnote).to_contain_text("5 tokens")
+    assert [text for role, text in viewer.seen_by_model if role == "user"] == ["one", "two"]
+
+
 def test_conversations_are_edited_regenerated_deleted_and_brought_back(peers, viewer):
     chooser = viewer.page.get_by_label("Conversation")
     viewer.choose_model("reciter")
@@ -136,7 +146,10 @@ def test_conversations_are_edited_regenerated_deleted_and_brought_back(peers, vi
     wait_until(lambda: len(viewer.requests) == 4)
     assert viewer.seen_by_model == [("user", "one"), ("assistant", RECITAL), ("user", "three")]
     viewer.button("Edit").first.click()
-    viewer.page.keyboard.type(" more\n")
+    viewer.page.keyboard.type(" more")
+    viewer.button("New chat").click()
+    chooser.select_option(label="one")
+    viewer.button("Save and send").click()
     expect(viewer.questions).to_have_text(["one more"])
     viewer.button("Undo").click()
     expect(viewer.questions).to_have_text(["one", "three"])
@@ -176,6 +189,7 @@ def test_two_tabs_lose_none_of_each_others_messages(peers, viewer):
     other.wait_for_answer()
     viewer.page.bring_to_front()
     viewer.wait_for_answer()
+    expect(viewer.page.get_by_text("Another tab changed this chat")).to_be_visible()
     viewer.reload()
     expect(viewer.questions).to_have_text(["one", "two", "mine"])
     expect(viewer.footnote).to_contain_text("5 tokens")
@@ -210,7 +224,8 @@ def test_a_reload_in_mid_answer_keeps_what_came_and_frees_the_swarm(peers, viewe
     rig(peers.tail, hold=None)
     expect(viewer.answer.locator(".content")).not_to_be_empty()
     wait_until(lambda: is_idle(peers.entry))
-    viewer.button("Retry").click()
+    expect(viewer.footnote).to_contain_text("Stopped")
+    viewer.button("Regenerate").click()
     expect(viewer.footnote).to_contain_text("200 tokens")
 
 

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from bench.swarm import clean_environment
 from peerd.protocol import limits
 from peerd.protocol.membership.naming import label_of
-from tests.page.viewer import ENTRY_LIMIT, HTTP
+from tests.page.viewer import ENTRY_LIMIT, HTTP, save_reciter
 from tests.product.harness import launch_rigged, rig, status_at, swarmctl, wait_held
 
 KEY = "the-key-of-this-test"
@@ -178,6 +178,19 @@ def test_the_figures_agree_and_follow_the_chosen_model(peers, viewer):
     viewer.choose_model("reciter")
     expect(page.locator("#block-count")).to_have_text("2 of 2")
     expect(viewer.row(peers.tail)).to_have_count(0)
+
+
+def test_a_chosen_model_that_leaves_is_not_swapped_in_silence(swarm, viewer, tmp_path):
+    entry = launch_rigged(swarm, "0:6", *HTTP).wait_ready()
+    other = swarm.launch("0:2", "--new-model", model=save_reciter(tmp_path / "reciter")).wait_ready()
+    viewer.open(entry)
+    viewer.choose_model("reciter")
+    other.process.terminate()
+    expect(viewer.verdict).to_contain_text("Model gone")
+    viewer.ask("who answers?")
+    expect(viewer.answer.locator(".error")).to_contain_text("reciter")
+    viewer.choose_model("singer")
+    expect(viewer.verdict).to_contain_text("Ready")
 
 
 def test_the_slow_peer_is_named(swarm, viewer):

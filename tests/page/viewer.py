@@ -94,8 +94,7 @@ class Viewer:
         self.page.get_by_label("Token limit").fill(str(limit))
 
     def choose_model(self, name):
-        models = self.page.get_by_label("Model")
-        models.select_option(models.locator("option", has_text=name).text_content())
+        self.page.get_by_label("Model").select_option(label=name)
 
     def send(self, text):
         self.look_at("Chat")

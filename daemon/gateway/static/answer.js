@@ -4,10 +4,10 @@ import { say, setText } from "./dom.js";
 import { drawMarkdown } from "./markdown.js";
 import { count, speed } from "./words.js";
 
-const ENDINGS = { "": "Not finished", stopped: "Stopped", limit: "Cut off at your token limit" };
+const ENDINGS = { "": "Not finished, unless in another tab", stopped: "Stopped", limit: "Cut off at your token limit" };
 
-/** `run` is its request while that is under way. `earlier` counts the turns that the model sees before it. */
-export function drawAnswer(node, answer, run, earlier) {
+/** `run` is its request while that is under way. `outgrown` if it would fit with fewer earlier turns. */
+export function drawAnswer(node, answer, run, outgrown) {
   const part = (name) => node.querySelector(`.${name}`);
   const full = answer.ending === "full";
   node.setAttribute("aria-busy", Boolean(run));
@@ -18,8 +18,8 @@ export function drawAnswer(node, answer, run, earlier) {
   // What follows the cause is advice for programs.
   say(part("error"), answer.error && `✕ ${full ? answer.error.split(";")[0] : answer.error}`);
   part("overflow").hidden = !full;
-  part("overflow").querySelector(".actions").hidden = !earlier;
-  setText(part("advice"), full ? advice(answer, earlier) : "");
+  part("overflow").querySelector(".actions").hidden = !outgrown;
+  setText(part("advice"), full ? advice(answer, outgrown) : "");
   say(part("footnote"), run?.state || footnote(answer, run));
   part("answered").hidden = Boolean(run);
   part("answered").querySelector(".copy").hidden = !answer.text;
@@ -32,9 +32,9 @@ function extend(node, text) {
   if (shown.length < text.length) shown.appendData(text.slice(shown.length));
 }
 
-function advice(answer, earlier) {
-  if (earlier) return "This chat has outgrown the longest session. It can go on with less of its past.";
-  if (answer.error) return "This message does not fit the longest session. Edit it, or lower any token limit under Options.";
+function advice(answer, outgrown) {
+  if (outgrown) return "This chat has outgrown the longest session. It can go on with less of its past.";
+  if (answer.error) return "This message does not fit the longest session, so the model has not seen it. Edit it, or lower any token limit under Options.";
   return "This answer filled the longest session. Ask for less at a time, in a new chat.";
 }
 

@@ -45,6 +45,7 @@ function drawControls(conversation) {
   if (undo && undo.adoptions !== conversation.adoptions) offerUndo(""); // it would take back another tab's work
   setText(button, conversation.run ? "Stop" : "Send");
   byId("discard").disabled = !conversation.turns.length;
+  byId("branched").hidden = !conversation.branched;
   byId("unsaved").hidden = !shelf.currentIsUnsaved;
 }
 
@@ -65,6 +66,7 @@ function offerUndo(words) {
 
 function open(id) {
   offerUndo("");
+  shelf.current.branched = false;
   shelf.open(id);
   followEnd();
 }
@@ -73,7 +75,7 @@ function open(id) {
 const refocus = () => (matchMedia("(pointer: coarse)").matches ? byId("log") : box).focus();
 
 function askAgain(index, question = shelf.current.turns[index].question, leftOut = shelf.current.leftOut) {
-  if (!composer.reportValidity()) return;
+  if (!composer.reportValidity()) return false;
   const { turns } = shelf.current;
   const later = turns.length - index - 1;
   const replaced = (turns[index].answer.text || question !== turns[index].question) && "Replaced the answer.";
@@ -81,6 +83,7 @@ function askAgain(index, question = shelf.current.turns[index].question, leftOut
   shelf.current.ask(question, options(), index, leftOut);
   followEnd();
   refocus();
+  return true;
 }
 
 const actions = {

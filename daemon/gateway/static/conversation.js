@@ -13,6 +13,7 @@ const isTurn = (turn) =>
 export class Conversation {
   run = null;
   adoptions = 0; // of another tab's version
+  branched = false; // off a conversation that another tab went on with
   #listener;
 
   /** `listener.changed` hears of all that is worth saving, and `listener.grew` of each piece of an answer. */
@@ -81,10 +82,21 @@ export class Conversation {
     keepParsed(turn.answer, () => (turn.answer.ending ? this.#listener.changed(this) : this.#listener.grew(this, turn)));
   }
 
+  /** The turns before `index` that the model gets. One that was refused as too long would spoil all later ones. */
+  #seen(index) {
+    return this.turns.slice(this.leftOut, index).filter(({ answer }) => !(answer.ending === "full" && answer.error));
+  }
+
+  /** Whether the turns before this one are a good part of what was sent with it. */
+  weighsOn(index) {
+    const past = this.#seen(index).reduce((total, { question, answer }) => total + question.length + answer.text.length, 0);
+    return past > this.turns[index].question.length / 4;
+  }
+
   /** An unanswered question joins the next, since many chat templates insist that the roles alternate. */
   #messages() {
     const messages = [];
-    for (const { question, answer } of this.turns.slice(this.leftOut)) {
+    for (const { question, answer } of this.#seen(this.turns.length)) {
       if (messages.at(-1)?.role === "user") messages.at(-1).content += `\n\n${question}`;
       else messages.push({ role: "user", content: question });
       if (answer.text.trim()) messages.push({ role: "assistant", content: answer.text });

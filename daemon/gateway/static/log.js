@@ -7,10 +7,11 @@ import { byId, fromTemplate, sendOnEnter, setText, syncChildren } from "./dom.js
 const END_PIXELS = 24;
 const [log, list] = [byId("log"), byId("turns")];
 const turnOf = new WeakMap();
+const edits = new Map(); // unsent, by turn, so that they outlast a look at another chat
 let following = true;
 let scrolledTo = 0;
 
-/** `actions` has a function for each button's value, and `edited`. Each takes the turn's index. */
+/** `actions` has a function for each button's value, and `edited`, which tells whether it sent. Each takes the turn's index. */
 export function drawLog(conversation, actions) {
   syncChildren(list, conversation.turns, {
     key: (turn) => turn.id,
@@ -35,13 +36,22 @@ function keepEndInView() {
   scrolledTo = log.scrollTop;
 }
 
-function drawTurn(node, { turns, run, leftOut }, index) {
+function drawTurn(node, conversation, index) {
+  const { turns, run, leftOut } = conversation;
   const turn = turns[index];
   turnOf.set(node, turn);
   node.classList.toggle("left-out", index < leftOut);
   node.querySelector(".boundary").hidden = index !== leftOut - 1;
   setText(node.querySelector(".question"), turn.question);
-  drawAnswer(node.querySelector(".answer"), turn.answer, run?.answer === turn.answer ? run : null, Math.max(0, index - leftOut));
+  drawEditor(node);
+  const outgrown = turn.answer.ending === "full" && conversation.weighsOn(index);
+  drawAnswer(node.querySelector(".answer"), turn.answer, run?.answer === turn.answer ? run : null, outgrown);
+}
+
+function drawEditor(node) {
+  const [box, text] = [node.querySelector("textarea"), edits.get(node.dataset.key)];
+  box.form.hidden = text === undefined;
+  if (text !== undefined && box.value !== text) box.value = text;
 }
 
 function createTurn(actions) {
@@ -50,8 +60,9 @@ function createTurn(actions) {
   const index = () => [...list.children].indexOf(node);
 
   function setEditing(editing) {
-    editor.hidden = !editing;
-    box.value = editing ? turnOf.get(node).question : "";
+    if (editing) edits.set(node.dataset.key, turnOf.get(node).question);
+    else edits.delete(node.dataset.key);
+    drawEditor(node);
     (editing ? box : node.querySelector("[value=edit]")).focus();
   }
 
@@ -62,8 +73,9 @@ function createTurn(actions) {
   });
   editor.addEventListener("submit", (event) => {
     event.preventDefault();
-    if (box.value.trim()) actions.edited(index(), box.value);
+    if (box.value.trim() && actions.edited(index(), box.value)) edits.delete(node.dataset.key);
   });
+  box.addEventListener("input", () => edits.set(node.dataset.key, box.value));
   editor.addEventListener("keydown", (event) => {
     if (event.key !== "Escape" || event.isComposing) return;
     event.stopPropagation();

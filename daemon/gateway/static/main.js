@@ -38,17 +38,29 @@ function showPage({ outage, stage }) {
   else byId("stage-progress").removeAttribute("value");
 }
 
-function showSurvey(survey) {
-  if (main.hidden || main.classList.contains("outdated")) finishMarkdown();
-  heardAt = new Date();
-  showPage({});
-  [models.hidden, byId("swarm").hidden] = [false, false];
-  syncChildren(models, survey.models, {
+/** A name goes without its owner or folder where that is enough, since a phone cuts off the end. */
+function showModels(names, chosen) {
+  const short = (name) => name.split("/").at(-1);
+  syncChildren(models, names, {
     key: (name) => name,
     create: () => element("option", ""),
-    update: (node, name) => setText(node, (node.value = name)),
+    update(node, name) {
+      node.value = name;
+      setText(node, names.filter((other) => short(other) === short(name)).length > 1 ? name : short(name));
+    },
   });
-  if (models.value !== survey.model) models.value = survey.model;
+  if (models.value !== chosen) models.value = chosen;
+  [models.hidden, models.title] = [false, chosen];
+}
+
+function showSurvey(survey) {
+  if (!heardAt || main.hidden || main.classList.contains("outdated")) finishMarkdown();
+  heardAt = new Date();
+  const lost = wanted !== "" && wanted !== survey.model;
+  showModels(lost ? [...survey.models, wanted] : survey.models, wanted || survey.model);
+  showPage({ outage: lost && `No peer has ${wanted} any more. Start its peers again, or choose another model.` });
+  byId("swarm").hidden = lost;
+  if (lost) return showVerdict("bad", "Model gone");
   showSummary(survey);
   showMissing(survey);
   showPeers(survey);

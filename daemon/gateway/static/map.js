@@ -8,6 +8,7 @@ const NO_LEGS = [];
 const UNTIMED = "After the next answer, this will say which peer or link limits the speed.";
 let status;
 let route = NO_LEGS;
+let reroute = "";
 
 export function showPeers(survey) {
   status = survey.status;
@@ -28,9 +29,8 @@ export function showPeers(survey) {
 }
 
 export function showRoute(legs = NO_LEGS, change = "") {
-  say(byId("rerouted"), change && `↪ ${change}.`);
   if (legs === route) return;
-  route = legs;
+  [route, reroute] = [legs, change];
   if (status) drawRoute();
 }
 
@@ -61,7 +61,7 @@ function describeSlowest({ peer, blocks, receiver, seconds, token_seconds: whole
   const name = labelIn(status, peer);
   const stage = receiver ? `The link from ${name} to ${labelIn(status, receiver)}` : `${name}, with blocks ${blocks.join(":")},`;
   const milliseconds = (time) => Number((1000 * time).toPrecision(3)).toLocaleString("en");
-  return `${stage} limits the speed most: ${milliseconds(seconds)} of a token’s ${milliseconds(whole)} ms.`;
+  return `${stage} limits the speed most. It takes ${milliseconds(seconds)} ms of the ${milliseconds(whole)} ms that a token needs.`;
 }
 
 function describeSpareless(runs) {
@@ -76,6 +76,7 @@ function describeSpareless(runs) {
 
 function drawRoute() {
   const holding = new Set(ofShownModel(status, status.peers).filter((peer) => peer.start !== null).map((peer) => peer.id));
+  say(byId("rerouted"), reroute && route.some(({ peer }) => holding.has(peer)) && `↪ ${reroute}.`);
   for (const row of byId("peers").children) {
     syncChildren(row.querySelector(".legs"), route.filter(({ peer }) => peer === row.dataset.key && holding.has(peer)), {
       key: range,

@@ -5,7 +5,7 @@ import { element, fromTemplate, setText } from "./dom.js";
 import { parseMarkdown } from "./gateway.js";
 
 const REST_MS = 250;
-const REST_PER_WORK = 10; // so that a long block takes little from the peer that computes the answer
+const REST_MS_PER_CHARACTER = 0.1; // so that a long block takes little from the peer that computes the answer
 const STRIDE = 16384; // characters
 const TAGS = new Set("blockquote br code em hr li ol p s strong table tbody td th thead tr ul".split(" "));
 const HEADINGS = { h1: "h3", h2: "h4", h3: "h5", h4: "h6", h5: "h6", h6: "h6" };
@@ -22,7 +22,6 @@ export async function keepParsed(answer, onParsed) {
     const { blocks, settledBlocks, settledLength, length } = answer.markdown;
     const upTo = answer.text.slice(length).search(/\S/) + length + STRIDE;
     const text = answer.text.slice(settledLength, upTo).trimEnd();
-    const began = performance.now();
     const parsed = await parseMarkdown(text).catch(() => null);
     if (parsed) {
       answer.markdown = {
@@ -33,7 +32,7 @@ export async function keepParsed(answer, onParsed) {
       };
       onParsed();
     }
-    const rest = REST_MS + (answer.ending ? 0 : REST_PER_WORK * (performance.now() - began));
+    const rest = REST_MS + (answer.ending ? 0 : REST_MS_PER_CHARACTER * text.length);
     await new Promise((resolve) => setTimeout(resolve, rest));
     if (!parsed) break; // the text stays plain until more comes, or the chat is opened again
   }

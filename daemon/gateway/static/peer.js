@@ -44,10 +44,9 @@ function about({ path, device, quantization, loading, spares }) {
 function drawClaim(node, claim, total) {
   node.hidden = !claim;
   if (!claim) return;
-  const progress = claim.total ? `${Math.floor((100 * claim.done) / claim.total)}% of` : "loading";
   place(node, blocksOf(claim.blocks), total);
   setShare(node, "--done", claim.done, claim.total);
-  setText(node, `${progress} ${range(blocksOf(claim.blocks))}`);
+  setText(node, `loading ${range(blocksOf(claim.blocks))}`);
 }
 
 function drawLoad(part, peer, serving) {

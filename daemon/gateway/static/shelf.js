@@ -21,7 +21,8 @@ export class Shelf {
     storedNames().forEach((name) => this.#load(name));
     this.open(recall("current"));
     onWriteByOtherTab((name) => this.#load(name));
-    // The last event that a page is sure to get, also when it is closed or reloaded.
+    addEventListener("beforeunload", () => this.#conversations.forEach((conversation) => conversation.stop()));
+    // A phone may close a hidden page without another event.
     document.addEventListener("visibilitychange", () => {
       for (const conversation of this.#conversations.values()) if (conversation.run) this.#save(conversation);
     });
@@ -61,7 +62,7 @@ export class Shelf {
     const known = this.current?.id === id ? this.current : this.#conversations.get(id);
     if (known?.run) {
       // Two tabs went on from one conversation. Both are kept.
-      known.id = newId();
+      Object.assign(known, { id: newId(), branched: true });
       this.#save(known);
       remember("current", this.current.id);
     }

@@ -15,11 +15,13 @@ from peerd.protocol.routes.routing import (
     Hop,
     blocks_fitting,
     machine_of,
+    missing_blocks,
     overlap,
     upstream_precision,
 )
 
 _LEAST_GAIN = 1.05  # for which another machine is worth its risk of failing
+_GAIN_FOR_A_SPARE = 1.5  # and for which a route of several legs does without a warm spare
 _ALIKE = 1.2  # closer speeds differ by chance, and cuts that followed them would miss cached prefixes
 
 
@@ -46,6 +48,11 @@ def spread(
     def pace(holder: Holder) -> float:
         return reading.block(holder.name).token
 
+    def spareless(hops: list[Hop]) -> int:
+        working = {machine_of(hop.holder) for hop in hops}
+        left = (holder.span.blocks for holder in idle if machine_of(holder) not in working)
+        return sum(gap.count for gap in missing_blocks(left, plan[-1].blocks.end))
+
     team = list(dict.fromkeys(hop.holder for hop in plan))
     offers = sorted(
         (holder for holder in idle if holder.span.divisible and holder.span.max_length >= work.room),
@@ -61,7 +68,10 @@ def spread(
             break
         team.append(helper)
         hops = _balance(_evened({h: pace(h) for h in team}), plan[-1].blocks.end, work.room) or hops
-        if upstream_precision(hops) == upstream_precision(plan) and seconds(hops) * _LEAST_GAIN < least:
+        followed = len(best) > 1 and work.prompt_tokens >= limits.SPARE_TOKENS
+        exposes = followed and spareless(hops) > spareless(best)
+        gain = _GAIN_FOR_A_SPARE if exposes else _LEAST_GAIN
+        if upstream_precision(hops) == upstream_precision(plan) and seconds(hops) * gain < least:
             best, least = hops, seconds(hops)
     return best
 

@@ -93,12 +93,18 @@ def spread_over(idle, forecast=None, *, plan=None, tokens=2000, new=256, cached=
     return spread(plan, idle, work, decoding, forecast)
 
 
+@pytest.mark.parametrize(("idle", "legs"), [("b", 2), ("bc", 2), ("bcd", 3)])
+def test_the_last_idle_machine_stays_a_spare_unless_it_gains_much(idle, legs):
+    assert len(spread_over([*map(wide, idle)])) == legs
+
+
 def test_idle_machines_take_blocks_by_their_speed():
     assert layout(spread_over([wide("b")])) == ["a 0:16", "b 16:32"]
     assert layout(spread_over([wide("b")], reading(slowness={"b": 1.15}))) == ["a 0:16", "b 16:32"]
     assert layout(spread_over([wide("b")], reading(slowness={"b": 3}))) == ["b 0:8", "a 8:32"]
     assert layout(spread_over([wide("b", 0, 10)])) == ["b 0:10", "a 10:32"]
-    assert len(spread_over([wide("c", 0, 16), wide("d", 16, 32)], plan=halves())) == 4
+    spares = [wide("c", 0, 16), wide("d", 16, 32)]
+    assert [len(spread_over(spares, plan=halves(), tokens=tokens)) for tokens in (2000, 9000)] == [2, 4]
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from tests.simulation.running_ahead import check_steps_were_understood, reckless
 from tests.simulation.self_placing import SelfPlacing, covered, start_together
 from tests.simulation.spares import strike_beside_a_spare
 from tests.simulation.swarm import open_swarm
-from tests.simulation.virtual_time import run_seeded
+from tests.simulation.virtual_time import move_to, run_seeded
 
 MAX_LENGTH = 40
 WIDTH = 256  # so a token's activations take a kilobyte
@@ -190,6 +190,7 @@ class Storm:
 
     async def drain(self, peer, seconds, then_stop):
         span = peer.span
+        await move_to(peer)
         try:
             if await span.drain(seconds):
                 self.require(not span.ledger.reserved_bytes, f"{peer.name} drained, but holds a reservation")
@@ -200,6 +201,7 @@ class Storm:
 
     async def pause(self, peer, seconds, then_stop):
         keeper = peer.keeper
+        await move_to(peer)
         with trio.move_on_after(seconds):
             await keeper.rest()
         if then_stop and peer.keeper is keeper:

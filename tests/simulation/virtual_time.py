@@ -11,6 +11,12 @@ from trio._core import _run
 current_machine = contextvars.ContextVar("current_machine", default=None)
 
 
+async def move_to(machine):
+    """Makes this task one of the machine's, which freezes with it."""
+    current_machine.set(machine)
+    await trio.lowlevel.checkpoint()
+
+
 def run_seeded(seed, main):
     allowed, _run._ALLOW_DETERMINISTIC_SCHEDULING = _run._ALLOW_DETERMINISTIC_SCHEDULING, True
     _run._r.seed(seed)

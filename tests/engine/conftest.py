@@ -1,3 +1,4 @@
+import threading
 import time
 from types import SimpleNamespace
 
@@ -59,4 +60,9 @@ def hub(hub_folder, tmp_path, monkeypatch, own_cache, pauses):
         monkeypatch.setenv("HF_TOKEN", "")
         close_session()  # A session keeps the proxies that it began with.
         yield server
+        # An abandoned call would retry into a later test, and close the session that all calls share.
+        server.resume.set()
+        for thread in threading.enumerate():
+            if thread.name in ("hub", "files"):
+                thread.join()
         close_session()

@@ -1,13 +1,10 @@
 """Headless browsers, as the system has them, for the page's benchmark and tests."""
 
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from playwright.sync_api import Browser, sync_playwright
-
-from bench.swarm import PeerProcess
 
 PROGRAMS = {
     "chromium": shutil.which("chromium") or shutil.which("chromium-browser"),
@@ -37,9 +34,3 @@ def open_browser(name: str) -> Iterator[Browser]:
             )
         with closing(browser):
             yield browser
-
-
-def page_address(peer: PeerProcess) -> str | None:
-    """None until the peer has logged it."""
-    found = re.findall(r"http://127\.0\.0\.1:\d+", peer.log)
-    return found[-1] if found else None

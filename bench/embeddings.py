@@ -121,7 +121,7 @@ def main() -> None:
         options = [f"--embedding={arguments.embedding}", f"--threads={arguments.threads}"]
         peer = swarm.launch("auto", "--http=127.0.0.1:0", *options)
         reference = SentenceTransformer(arguments.embedding, device="cpu")
-        [url] = re.findall(r"url=(\S+)", peer.wait_ready().log)
+        url = peer.wait_ready().url
         print_heading(f"{arguments.embedding} with {arguments.threads} threads")
         with httpx.Client(base_url=url, trust_env=False, timeout=600) as http:
             compare(partial(through_gateway, http), reference.encode, arguments.rounds, conditions)

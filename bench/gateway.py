@@ -8,7 +8,6 @@ is the level to which later ones should return.
 """
 
 import json
-import re
 import statistics
 import time
 from collections import Counter
@@ -134,7 +133,7 @@ def main() -> None:
         [entry] = local.start("none", options=("--http", "127.0.0.1:0"))
         local.start("0:15", "15:30")
         print_heading(f"{MODEL} on an entry and two peers, {options.tokens} tokens an answer")
-        trio.run(measure, local, re.findall(r"url=(\S+)", entry.log)[0])
+        trio.run(measure, local, entry.url)
     conditions.exit()
 
 

@@ -10,7 +10,6 @@ model's weights do at any length. So it is taken twice: as it is, and with 8 MB 
 """
 
 import random
-import re
 import statistics
 import tempfile
 import time
@@ -233,7 +232,7 @@ def main() -> None:
     with local_swarm(MODEL) as local:
         [peer] = local.start("0:30", options=("--http", "127.0.0.1:0"))
         note("greedy requests")
-        url = re.findall(r"url=(\S+)", peer.log)[0]
+        url = peer.url
         rows = trio.run(greedy_requests, url, psutil.Process(peer.process.pid), conditions)
     note("time per token")
     with tempfile.TemporaryDirectory(prefix="peerd-") as folder:

@@ -15,7 +15,7 @@ from typing import Any
 
 from playwright.sync_api import Browser, Page, Route, expect
 
-from bench.browser import PROGRAMS, open_browser, page_address
+from bench.browser import PROGRAMS, open_browser
 from bench.recovery import MODEL
 from bench.report import duration, parser_for, positive, print_heading, print_table
 from bench.swarm import local_swarm
@@ -92,7 +92,7 @@ def main() -> None:
         for name in filter(PROGRAMS.get, PROGRAMS):
             with open_browser(name) as browser:
                 runs = [
-                    (crowded, measure(browser, page_address(peer) or "", crowded=crowded))
+                    (crowded, measure(browser, peer.url, crowded=crowded))
                     for crowded in [False, True] * rounds
                 ]
             for case in (False, True):

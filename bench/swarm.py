@@ -1,6 +1,7 @@
 """Real `peerd` processes on loopback, for the benchmarks and the tests."""
 
 import os
+import re
 import select
 import signal
 import subprocess
@@ -53,6 +54,11 @@ class PeerProcess:
     @property
     def log(self) -> str:
         return self._log.read_text()
+
+    @property
+    def url(self) -> str:
+        """Of its latest gateway. Empty until it has logged one."""
+        return ["", *re.findall(r"http://127\.0\.0\.1:\d+", self.log)][-1]
 
     def freeze(self) -> None:
         self.process.send_signal(signal.SIGSTOP)

@@ -11,8 +11,8 @@ from peerd.actors.session.route import CurrentRoute
 from peerd.protocol import limits, version
 from peerd.protocol.model import AdapterId
 from peerd.protocol.requests.events import RouteLeg
-from peerd.protocol.routes.routing import Holder, HolderName, Hop, holders_of
-from peerd.protocol.routes.spares import Prospects, Spare, busy_devices, choose_spares, device_of
+from peerd.protocol.routes.routing import Holder, HolderName, Hop, holders_of, machine_of
+from peerd.protocol.routes.spares import Prospects, Spare, busy_devices, choose_spares
 from peerd.protocol.wire.links import Link, Mailbox
 from peerd.protocol.wire.messages import Advance, Follow, Followed, LinkLost, Message, NextLeg
 
@@ -115,7 +115,7 @@ class Spares:
         ]
         busy = busy_devices(entry.live, entry.legs_on)
         if entry.settings.draft:
-            busy |= {device_of(h) for h in holders_of(entry.live) if h.peer == entry.world.network.peer}
+            busy |= {machine_of(h) for h in holders_of(entry.live) if h.peer == entry.world.network.peer}
         return Prospects(
             holders,
             newer={record.peer for record in entry.live if record.wire >= version.SPARES_WIRE},

@@ -9,13 +9,13 @@ import trio
 from peerd.actors.session.catalogue import Catalogue
 from peerd.actors.world import World
 from peerd.protocol import limits
-from peerd.protocol.doctor.health import stages_of_route
+from peerd.protocol.doctor.health import Slowest, slowest_stage
 from peerd.protocol.doctor.remedies import Remedy, command_for, is_plain, remedies
 from peerd.protocol.doctor.status import PeerStatus, Status, status_of
 from peerd.protocol.errors import InvalidRequest, SwarmError
 from peerd.protocol.membership.models import seen_from
 from peerd.protocol.membership.records import PeerRecord
-from peerd.protocol.model import Blocks, ModelInfo
+from peerd.protocol.model import ModelInfo
 from peerd.protocol.wire.links import ask
 from peerd.protocol.wire.messages import (
     DHT_SERVICE,
@@ -39,16 +39,6 @@ class ShownSession(msgspec.Struct, frozen=True):
     entry: str
     session: SessionInfo
     cancel: str | None  # the command, for the entry's machine
-
-
-class Slowest(msgspec.Struct, frozen=True):
-    """Blocks on `peer`, or the link from it to `receiver`."""
-
-    peer: str
-    blocks: Blocks | None
-    receiver: str | None
-    seconds: float
-    token_seconds: float
 
 
 class Findings(msgspec.Struct, frozen=True):
@@ -148,8 +138,4 @@ def _cancelling(entry: PeerStatus, session: SessionInfo) -> str | None:
 
 
 def _slowest(model: ModelInfo, status: Status, live: list[PeerRecord]) -> Slowest | None:
-    stages = stages_of_route(seen_from(model, live), status.self, model.blocks) if status.ready else []
-    if not stages:
-        return None
-    seconds, peer, blocks, receiver = max(stages, key=lambda stage: stage.seconds)
-    return Slowest(peer, blocks, receiver, seconds, sum(stage.seconds for stage in stages))
+    return slowest_stage(seen_from(model, live), status.self, model.blocks) if status.ready else None

@@ -8,7 +8,7 @@ from humanfriendly import format_size
 from peerd.protocol.doctor import reachability
 from peerd.protocol.doctor.examination import Examination
 from peerd.protocol.doctor.findings import Finding, Level, Machine, Observations, joining, listed, named
-from peerd.protocol.doctor.health import lacking_memory, stages_of_route
+from peerd.protocol.doctor.health import lacking_memory, slowest_stage
 from peerd.protocol.doctor.remedies import command_for
 from peerd.protocol.doctor.status import Status
 from peerd.protocol.membership.records import Claim
@@ -194,9 +194,9 @@ def _slowest_hop(examination: Examination | None) -> Iterator[Finding]:
     if not examination:
         return
     status = examination.status
-    if stages := stages_of_route(examination.live, status.self, status.blocks):
-        seconds, peer, blocks, receiver = max(stages, key=lambda stage: stage.seconds)
-        times = f"{seconds * 1000:.1f} of a token's {sum(stage.seconds for stage in stages) * 1000:.1f} ms"
+    if slowest := slowest_stage(examination.live, status.self, status.blocks):
+        peer, blocks, receiver = slowest.peer, slowest.blocks, slowest.receiver
+        times = f"{slowest.seconds * 1000:.1f} of a token's {slowest.token_seconds * 1000:.1f} ms"
         if receiver:
             link = f"from {status.label(peer)} to {status.label(receiver)}"
             message = f"The slowest hop is the link {link}: {times}."

@@ -71,6 +71,11 @@ def is_loopback(peer: PeerStatus) -> bool:
     return bool(peer.addresses) and contact_of(peer).is_loopback
 
 
+def model_to_name(status: Status) -> str | None:
+    """What a joiner must type to get the status's model. The default needs no name."""
+    return None if status.model == status.models[0] else status.model.partition("#")[0]
+
+
 def joining(status: Status, *options: str) -> str:
     """How a further peer for the status's model is started."""
     ready = [peer for peer in status.peers if peer.state not in ("starting", "loading", "draining")]
@@ -78,6 +83,6 @@ def joining(status: Status, *options: str) -> str:
     return adding_a_peer(
         inviter.label if inviter else "any peer that is ready",
         *options,
-        model=None if status.model == status.models[0] else status.model.partition("#")[0],
+        model=model_to_name(status),
         loopback=inviter is not None and is_loopback(inviter),
     )

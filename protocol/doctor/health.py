@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import msgspec
+
 from peerd.protocol.membership.records import PeerRecord
 from peerd.protocol.model import Blocks
 from peerd.protocol.placing.sharing import least_tokens, missing_memory
@@ -23,6 +25,16 @@ class Stage(NamedTuple):
     peer: str
     blocks: Blocks | None = None
     receiver: str | None = None
+
+
+class Slowest(msgspec.Struct, frozen=True):
+    """A `Stage`, beside the time of the whole trip."""
+
+    peer: str
+    blocks: Blocks | None
+    receiver: str | None
+    seconds: float
+    token_seconds: float
 
 
 def taking_sessions(live: Sequence[PeerRecord]) -> list[Holder]:
@@ -74,8 +86,15 @@ def lacking_memory(live: Sequence[PeerRecord], context: int) -> int:
     return missing_memory(footprint, [device.memory for device in devices], least_tokens(context))
 
 
-def stages_of_route(live: Sequence[PeerRecord], entry: str, total: int) -> list[Stage]:
-    """The parts of the route that a short request would take now. None until all its blocks are timed."""
+def slowest_stage(live: Sequence[PeerRecord], entry: str, total: int) -> Slowest | None:
+    if not (stages := _stages_of_route(live, entry, total)):
+        return None
+    seconds, peer, blocks, receiver = max(stages, key=lambda stage: stage.seconds)
+    return Slowest(peer, blocks, receiver, seconds, sum(stage.seconds for stage in stages))
+
+
+def _stages_of_route(live: Sequence[PeerRecord], entry: str, total: int) -> list[Stage]:
+    """The parts of the route that a short request would take now. Empty until all its blocks are timed."""
     records = {record.peer: record for record in live}
     forecaster = Forecaster(entry, total, Counter())
     forecaster.see(live, now=0)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from peerd.protocol import version
-from peerd.protocol.doctor.findings import is_loopback
+from peerd.protocol.doctor.findings import is_loopback, model_to_name
 from peerd.protocol.doctor.status import PeerStatus, Status
 from peerd.protocol.model import Blocks
 from peerd.protocol.routes.routing import overlap
@@ -40,13 +40,12 @@ def remedies(status: Status) -> Iterator[Remedy]:
     lost = [peer for peer in ours.gone if peer.blocks and any(overlap(peer.blocks, gap) for gap in gaps)]
     for peer in [peer for peer in lost if peer.wire >= version.RETURNING_WIRE][:_PEERS_NAMED]:
         yield Remedy(f"Start {peer.label} again, on its machine", command_for(peer, "peerd"))
-    model = [] if status.model == status.models[0] else [status.model.partition("#")[0]]
-    if all(map(is_plain, model)):
+    if (model := model_to_name(status)) is None or is_plain(model):
         yield from (_adding(status, model, gap) for gap in gaps)
 
 
-def _adding(status: Status, model: list[str], gap: Blocks) -> Remedy:
-    command = shlex.join(["peerd", *model, "--blocks", str(gap)])
+def _adding(status: Status, model: str | None, gap: Blocks) -> Remedy:
+    command = shlex.join(["peerd", *([model] if model else []), "--blocks", str(gap)])
     own = next(peer for peer in status.peers if peer.id == status.self)
     if not is_loopback(own):
         return Remedy(f"Add a peer for blocks {gap}, on another machine of this network", f"{command} --pair")

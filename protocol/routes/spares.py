@@ -10,6 +10,7 @@ from peerd.protocol.routes.routing import (
     Holder,
     HolderName,
     Hop,
+    machine_of,
     missing_blocks,
     overlap,
     upstream_precision,
@@ -39,15 +40,9 @@ class Prospects(NamedTuple):
     apart: Callable[[str, str], bool]  # whether two peers cannot reach each other
 
 
-def device_of(holder: Holder) -> Device:
-    """As `machines_of` counts them."""
-    contact = holder.contact
-    return contact.addresses[0].host if contact.addresses else contact.peer, holder.span.device
-
-
 def busy_devices(records: Sequence[PeerRecord], own_legs: Mapping[str, int]) -> set[Device]:
     return {
-        device_of(Holder(record.contact, load.span))
+        machine_of(Holder(record.contact, load.span))
         for record in records
         for load in record.spans
         if load.legs or (own_legs.get(record.peer) and len(record.spans) == 1)
@@ -58,7 +53,7 @@ def choose_spares(route: Sequence[Hop], room: int, prospects: Prospects) -> list
     """Each leg's blocks, from its first on, in as few pieces as may be. A source comes before its reader."""
     spares: list[Spare] = []
     promised: Counter[HolderName] = Counter()
-    running = {device_of(hop.holder) for hop in route}
+    running = {machine_of(hop.holder) for hop in route}
     leaving_first = sorted(range(len(route)), key=lambda at: route[at].holder.name not in prospects.leaving)
     for index in leaving_first:
         leg, before, start = route[index], list(route[:index]), route[index].blocks.start
@@ -68,7 +63,7 @@ def choose_spares(route: Sequence[Hop], room: int, prospects: Prospects) -> list
             for holder in _replacements(leg, prospects.holders, route[-1].blocks.end)
             if holder.peer in prospects.newer
             and holder.span.max_length >= room
-            and (successor or not (device_of(holder) in running or device_of(holder) in prospects.busy))
+            and (successor or not (machine_of(holder) in running or machine_of(holder) in prospects.busy))
         ]
         while start < leg.blocks.end:
             source = before[-1] if before else None

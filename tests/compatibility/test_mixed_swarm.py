@@ -192,7 +192,7 @@ def names_in(response):
 
 def test_the_http_routes_keep_their_fields_and_metrics(mixed):
     def answers(side):
-        url = re.search(r"http://127\.0\.0\.1:\d+", mixed.peers[side].log)[0]
+        url = mixed.peers[side].url
         with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
             model = http.get("/v1/models").json()["data"][0]["id"]
             return {

@@ -3,7 +3,6 @@
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
-from bench.browser import page_address
 from tests.models import END_TOKEN
 from tests.product.harness import wait_until
 from tests.scripted import save_scripted_model
@@ -57,7 +56,7 @@ class Viewer:
         page.on("console", lambda line: "Content Security" in line.text and self.faults.append(line.text))
 
     def open(self, peer):
-        self.page.goto(wait_until(lambda: page_address(peer)))
+        self.page.goto(wait_until(lambda: peer.url))
         self.page.evaluate(_RECORD_REQUESTS)
 
     def another_tab(self, peer):

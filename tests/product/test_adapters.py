@@ -41,7 +41,7 @@ async def test_an_adapters_answer_is_pefts_through_a_failover_and_over_http(tiny
         assert [event.id for event in events if isinstance(event, Token)] == expected
         assert [event.legs[-1].peer for event in events if isinstance(event, Route)] == [doomed.id, spare.id]
 
-        url = re.search(r"http://127\.0\.0\.1:\d+", head.log)[0]
+        url = head.url
         assert [model["id"] for model in over_http(f"{url}/v1/models")["data"]] == [str(tiny_model), "poet"]
         asked = {"model": "poet", "prompt": PROMPT, "max_tokens": 24, **GREEDY}
         reply = over_http(f"{url}/v1/completions", asked)

@@ -54,7 +54,7 @@ function showModels(names, chosen) {
 }
 
 function showSurvey(survey) {
-  if (!heardAt || main.hidden || main.classList.contains("outdated")) finishMarkdown();
+  if (main.hidden || main.classList.contains("outdated")) finishMarkdown();
   heardAt = new Date();
   const lost = wanted !== "" && wanted !== survey.model;
   showModels(lost ? [...survey.models, wanted] : survey.models, wanted || survey.model);

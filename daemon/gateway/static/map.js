@@ -2,7 +2,7 @@
 
 import { byId, element, fromTemplate, place, say, setText, syncChildren } from "./dom.js";
 import { drawPeer } from "./peer.js";
-import { count, labelIn, list, ofShownModel, range } from "./words.js";
+import { blocksOf, count, labelIn, list, ofShownModel, range } from "./words.js";
 
 const NO_LEGS = [];
 const UNTIMED = "After the next answer, this will say which peer or link limits the speed.";
@@ -59,7 +59,7 @@ function drawCoverage(node, run) {
 
 function describeSlowest({ peer, blocks, receiver, seconds, token_seconds: whole }) {
   const name = labelIn(status, peer);
-  const stage = receiver ? `The link from ${name} to ${labelIn(status, receiver)}` : `${name}, with blocks ${blocks.join(":")},`;
+  const stage = receiver ? `The link from ${name} to ${labelIn(status, receiver)}` : `${name}, with blocks ${range(blocksOf(blocks))},`;
   const milliseconds = (time) => Number((1000 * time).toPrecision(3)).toLocaleString("en");
   return `${stage} limits the speed most. It takes ${milliseconds(seconds)} ms of the ${milliseconds(whole)} ms that a token needs.`;
 }

@@ -36,7 +36,7 @@ function about({ path, device, quantization, loading, spares }) {
   const lines = [
     path && [path, device, quantization === "none" ? "unquantized" : quantization].filter(Boolean).join(" · "),
     loading?.stage && describeStage({ ...loading, label: loading.stage }),
-    ...spares.map(({ blocks, cached, tokens }) => `Warm for blocks ${blocks.join(":")}: ${cached.toLocaleString("en")} of ${count(tokens, "token")}`),
+    ...spares.map(({ blocks, cached, tokens }) => `Warm for blocks ${range(blocksOf(blocks))}: ${cached.toLocaleString("en")} of ${count(tokens, "token")}`),
   ];
   return lines.filter(Boolean).join("\n");
 }

@@ -6,43 +6,31 @@ const PREFIX = "peerd.1.";
 export const browser = () => localStorage;
 export const tab = () => sessionStorage;
 
-export function read(area, name) {
+function attempt(use, otherwise) {
   try {
-    return JSON.parse(area().getItem(PREFIX + name));
+    return use();
   } catch {
-    return null;
+    return otherwise;
   }
 }
 
+export const read = (area, name) => attempt(() => JSON.parse(area().getItem(PREFIX + name)), null);
+
 /** Where release 0.1.0 kept the API key. */
-export function releasedKey() {
-  try {
-    return tab().getItem("peerd-api-key");
-  } catch {
-    return null;
-  }
-}
+export const releasedKey = () => attempt(() => tab().getItem("peerd-api-key"), null);
 
 /** Null removes the item. Tells whether it worked. */
 export function write(area, name, value) {
-  try {
+  return attempt(() => {
     if (value === null) area().removeItem(PREFIX + name);
     else area().setItem(PREFIX + name, JSON.stringify(value));
     return true;
-  } catch {
-    return false;
-  }
+  }, false);
 }
 
 const ours = (keys) => keys.filter((key) => key?.startsWith(PREFIX)).map((key) => key.slice(PREFIX.length));
 
-export function storedNames() {
-  try {
-    return ours(Object.keys(browser()));
-  } catch {
-    return [];
-  }
-}
+export const storedNames = () => attempt(() => ours(Object.keys(browser())), []);
 
 export function onWriteByOtherTab(listener) {
   addEventListener("storage", ({ key }) => ours([key]).forEach((name) => listener(name)));

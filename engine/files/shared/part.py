@@ -29,7 +29,7 @@ class SharedPart:
         self.stated_sha256 = manifest.files[file]
         name = manifest.name.rpartition("/")[2] + (f" ({file})" if len(manifest.files) > 1 else "")
         self.file = SharedFile(self.stated_sha256, name, members, self.whole)
-        self._manifest, self._members = manifest, members
+        self._manifest = manifest
         self._identity = Identity(self.stated_sha256, manifest.pieces.get(file, b""))
         self._find_origin = find_origin
         self._origin: Part | None = None  # once open
@@ -46,7 +46,7 @@ class SharedPart:
         return part
 
     def open(self, progress: OnProgress) -> None:
-        patiently(lambda: self._open(progress), self._members, self._manifest, progress)
+        patiently(lambda: self._open(progress), self.file.members, self._manifest, progress)
 
     def _open(self, progress: OnProgress) -> None:
         def parse(location: Location, size: int, file_size: int) -> Header:
@@ -78,7 +78,7 @@ class SharedPart:
         return 0 if is_whole else self.file.store.claim(pieces)
 
     def fetch(self, pieces: Collection[Piece], progress: OnProgress) -> None:
-        patiently(lambda: self._fetch(pieces, progress), self._members, self._manifest, progress)
+        patiently(lambda: self._fetch(pieces, progress), self.file.members, self._manifest, progress)
 
     def _fetch(self, pieces: Collection[Piece], progress: OnProgress) -> None:
         use(self.stated_sha256)
